@@ -1,0 +1,5 @@
+//! Async RPC over RDMA, shared memory and TCP, for unchanged tonic services.
+
+pub mod congestion;
+mod link;
+mod units;

@@ -1,0 +1,89 @@
+//! Links move whole packets, in order, on two lanes. They know nothing of what is in them.
+
+use std::any::Any;
+use std::task::{Context, Poll};
+
+use crate::congestion::Path;
+use crate::units::{ConnectionId, Lane};
+
+/// All of one endpoint's connections over one medium: shared memory, TCP or one RDMA device.
+///
+/// No method blocks. Each is called under the endpoint's lock, from any thread. How a connection
+/// is set up differs by medium, so that is left to each link's own methods.
+pub(crate) trait Link: Any + Send {
+    fn geometry(&self) -> Geometry;
+
+    /// Tries to have `slots` receive buffers posted on a lane, over all connections, and returns
+    /// how many there are. The figure never falls. The protocol hands out no more quota than this.
+    fn provision(&mut self, lane: Lane, slots: u32) -> u32;
+
+    /// Whether one packet of any size can be sent. A refusal is followed by [`Sink::writable`].
+    fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool;
+
+    /// Copies `head` and `body` into one packet, after `can_send` has agreed. `head` is never
+    /// empty. A failure is reported through [`Sink::failed`].
+    fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]);
+
+    /// Starts whatever `send` has batched. Follows every run of sends on a connection.
+    fn flush(&mut self, connection: ConnectionId);
+
+    /// Delivers a bounded batch of what has happened, and returns whether anything had.
+    /// When it returns, the buffer of every delivered packet is posted again.
+    fn receive(&mut self, sink: &mut dyn Sink) -> bool;
+
+    /// Prepares to sleep: arms notifications, then looks once more. `Ready` means that `receive`
+    /// must be called first. After `Pending`, anything that `receive` would deliver wakes `cx`.
+    fn poll_sleep(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+
+    /// Says that `receive` is about to be called in a loop, so notifications are not needed.
+    fn stay_awake(&mut self) {}
+
+    /// Does what is too slow for `receive` and must not wait for a sleep that may never come.
+    /// Called about ten times a second while the link has connections, closing ones included.
+    fn maintain(&mut self, sink: &mut dyn Sink) {
+        let _ = sink;
+    }
+
+    /// Starts to close a connection, failed or not, set up or not. From then on the link reports
+    /// nothing for it except one [`Sink::released`].
+    fn close(&mut self, connection: ConnectionId);
+
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+}
+
+/// Takes what a link has to report.
+pub(crate) trait Sink {
+    /// A packet in memory that the peer can no longer write.
+    fn packet(&mut self, connection: ConnectionId, lane: Lane, packet: &[u8]);
+
+    /// A lane that refused a packet may have room again.
+    fn writable(&mut self, connection: ConnectionId);
+
+    /// The connection is unusable, and must be closed. May be reported more than once.
+    fn failed(&mut self, connection: ConnectionId, cause: String);
+
+    /// A closed connection can fill no more buffers, and all that it took are posted again.
+    /// Its quota and its identifier are free.
+    fn released(&mut self, connection: ConnectionId);
+}
+
+/// A link's fixed dimensions.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Geometry {
+    pub(crate) path: Path,
+    /// The largest packet on the bulk lane. That of the short lane is the same on every link.
+    pub(crate) bulk_slot_bytes: u32,
+    /// The most receive slots that one connection can use, by [`Lane::index`].
+    pub(crate) connection_slots: [u32; 2],
+    /// How many frames are worth gathering into one packet under load.
+    pub(crate) batch_frames: u32,
+}
+
+/// What a link holds of scarce resources.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Usage {
+    pub(crate) queue_pairs: u64,
+    pub(crate) pinned_bytes: u64,
+}
