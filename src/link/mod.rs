@@ -1,8 +1,14 @@
 //! Links move whole packets, in order, on two lanes. They know nothing of what is in them.
 
+mod readiness;
+pub(crate) mod shm;
+pub(crate) mod tcp;
+mod token;
+
 use std::any::Any;
 use std::task::{Context, Poll};
 
+pub(crate) use self::token::Token;
 use crate::congestion::Path;
 use crate::units::{ConnectionId, Lane};
 
@@ -86,4 +92,34 @@ pub(crate) struct Geometry {
 pub(crate) struct Usage {
     pub(crate) queue_pairs: u64,
     pub(crate) pinned_bytes: u64,
+}
+
+/// State by connection. Identifiers are dense, so this is a vector.
+pub(crate) struct ByConnection<T>(Vec<Option<T>>);
+
+impl<T> Default for ByConnection<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> ByConnection<T> {
+    pub(crate) fn insert(&mut self, id: ConnectionId, value: T) {
+        if self.0.len() <= id.index() {
+            self.0.resize_with(id.index() + 1, || None);
+        }
+        self.0[id.index()] = Some(value);
+    }
+
+    pub(crate) fn get_mut(&mut self, id: ConnectionId) -> Option<&mut T> {
+        self.0.get_mut(id.index())?.as_mut()
+    }
+
+    pub(crate) fn remove(&mut self, id: ConnectionId) -> Option<T> {
+        self.0.get_mut(id.index())?.take()
+    }
+
+    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.0.iter_mut().flatten()
+    }
 }

@@ -1,0 +1,288 @@
+//! The server's side of the handshake, and the life of the connections that it accepts.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::connection::{Connection, Medium, Purpose};
+use super::dial::STEP_TIMEOUT;
+use super::handshake::{self, Answer, HandshakeError, Hello};
+use super::route::Serving;
+use super::{Endpoint, LinkKind, Peer, Routes};
+use crate::link::{Token, shm, verbs};
+use crate::{Error, ErrorKind};
+
+/// Sockets that have not said hello. More wait in the kernel's backlog.
+const MAX_SILENT_SOCKETS: usize = 1024;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long to wait after `accept` fails, which it does while descriptors are short.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+/// At shutdown, how long a client with no calls left has to take its replies and close.
+const LINGER: Duration = Duration::from_millis(500);
+
+/// Accepts connections for one server.
+pub(crate) struct Acceptor {
+    endpoint: Arc<Endpoint>,
+    routes: Arc<dyn Routes>,
+    link: LinkKind,
+    call_timeout: Option<Duration>,
+    /// `tcp` connections that are waiting for their second socket.
+    joins: Mutex<HashMap<Token, oneshot::Sender<TcpStream>>>,
+}
+
+impl Acceptor {
+    /// Fails if `link` names one that this host cannot serve.
+    pub(crate) fn new(
+        endpoint: Arc<Endpoint>,
+        routes: Arc<dyn Routes>,
+        link: LinkKind,
+        call_timeout: Option<Duration>,
+        address: IpAddr,
+    ) -> Result<Self, Error> {
+        if link == LinkKind::Rdma {
+            let route = verbs::Route::select(&endpoint.config.verbs, address).map_err(|e| e.to_string());
+            route.and_then(|route| endpoint.prepare(Medium::Rdma(&route))).map_err(|cause| {
+                Error::new(ErrorKind::LinkUnavailable, format!("cannot serve over rdma: {cause}"))
+            })?;
+        }
+        Ok(Self { endpoint, routes, link, call_timeout, joins: Mutex::default() })
+    }
+
+    /// Serves until `shutdown`, then gives the calls under way `drain_limit` to end.
+    /// Dropping the future closes every connection at once.
+    pub(crate) async fn run(self, listener: TcpListener, shutdown: impl Future<Output = ()>, drain_limit: Duration) {
+        let acceptor = Arc::new(self);
+        let silent_sockets = Arc::new(Semaphore::new(MAX_SILENT_SOCKETS));
+        let (draining, _) = watch::channel(false);
+        let mut connections = JoinSet::new();
+        let mut shutdown = pin!(shutdown);
+        loop {
+            let accepting = async {
+                let permit = silent_sockets.clone().acquire_owned().await.ok();
+                loop {
+                    match listener.accept().await {
+                        Ok(accepted) => break (accepted, permit),
+                        Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+                    }
+                    sleep(ACCEPT_BACKOFF).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = &mut shutdown => break,
+                Some(_) = connections.join_next() => {}
+                ((socket, client), permit) = accepting => {
+                    let task = acceptor.clone().serve(socket, client, permit, draining.subscribe());
+                    connections.spawn_on(task, &acceptor.endpoint.runtime);
+                }
+            }
+        }
+        drop(listener);
+        draining.send_replace(true);
+        let _ = timeout(drain_limit, async { while connections.join_next().await.is_some() {} }).await;
+        connections.shutdown().await;
+    }
+
+    async fn serve(
+        self: Arc<Self>,
+        socket: TcpStream,
+        client: SocketAddr,
+        permit: Option<OwnedSemaphorePermit>,
+        mut draining: watch::Receiver<bool>,
+    ) {
+        // Boxed, so that an open connection's task does not keep the handshake's memory.
+        let opening = Box::pin(timeout(HELLO_TIMEOUT + STEP_TIMEOUT, self.open(socket, client, permit)));
+        let opened = tokio::select! {
+            opened = opening => opened.unwrap_or_else(|_| Err("the handshake timed out".into())),
+            _ = draining.changed() => return,
+        };
+        let mut connection = match opened {
+            Ok(Some(connection)) => connection,
+            Ok(None) => return,
+            Err(cause) => return tracing::warn!(%client, cause, "connection refused"),
+        };
+        tokio::select! {
+            reason = connection.closed() => return log_close(client, &reason),
+            _ = draining.changed() => connection.go_away(),
+        }
+        // The client closes first, because only it knows that the last reply has arrived.
+        loop {
+            let was_idle = connection.live_calls() == 0;
+            match timeout(LINGER, connection.closed()).await {
+                Ok(reason) => return log_close(client, &reason),
+                Err(_) if was_idle => return,
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Yields no connection for a socket that joins another's, or that only checks the port.
+    async fn open(
+        &self,
+        mut socket: TcpStream,
+        client: SocketAddr,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Result<Option<Connection>, String> {
+        socket.set_nodelay(true).map_err(|error| error.to_string())?;
+        let hello: Hello = match timeout(HELLO_TIMEOUT, handshake::read(&mut socket)).await {
+            Ok(Ok(hello)) => hello,
+            Ok(Err(HandshakeError::Closed | HandshakeError::Io(_))) => return Ok(None),
+            Ok(Err(error)) => {
+                turn_away(socket, &error).await;
+                return Err(error.to_string());
+            }
+            Err(_) => return Err(format!("the client said nothing for {HELLO_TIMEOUT:?}")),
+        };
+        drop(permit);
+        if !hello.join.is_empty() {
+            let waiting = Token::from_slice(&hello.join).and_then(|t| self.joins.lock().remove(&t));
+            let joined = waiting.is_some_and(|waiting| waiting.send(socket).is_ok());
+            return if joined { Ok(None) } else { Err("its bulk socket matches no connection".into()) };
+        }
+        let offer = match self.prepare(&socket, client, &hello) {
+            Ok(offer) => offer,
+            Err(cause) => {
+                refuse(&mut socket, &cause).await;
+                return Err(cause);
+            }
+        };
+        let mut connection = self.complete(socket, offer).await?;
+        connection.ready().await.map_err(|reason| reason.to_string())?;
+        let (reason, congestion) = (&hello.reason, &hello.congestion);
+        tracing::info!(%client, link = hello.link, ?reason, ?congestion, "accepted");
+        Ok(Some(connection))
+    }
+
+    fn prepare(&self, socket: &TcpStream, client: SocketAddr, hello: &Hello) -> Result<Offer<'_>, String> {
+        let link = hello.link.parse::<LinkKind>().map_err(|error| error.to_string())?;
+        if self.link != LinkKind::Auto && self.link != link {
+            return Err(format!("it serves only over {}", self.link));
+        }
+        let local_addr = socket.local_addr().map_err(|error| error.to_string())?;
+        let admit = |medium| {
+            let peer = Peer { remote_addr: client, local_addr, link };
+            let serving = Serving::new(self.routes.clone(), peer, self.call_timeout);
+            Connection::admit(&self.endpoint, medium, Purpose::Serving(serving))
+        };
+        match link {
+            LinkKind::Auto => Err("the client named no link".into()),
+            LinkKind::Shm => {
+                let connection = admit(Medium::Shm)?;
+                let invitation = shm::Invitation::new().map_err(|error| error.to_string())?;
+                Ok(Offer { connection, address: invitation.encode(), rest: Rest::Shm(invitation) })
+            }
+            LinkKind::Tcp => {
+                let connection = admit(Medium::Tcp)?;
+                let token = Token::random().map_err(|error| error.to_string())?;
+                let (sender, socket) = oneshot::channel();
+                self.joins.lock().insert(token, sender);
+                let join = PendingJoin { acceptor: self, token, socket };
+                Ok(Offer { connection, address: token.to_bytes().into(), rest: Rest::Tcp(join) })
+            }
+            LinkKind::Rdma => {
+                let route = verbs::Route::select(&self.endpoint.config.verbs, local_addr.ip());
+                let route = route.map_err(|error| error.to_string())?;
+                let connection = admit(Medium::Rdma(&route))?;
+                let own = connection.create_queue_pairs(&route)?;
+                connection.connect_queue_pairs(&hello.address)?;
+                Ok(Offer { connection, address: own.encode(), rest: Rest::Rdma })
+            }
+        }
+    }
+
+    async fn complete(&self, mut socket: TcpStream, offer: Offer<'_>) -> Result<Connection, String> {
+        let Offer { mut connection, address, rest } = offer;
+        let answer = Answer {
+            address,
+            congestion: handshake::shorten(&self.endpoint.config.congestion),
+            max_calls: self.endpoint.config.limits.max_calls.into(),
+            ..Answer::default()
+        };
+        handshake::write(&mut socket, &answer).await.map_err(|error| error.to_string())?;
+        let left = || "the client left during the handshake".to_owned();
+        match rest {
+            Rest::Rdma => {}
+            Rest::Shm(invitation) => tokio::select! {
+                meeting = invitation.host() => connection.attach_shm(meeting.map_err(|e| e.to_string())?),
+                _ = socket.read_u8() => return Err(left()),
+            },
+            Rest::Tcp(mut join) => {
+                let bulk = tokio::select! {
+                    bulk = &mut join.socket => bulk.map_err(|_| left())?,
+                    () = has_ended(&socket) => return Err(left()),
+                };
+                connection.attach_tcp(socket, bulk);
+                return Ok(connection);
+            }
+        }
+        connection.watch(socket);
+        Ok(connection)
+    }
+}
+
+/// A connection that is admitted, and what the client is told of it.
+struct Offer<'a> {
+    connection: Connection,
+    address: Vec<u8>,
+    rest: Rest<'a>,
+}
+
+/// What is left to do once the client has been answered.
+enum Rest<'a> {
+    Rdma,
+    Shm(shm::Invitation),
+    Tcp(PendingJoin<'a>),
+}
+
+struct PendingJoin<'a> {
+    acceptor: &'a Acceptor,
+    token: Token,
+    socket: oneshot::Receiver<TcpStream>,
+}
+
+impl Drop for PendingJoin<'_> {
+    fn drop(&mut self) {
+        self.acceptor.joins.lock().remove(&self.token);
+    }
+}
+
+/// Leaves any bytes in the socket, since the client's first packet may already be among them.
+async fn has_ended(socket: &TcpStream) {
+    if matches!(socket.peek(&mut [0]).await, Ok(1..)) {
+        std::future::pending().await
+    }
+}
+
+async fn refuse(socket: &mut TcpStream, cause: &str) {
+    let answer = Answer { refusal: handshake::shorten(cause), ..Answer::default() };
+    let _ = handshake::write(socket, &answer).await;
+}
+
+async fn turn_away(mut socket: TcpStream, error: &HandshakeError) {
+    match error {
+        HandshakeError::Stranger(start) => {
+            let _ = socket.write_all(&handshake::notice_for_stranger(*start)).await;
+        }
+        _ => refuse(&mut socket, &error.to_string().replace("the peer", "the client")).await,
+    }
+    // Closing with bytes unread would reset the socket, and the answer could be lost.
+    let _ = socket.shutdown().await;
+    let _ = timeout(LINGER, tokio::io::copy(&mut socket.take(64 << 10), &mut tokio::io::sink())).await;
+}
+
+fn log_close(client: SocketAddr, reason: &crate::protocol::CloseReason) {
+    if reason.blames_peer() {
+        tracing::warn!(%client, %reason, "connection closed");
+    } else {
+        tracing::debug!(%client, %reason, "connection closed");
+    }
+}

@@ -1,0 +1,94 @@
+//! Which link a connection takes, and why.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+
+use crate::Error;
+
+/// A link, or leave to choose one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LinkKind {
+    /// The first that works of shared memory, RDMA and TCP.
+    #[default]
+    Auto,
+    /// Reliable connected queue pairs, on InfiniBand or RoCE.
+    Rdma,
+    /// Rings in memory that two processes on one host share.
+    Shm,
+    /// Two TCP sockets.
+    Tcp,
+}
+
+impl LinkKind {
+    const ALL: [Self; 4] = [Self::Auto, Self::Rdma, Self::Shm, Self::Tcp];
+
+    /// The name that `parse` reads: `auto`, `rdma`, `shm` or `tcp`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Rdma => "rdma",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        }
+    }
+}
+
+impl fmt::Display for LinkKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for LinkKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let known = Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(name));
+        known.ok_or_else(|| {
+            Error::config(format!("unknown link {name:?}; choose auto, rdma, shm or tcp"))
+        })
+    }
+}
+
+/// The link of a channel's latest connection, and the reason for it. It displays as both.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LinkChoice {
+    pub(super) kind: Option<LinkKind>,
+    pub(super) reason: String,
+}
+
+impl LinkChoice {
+    pub(crate) fn unconnected() -> Self {
+        Self { kind: None, reason: "not connected yet".into() }
+    }
+
+    /// The link, which is never `Auto`. `None` until the channel has connected.
+    pub fn kind(&self) -> Option<LinkKind> {
+        self.kind
+    }
+
+    /// Why it was taken, with the cause for each better link that was passed over.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+}
+
+impl fmt::Display for LinkChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.kind.map_or("no link", LinkKind::name), self.reason)
+    }
+}
+
+/// The connection that a request came on. Handlers find it in the request's extensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Peer {
+    /// The client's end of the handshake's TCP socket.
+    pub remote_addr: SocketAddr,
+    /// The server's end.
+    pub local_addr: SocketAddr,
+    /// The link that carries the calls.
+    pub link: LinkKind,
+}

@@ -1,0 +1,183 @@
+//! An endpoint's settings.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::LocalEndpoint;
+use crate::link::verbs::VerbsOptions;
+use crate::protocol::Limits;
+use crate::{Error, congestion};
+
+/// How an endpoint waits for traffic. It never blocks a thread, and lets other tasks run in
+/// between in every mode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Polls for up to 100 µs after traffic and then sleeps. It polls less often while that does
+    /// not pay.
+    #[default]
+    Adaptive,
+    /// Polls for as long as it has connections, which takes a whole core.
+    Spin,
+    /// Sleeps whenever there is nothing to do, and pays for a wake-up on each lone call.
+    Event,
+}
+
+impl Wait {
+    /// The name that `parse` reads: `adaptive`, `spin` or `event`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Adaptive => "adaptive",
+            Self::Spin => "spin",
+            Self::Event => "event",
+        }
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Wait {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let all = [Self::Adaptive, Self::Spin, Self::Event];
+        all.into_iter().find(|wait| wait.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            Error::config(format!("unknown wait mode {name:?}; choose adaptive, spin or event"))
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Config {
+    pub(crate) congestion: String,
+    pub(crate) wait: Wait,
+    pub(super) limits: Limits,
+    pub(super) max_connections: usize,
+    pub(super) idle_timeout: Duration,
+    pub(super) verbs: VerbsOptions,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            congestion: congestion::DEFAULT.into(),
+            wait: Wait::default(),
+            limits: Limits::default(),
+            max_connections: 16_384,
+            idle_timeout: Duration::from_secs(60),
+            verbs: VerbsOptions::default(),
+        }
+    }
+}
+
+/// Configures a [`LocalEndpoint`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct EndpointBuilder(Config);
+
+impl EndpointBuilder {
+    /// Picks the congestion controller from the [registry](crate::congestion). The default is
+    /// `shaped-quota`.
+    pub fn congestion(mut self, name: impl Into<String>) -> Self {
+        self.0.congestion = name.into();
+        self
+    }
+
+    /// Sets how the endpoint waits for traffic. The default is [`Wait::Adaptive`].
+    pub fn wait(mut self, wait: Wait) -> Self {
+        self.0.wait = wait;
+        self
+    }
+
+    /// Limits the calls that each client may have open here. Further ones wait at the client.
+    /// The default is 4,096. Each can hold up to 128 KiB of unread messages.
+    pub fn max_concurrent_calls(mut self, calls: u16) -> Self {
+        self.0.limits.max_calls = calls;
+        self
+    }
+
+    /// Limits connections in both directions together. The default is 16,384.
+    pub fn max_connections(mut self, connections: usize) -> Self {
+        self.0.max_connections = connections;
+        self
+    }
+
+    /// Sets the heap memory, on each link, for large requests that are arriving. Replies get as
+    /// much again. The default is 256 MiB, and the least is 64 KiB.
+    ///
+    /// This does not limit the size of a message: those above a quarter of it arrive one at a time.
+    pub fn reassembly_bytes(mut self, bytes: usize) -> Self {
+        self.0.limits.reassembly_bytes = bytes;
+        self
+    }
+
+    /// Sets how long a peer may sit on quota that others could use before it is disconnected.
+    /// The default is 20 s.
+    pub fn progress_timeout(mut self, timeout: Duration) -> Self {
+        self.0.limits.progress_timeout = timeout;
+        self
+    }
+
+    /// Sets how long a connection outlives its last channel. The default is 60 s.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.0.idle_timeout = timeout;
+        self
+    }
+
+    /// Limits the memory that is registered with each RDMA device, in bytes.
+    /// The default is about 4.5 MiB, of which about 1 MiB is taken at first.
+    pub fn pinned_bytes(mut self, bytes: u64) -> Self {
+        self.0.verbs.pinned_bytes = Some(bytes);
+        self
+    }
+
+    /// Names the RDMA device, such as `mlx5_0`. By default it follows the handshake's address.
+    pub fn rdma_device(mut self, name: impl Into<String>) -> Self {
+        self.0.verbs.device = Some(name.into());
+        self
+    }
+
+    /// Picks the RDMA device's port, counting from 1.
+    pub fn rdma_port(mut self, port: u8) -> Self {
+        self.0.verbs.port = Some(port);
+        self
+    }
+
+    /// Picks the entry of the port's GID table.
+    pub fn rdma_gid_index(mut self, index: u8) -> Self {
+        self.0.verbs.gid_index = Some(index);
+        self
+    }
+
+    /// Limits the RDMA path's MTU, in bytes. The default is the smaller of the two ports'.
+    pub fn rdma_mtu(mut self, bytes: u32) -> Self {
+        self.0.verbs.mtu = Some(bytes);
+        self
+    }
+
+    /// Sets how long the NIC waits for an acknowledgement before it sends again.
+    pub fn rdma_ack_timeout(mut self, timeout: Duration) -> Self {
+        self.0.verbs.ack_timeout = Some(timeout);
+        self
+    }
+
+    /// Checks the settings, and starts the endpoint on the current tokio runtime.
+    pub fn build(self) -> Result<LocalEndpoint, Error> {
+        let Config { limits, max_connections, .. } = &self.0;
+        let checks = [
+            (limits.max_calls > 0, "max_concurrent_calls must be at least 1"),
+            (*max_connections > 0, "max_connections must be at least 1"),
+            (limits.reassembly_bytes >= 64 << 10, "reassembly_bytes must be at least 65536"),
+            (!limits.progress_timeout.is_zero(), "progress_timeout must not be zero"),
+        ];
+        match checks.into_iter().find(|(holds, _)| !holds) {
+            Some((_, rule)) => Err(Error::config(rule)),
+            None => LocalEndpoint::start(self.0),
+        }
+    }
+}

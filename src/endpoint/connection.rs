@@ -1,0 +1,237 @@
+//! The handle by which one task owns a connection, from its handshake to its end.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+use super::Endpoint;
+use super::port::{Attachment, Port};
+use super::route::Serving;
+use super::state::State;
+use crate::link::shm::{Meeting, ShmLink};
+use crate::link::tcp::TcpLink;
+use crate::link::verbs::{self, QueuePairAddress, VerbsLink};
+use crate::link::Link;
+use crate::protocol::{CloseReason, Protocol, Role};
+use crate::units::ConnectionId;
+
+/// A peer's last packets, and its reason for leaving, can be behind the end of its socket.
+const FAREWELL_GRACE: Duration = Duration::from_millis(20);
+
+/// What a connection is for.
+pub(super) enum Purpose {
+    Calling { remote: usize },
+    Serving(Serving),
+}
+
+/// The link that a connection needs.
+#[derive(Clone, Copy)]
+pub(super) enum Medium<'a> {
+    Shm,
+    Tcp,
+    Rdma(&'a verbs::Route),
+}
+
+/// Dropping it closes the connection.
+pub(super) struct Connection {
+    endpoint: Arc<Endpoint>,
+    pub(super) port: usize,
+    pub(super) id: ConnectionId,
+    remote: Option<usize>,
+    /// The handshake's socket, whose end tells that the peer has gone.
+    liveness: Option<TcpStream>,
+}
+
+impl State {
+    fn port_for(&mut self, endpoint: &Endpoint, medium: Medium<'_>) -> Result<usize, String> {
+        let existing = self.ports.iter_mut().position(|port| match medium {
+            Medium::Shm => port.link_as::<ShmLink>().is_some(),
+            Medium::Tcp => port.link_as::<TcpLink>().is_some(),
+            Medium::Rdma(route) => port.link_as::<VerbsLink>().is_some_and(|link| link.serves(route)),
+        });
+        if let Some(index) = existing {
+            return Ok(index);
+        }
+        let link: Box<dyn Link> = match medium {
+            Medium::Shm => Box::new(ShmLink::new()),
+            Medium::Tcp => Box::new(TcpLink::new()),
+            Medium::Rdma(route) => {
+                let _runtime = endpoint.runtime.enter();
+                Box::new(VerbsLink::open(route, &endpoint.config.verbs).map_err(|e| e.to_string())?)
+            }
+        };
+        let protocol = Protocol::new(link.geometry(), endpoint.config.limits, endpoint.controller.clone());
+        self.ports.push(Port::new(self.ports.len(), link, protocol));
+        Ok(self.ports.len() - 1)
+    }
+}
+
+impl Endpoint {
+    /// Opens a link ahead of its first connection, to learn now whether that can be done.
+    pub(super) fn prepare(&self, medium: Medium<'_>) -> Result<(), String> {
+        self.with(|state| state.port_for(self, medium).map(drop))
+    }
+}
+
+impl Connection {
+    /// Reserves a connection's least quota, or says why there is no room for it.
+    pub(super) fn admit(endpoint: &Arc<Endpoint>, medium: Medium<'_>, purpose: Purpose) -> Result<Self, String> {
+        let (role, remote, mut serving) = match purpose {
+            Purpose::Calling { remote } => (Role::Client, Some(remote), None),
+            Purpose::Serving(serving) => (Role::Server, None, Some(serving)),
+        };
+        let now = endpoint.now();
+        let (port, id) = endpoint.with(|state| {
+            let limit = endpoint.config.max_connections;
+            if state.driver.has_stopped() {
+                return Err("the endpoint's runtime has shut down".into());
+            }
+            if state.connection_count() >= limit {
+                return Err(format!("the endpoint has reached max_connections ({limit})"));
+            }
+            let index = state.port_for(endpoint, medium)?;
+            let port = &mut state.ports[index];
+            port.provision();
+            let id = port.protocol.admit(role).ok_or_else(|| {
+                format!(
+                    "the registered memory has no room for a connection beyond its {}; \
+                     raise pinned_bytes and the memlock limit",
+                    port.protocol.connection_count()
+                )
+            })?;
+            let mut attachment = Attachment::default();
+            attachment.serving = serving.take();
+            port.attachments.insert(id, attachment);
+            state.serving += usize::from(role == Role::Server);
+            state.driver.tick_soon(now);
+            state.wake_driver();
+            Ok((index, id))
+        })?;
+        Ok(Self { endpoint: endpoint.clone(), port, id, remote, liveness: None })
+    }
+
+    /// Works on the connection's port, and has the driver look at the result.
+    fn with_port<T>(&self, work: impl FnOnce(&mut Port) -> T) -> T {
+        let now = self.endpoint.now();
+        self.endpoint.with(|state| {
+            state.advance(now);
+            let result = work(&mut state.ports[self.port]);
+            state.settle(self.port, true);
+            state.wake_driver();
+            result
+        })
+    }
+
+    fn with_link<L: Link, T>(&self, work: impl FnOnce(&mut L) -> T) -> T {
+        self.with_port(|port| work(port.link_as().expect("the medium was chosen at admission")))
+    }
+
+    pub(super) fn attach_shm(&self, meeting: Meeting) {
+        self.with_link(|link: &mut ShmLink| link.attach(self.id, meeting));
+    }
+
+    pub(super) fn attach_tcp(&self, short: TcpStream, bulk: TcpStream) {
+        self.with_link(|link: &mut TcpLink| link.attach(self.id, short, bulk));
+    }
+
+    pub(super) fn create_queue_pairs(&self, route: &verbs::Route) -> Result<QueuePairAddress, String> {
+        self.with_link(|link: &mut VerbsLink| link.create(self.id, route)).map_err(|e| e.to_string())
+    }
+
+    pub(super) fn connect_queue_pairs(&self, peer: &[u8]) -> Result<QueuePairAddress, String> {
+        let peer = QueuePairAddress::decode(peer).map_err(|error| error.to_string())?;
+        let connected = self.with_link(|link: &mut VerbsLink| link.connect(self.id, &peer));
+        connected.map(|()| peer).map_err(|error| error.to_string())
+    }
+
+    pub(super) fn watch(&mut self, socket: TcpStream) {
+        self.liveness = Some(socket);
+    }
+
+    pub(super) fn start_probing(&self, server_max_calls: u16) {
+        self.with_port(|port| port.protocol.start_probing(self.id, server_max_calls));
+    }
+
+    pub(super) fn go_away(&self) {
+        self.with_port(|port| port.protocol.go_away(self.id));
+    }
+
+    pub(super) fn live_calls(&self) -> u32 {
+        self.endpoint.with(|state| state.ports[self.port].protocol.live_call_count(self.id))
+    }
+
+    /// Waits until the probes have crossed.
+    pub(super) async fn ready(&mut self) -> Result<(), Arc<CloseReason>> {
+        self.wait_for(|attachment| match &attachment.closed {
+            _ if attachment.is_ready => Some(Ok(())),
+            reason => reason.clone().map(Err),
+        })
+        .await
+    }
+
+    pub(super) async fn closed(&mut self) -> Arc<CloseReason> {
+        self.wait_for(|attachment| attachment.closed.clone()).await
+    }
+
+    /// `outcome` must have an answer once the connection has closed.
+    async fn wait_for<T>(&mut self, outcome: impl Fn(&Attachment) -> Option<T>) -> T {
+        let Self { endpoint, port, id, liveness, .. } = self;
+        let mut changed = poll_fn(|cx| {
+            endpoint.with(|state| {
+                let attachment = state.ports[*port].attachments.get_mut(*id);
+                let attachment = attachment.expect("its owner has not left");
+                attachment.owner = Some(cx.waker().clone());
+                outcome(attachment).map_or(Poll::Pending, Poll::Ready)
+            })
+        });
+        let Some(socket) = liveness else { return changed.await };
+        let mut byte = [0];
+        let cause = tokio::select! {
+            biased;
+            outcome = &mut changed => return outcome,
+            read = socket.read(&mut byte) => match read {
+                Ok(0) => "the peer closed the handshake's socket".into(),
+                Ok(_) => "the peer wrote to the handshake's socket after the handshake".into(),
+                Err(error) => format!("the handshake's socket failed: {error}"),
+            },
+        };
+        endpoint.with(State::wake_driver);
+        if let Ok(outcome) = tokio::time::timeout(FAREWELL_GRACE, &mut changed).await {
+            return outcome;
+        }
+        endpoint.with(|state| {
+            state.ports[*port].protocol.close(*id, CloseReason::Link(cause));
+            state.settle(*port, true);
+        });
+        changed.await
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let reason = match self.remote {
+            Some(_) => "the client has stopped",
+            None => "the server has stopped",
+        };
+        // It holds the server's services, which must not be dropped under the lock.
+        let _serving = self.endpoint.with(|state| {
+            state.ports[self.port].protocol.close(self.id, CloseReason::Done(reason));
+            state.settle(self.port, true);
+            match self.remote {
+                Some(remote) => state.remotes.forget_connection(remote, (self.port, self.id)),
+                None => state.serving -= 1,
+            }
+            let port = &mut state.ports[self.port];
+            let attachment = port.attachments.get_mut(self.id)?;
+            attachment.owner_has_left = true;
+            let serving = attachment.serving.take();
+            port.forget_if_left(self.id);
+            state.wake_driver();
+            serving
+        });
+    }
+}

@@ -1,0 +1,301 @@
+//! The task that polls an endpoint's links, starts handlers, and keeps its timers.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use tokio::time::Sleep;
+
+use super::port::Incoming;
+use super::spin::Spinner;
+use super::state::State;
+use super::{Call, Endpoint, Placement, Request, Wait};
+use crate::units::Time;
+
+const TICK: Duration = Duration::from_millis(100);
+/// With no connections, the only thing to check is whether anyone still has the endpoint.
+const UNUSED_TICK: Duration = Duration::from_secs(2);
+/// A tick this late means that the runtime was not running, so what the links know is stale.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+/// tokio's timers cannot keep a pace that is finer than this, so the driver stays awake for it.
+const TIMER_RESOLUTION: Duration = Duration::from_millis(1);
+/// How long the driver keeps its thread while it has work.
+const BUSY_SLICE: Duration = Duration::from_micros(50);
+/// How long it polls in vain between yields. Each yield costs a system call, so where turns are
+/// slow too it takes a least number of them.
+const IDLE_SLICE: Duration = Duration::from_micros(5);
+const IDLE_SLICE_TURNS: u32 = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Mode {
+    /// It will be polled again without being woken.
+    #[default]
+    Running,
+    /// The links are armed, and so is its timer.
+    Asleep,
+    /// A lone caller is polling the links itself. They are not armed, so whoever stops doing that
+    /// with something left to wait for must wake the driver. Its next tick does too.
+    Relieved,
+    Stopped,
+}
+
+/// What the rest of the endpoint knows of the driver.
+#[derive(Debug, Default)]
+pub(super) struct DriverState {
+    mode: Mode,
+    waker: Option<Waker>,
+    alarm: Time,
+    next_tick: Time,
+    /// Counts what tasks do to calls, which tells the driver whether those that it woke have run.
+    pub(super) call_operations: u64,
+    pub(super) caller_spinner: Spinner,
+    /// How long lone callers have polled since one of them last yielded.
+    pub(super) caller_polled: Duration,
+}
+
+impl DriverState {
+    pub(super) fn is_running(&self) -> bool {
+        self.mode == Mode::Running
+    }
+
+    pub(super) fn is_relieved(&self) -> bool {
+        self.mode == Mode::Relieved
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.mode == Mode::Stopped
+    }
+
+    pub(super) fn has_stalled(&self, now: Time) -> bool {
+        now.since(self.next_tick) > STALLED_AFTER
+    }
+
+    pub(super) fn sleeps_past(&self, time: Time) -> bool {
+        self.mode == Mode::Asleep && time < self.alarm
+    }
+
+    pub(super) fn relieve(&mut self) {
+        if !self.has_stopped() {
+            self.mode = Mode::Relieved;
+        }
+    }
+
+    /// The waker to wake, if the driver is not going to run anyway.
+    pub(super) fn summon(&mut self) -> Option<Waker> {
+        if matches!(self.mode, Mode::Running | Mode::Stopped) {
+            return None;
+        }
+        self.mode = Mode::Running;
+        self.waker.take()
+    }
+
+    /// The first connection should not wait out the long tick of an unused endpoint.
+    pub(super) fn tick_soon(&mut self, now: Time) {
+        self.next_tick = self.next_tick.min(now + TICK);
+    }
+
+    fn park(&mut self, mode: Mode, alarm: Time, cx: &Context<'_>) -> Step {
+        (self.mode, self.alarm) = (mode, alarm);
+        self.waker = Some(cx.waker().clone());
+        Step::Park(alarm)
+    }
+}
+
+/// Lets the runtime run everything else, its I/O and timers included, before it polls `cx` again.
+pub(super) fn yield_to_runtime(cx: &mut Context<'_>) {
+    let _ = pin!(tokio::task::yield_now()).poll(cx);
+}
+
+enum Step {
+    Again { progress: bool },
+    /// Tasks have been woken, and should run now.
+    HandOver,
+    Yield,
+    Park(Time),
+    Exit,
+}
+
+pub(super) struct Driver {
+    endpoint: Arc<Endpoint>,
+    timer: Option<(Time, Pin<Box<Sleep>>)>,
+    incoming: Vec<Incoming>,
+    spinner: Spinner,
+    /// There has been traffic since the driver last slept, so more may follow.
+    expects_traffic: bool,
+    /// `call_operations` when the driver last handed over, until the tasks are seen to have run.
+    handed_over_at: Option<u64>,
+}
+
+impl Driver {
+    pub(super) fn new(endpoint: Arc<Endpoint>) -> Self {
+        let (timer, incoming, spinner, expects_traffic, handed_over_at) = Default::default();
+        Self { endpoint, timer, incoming, spinner, expects_traffic, handed_over_at }
+    }
+
+    fn step(&mut self, endpoint: &Endpoint, state: &mut State, now: Time, cx: &mut Context<'_>) -> Step {
+        let tick_is_due = now >= state.driver.next_tick;
+        if state.driver.is_relieved() && !tick_is_due {
+            self.spinner.interrupt();
+            self.expects_traffic = false;
+            return state.driver.park(Mode::Relieved, state.driver.next_tick, cx);
+        }
+        state.driver.mode = Mode::Running;
+        let sends = state.ports.iter().any(|port| port.protocol.wants_transmit());
+        let progress = state.turn(now);
+        if tick_is_due {
+            if state.connection_count() == 0 && Arc::strong_count(&self.endpoint) == OWN_REFERENCES {
+                return Step::Exit;
+            }
+            tick(endpoint, state, now);
+        }
+        if progress {
+            self.spinner.on_arrival();
+        } else if sends {
+            self.spinner.interrupt();
+        }
+        self.expects_traffic |= progress || sends;
+        let tasks_have_run = self.handed_over_at.take() != Some(state.driver.call_operations);
+        if !state.incoming.is_empty() {
+            std::mem::swap(&mut self.incoming, &mut state.incoming);
+            return Step::Again { progress: true };
+        }
+
+        let wait = endpoint.config.wait;
+        let has_work = state.ports.iter().any(|port| {
+            let paces = port.protocol.next_pacing().is_some_and(|time| time < now + TIMER_RESOLUTION);
+            paces || port.protocol.wants_transmit()
+        });
+        let wants_to_poll = self.expects_traffic || wait == Wait::Spin && state.connection_count() > 0;
+        if wants_to_poll && self.spinner.keeps_polling(wait, now) {
+            state.ports.iter_mut().for_each(|port| port.link.stay_awake());
+        } else {
+            self.expects_traffic = false;
+            if !has_work && state.ports.iter_mut().all(|port| port.link.poll_sleep(cx).is_pending()) {
+                let timeouts = state.ports.iter().filter_map(|port| port.protocol.next_timeout());
+                let alarm = timeouts.fold(state.driver.next_tick, Time::min);
+                return state.driver.park(Mode::Asleep, alarm, cx);
+            }
+        }
+
+        if !state.wakers.is_empty() {
+            self.handed_over_at = Some(state.driver.call_operations);
+            Step::HandOver
+        } else if !tasks_have_run || !progress && state.serving > 0 && state.call_count() > 0 {
+            // What `block_on` runs is not in the run queue, and a handler's task may be.
+            Step::Yield
+        } else {
+            Step::Again { progress: progress || sends }
+        }
+    }
+
+    /// Starts the handlers of new calls. Returns whether any became a task.
+    fn dispatch(&mut self) -> bool {
+        let endpoint = &self.endpoint;
+        let mut spawned = false;
+        for incoming in self.incoming.drain(..) {
+            let (handler, deadline) = (incoming.route.handler.clone(), incoming.deadline);
+            let in_place = match handler.placement() {
+                Placement::InPlace => true,
+                Placement::Parallel => endpoint.is_single_threaded,
+                Placement::Spawned => false,
+            };
+            let call = Call::incoming(endpoint.clone(), incoming);
+            let mut work = handler.respond(Request { call, deadline });
+            // A future that is pending is polled again as a task, and registers its real waker.
+            let mut poll_once = || work.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+            if !in_place || matches!(catch_unwind(AssertUnwindSafe(&mut poll_once)), Ok(Poll::Pending)) {
+                endpoint.runtime.spawn(work);
+                spawned = true;
+            }
+        }
+        endpoint.with(|state| (0..state.ports.len()).for_each(|port| state.settle(port, true)));
+        spawned
+    }
+
+    fn hand_over(&self, cx: &mut Context<'_>) {
+        // Waking oneself makes no system call, but on a multi-thread runtime it rouses a worker.
+        if self.endpoint.is_single_threaded {
+            cx.waker().wake_by_ref();
+        } else {
+            yield_to_runtime(cx);
+        }
+    }
+
+    fn poll_timer(&mut self, alarm: Time, now: Time, cx: &mut Context<'_>) -> Poll<()> {
+        let instant = (self.endpoint.origin + alarm.since(Time::ZERO)).into();
+        let (set_for, sleep) =
+            self.timer.get_or_insert_with(|| (alarm, Box::pin(tokio::time::sleep_until(instant))));
+        // Moving a timer takes the runtime's lock, and one that rings early does no harm.
+        if alarm < *set_for || *set_for <= now || sleep.is_elapsed() {
+            *set_for = alarm;
+            sleep.as_mut().reset(instant);
+        }
+        sleep.as_mut().poll(cx)
+    }
+}
+
+/// The driver's own, and the one that it borrows from while it is polled.
+const OWN_REFERENCES: usize = 2;
+
+fn tick(endpoint: &Endpoint, state: &mut State, now: Time) {
+    // If this end was not running, its peers are not to blame for the time that has passed.
+    let judges_peers = !state.driver.has_stalled(now);
+    state.close_idle_remotes(now, endpoint.config.idle_timeout);
+    for index in 0..state.ports.len() {
+        let port = &mut state.ports[index];
+        port.maintain(now);
+        if judges_peers {
+            port.protocol.handle_tick(now);
+        }
+        state.settle(index, true);
+    }
+    state.driver.next_tick = now + if state.connection_count() > 0 { TICK } else { UNUSED_TICK };
+}
+
+impl Future for Driver {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let endpoint = self.endpoint.clone();
+        let started = endpoint.now();
+        let (mut now, mut busy_at, mut idle_turns) = (started, started, 0);
+        loop {
+            match endpoint.with(|state| self.step(&endpoint, state, now, cx)) {
+                Step::Again { progress: true } => (busy_at, idle_turns) = (now, 0),
+                Step::Again { progress: false } => idle_turns += 1,
+                Step::HandOver => {
+                    self.hand_over(cx);
+                    return Poll::Pending;
+                }
+                Step::Yield => break,
+                Step::Park(alarm) if self.poll_timer(alarm, now, cx).is_ready() => break,
+                Step::Park(_) => return Poll::Pending,
+                Step::Exit => return Poll::Ready(()),
+            }
+            if !self.incoming.is_empty() && self.dispatch() {
+                self.hand_over(cx);
+                return Poll::Pending;
+            }
+            now = endpoint.now();
+            let is_idle = idle_turns >= IDLE_SLICE_TURNS && now.since(busy_at) >= IDLE_SLICE;
+            if is_idle || busy_at.since(started) >= BUSY_SLICE {
+                break;
+            }
+        }
+        yield_to_runtime(cx);
+        Poll::Pending
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // They hold user code, which must not be dropped under the lock.
+        let _undispatched = self.endpoint.with(|state| {
+            state.driver.mode = Mode::Stopped;
+            std::mem::take(&mut state.incoming)
+        });
+        self.endpoint.leave_defaults();
+    }
+}

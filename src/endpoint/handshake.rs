@@ -1,0 +1,143 @@
+//! The messages that open a connection, over TCP. `docs/wire-format.md` specifies them.
+
+use std::io;
+use std::ops::RangeInclusive;
+
+use prost::Message;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+const MAGIC: [u8; 4] = *b"WEIR";
+const PREAMBLE_BYTES: usize = 8;
+const MAX_BODY_BYTES: usize = 4096;
+/// The wire versions that this build speaks.
+const VERSIONS: RangeInclusive<u8> = 1..=1;
+
+/// The first message on every socket.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Hello {
+    /// `rdma`, `shm` or `tcp`. Empty when `join` is set.
+    #[prost(string, tag = "1")]
+    pub(super) link: String,
+    /// On `rdma`, the client's queue pairs.
+    #[prost(bytes = "vec", tag = "2")]
+    pub(super) address: Vec<u8>,
+    /// The optional features that the client offers. This build has none.
+    #[prost(uint64, tag = "3")]
+    pub(super) features: u64,
+    /// The client's congestion controller.
+    #[prost(string, tag = "4")]
+    pub(super) congestion: String,
+    /// Why the client chose this link, for the server's log.
+    #[prost(string, tag = "5")]
+    pub(super) reason: String,
+    /// Makes this socket the bulk lane of the `tcp` connection that was given this token.
+    #[prost(bytes = "vec", tag = "6")]
+    pub(super) join: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Answer {
+    /// Why the connection is refused. Empty if it is accepted.
+    #[prost(string, tag = "1")]
+    pub(super) refusal: String,
+    /// The server's queue pairs, its invitation to shared memory, or the bulk socket's token.
+    #[prost(bytes = "vec", tag = "2")]
+    pub(super) address: Vec<u8>,
+    /// The offered features that will be used.
+    #[prost(uint64, tag = "3")]
+    pub(super) features: u64,
+    /// The server's congestion controller.
+    #[prost(string, tag = "4")]
+    pub(super) congestion: String,
+    /// How many calls the client may have open.
+    #[prost(uint32, tag = "5")]
+    pub(super) max_calls: u32,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum HandshakeError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("the peer closed the socket during the handshake")]
+    Closed,
+    #[error("the peer is not a Weir endpoint: {}", describe(.0))]
+    Stranger([u8; 4]),
+    #[error(
+        "the peer speaks Weir wire versions {0} to {1}, and this end {lowest} to {highest}",
+        lowest = VERSIONS.start(),
+        highest = VERSIONS.end()
+    )]
+    Version(u8, u8),
+    #[error("the handshake message is {0} bytes long, and the limit is {MAX_BODY_BYTES}")]
+    TooLong(usize),
+    #[error("the handshake message is malformed: {0}")]
+    Malformed(#[from] prost::DecodeError),
+}
+
+fn describe(start: &[u8; 4]) -> String {
+    match start {
+        b"PRI " | [0, 0, _, 4] => "it speaks HTTP/2, as stock gRPC does".into(),
+        b"HTTP" | b"GET " | b"POST" | b"HEAD" => "it speaks HTTP/1".into(),
+        [0x15 | 0x16, 3, ..] => "it speaks TLS".into(),
+        _ => format!("it began with \"{}\"", start.escape_ascii()),
+    }
+}
+
+pub(super) async fn write(socket: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+    let mut bytes = [MAGIC, [*VERSIONS.start(), *VERSIONS.end(), 0, 0]].concat();
+    bytes[6..].copy_from_slice(&(message.encoded_len() as u16).to_le_bytes());
+    bytes.extend(message.encode_to_vec());
+    socket.write_all(&bytes).await
+}
+
+/// Reads one message, and not a byte more, since packets may follow on the same socket.
+pub(super) async fn read<M: Message + Default>(socket: &mut (impl AsyncRead + Unpin)) -> Result<M, HandshakeError> {
+    let mut preamble = [0; PREAMBLE_BYTES];
+    read_exact(socket, &mut preamble[..MAGIC.len()]).await?;
+    if let Some(&start) = preamble.first_chunk().filter(|&&start| start != MAGIC) {
+        return Err(HandshakeError::Stranger(start));
+    }
+    read_exact(socket, &mut preamble[MAGIC.len()..]).await?;
+    let [.., lowest, highest, length_low, length_high] = preamble;
+    if lowest > *VERSIONS.end() || highest < *VERSIONS.start() {
+        return Err(HandshakeError::Version(lowest, highest));
+    }
+    let length = usize::from(u16::from_le_bytes([length_low, length_high]));
+    if length > MAX_BODY_BYTES {
+        return Err(HandshakeError::TooLong(length));
+    }
+    let mut body = vec![0; length];
+    read_exact(socket, &mut body).await?;
+    Ok(M::decode(&body[..])?)
+}
+
+async fn read_exact(socket: &mut (impl AsyncRead + Unpin), into: &mut [u8]) -> Result<(), HandshakeError> {
+    match socket.read_exact(into).await {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(HandshakeError::Closed),
+        read => Ok(read.map(drop)?),
+    }
+}
+
+/// Cuts a text so that a message which holds it stays within the limit.
+pub(super) fn shorten(text: &str) -> String {
+    text.chars().take(MAX_BODY_BYTES / 8).collect()
+}
+
+/// Makes a peer's text safe for a terminal or a log.
+pub(super) fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()
+}
+
+/// What to tell a client of another protocol, in a form that it will show to its user.
+pub(super) fn notice_for_stranger(start: [u8; 4]) -> Vec<u8> {
+    const TEXT: &str = "This port speaks Weir, not HTTP or gRPC. Connect with weir_rpc::Channel.\n";
+    if &start != b"PRI " {
+        let length = TEXT.len();
+        let head = format!("HTTP/1.1 400 Bad Request\r\ncontent-length: {length}\r\nconnection: close");
+        return format!("{head}\r\n\r\n{TEXT}").into();
+    }
+    // RFC 9113: an empty SETTINGS, then a GOAWAY of PROTOCOL_ERROR with the text as debug data.
+    let settings = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+    let go_away = [0, 0, 8 + TEXT.len() as u8, 7, 0, 0, 0, 0, 0];
+    [&settings[..], &go_away, &[0, 0, 0, 0, 0, 0, 0, 1], TEXT.as_bytes()].concat()
+}

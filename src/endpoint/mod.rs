@@ -1,0 +1,146 @@
+//! Runs the protocol over links on a tokio runtime.
+//!
+//! An endpoint's state is behind one lock. A task that makes a call writes it into a packet
+//! itself, and the *driver*, an ordinary task, does the rest. User code never runs under the lock,
+//! and no task is woken under it.
+
+mod accept;
+mod call;
+mod choice;
+mod config;
+mod connection;
+mod dial;
+mod driver;
+mod handshake;
+mod port;
+mod remote;
+mod route;
+mod spin;
+mod state;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::runtime::{self, Handle, RuntimeFlavor};
+
+pub(crate) use self::accept::Acceptor;
+pub(crate) use self::call::Call;
+pub use self::choice::{LinkChoice, LinkKind, Peer};
+pub(crate) use self::config::Config;
+pub use self::config::{EndpointBuilder, Wait};
+pub(crate) use self::remote::{Address, Remote};
+pub(crate) use self::route::{Handler, Placement, Request, Routes};
+use self::state::State;
+use crate::congestion::{self, Controller};
+use crate::units::Time;
+use crate::{Error, Stats};
+
+/// Each runtime's endpoint for each configuration that its channels and servers have asked for.
+static DEFAULTS: LazyLock<Mutex<HashMap<(runtime::Id, Config), LocalEndpoint>>> =
+    LazyLock::new(Mutex::default);
+
+/// One owner of connections and buffers, with one congestion controller. It can call and serve.
+///
+/// Most programs never name one: channels and servers share their runtime's default. Build one to
+/// change a limit, to pick an RDMA device, or to keep some traffic apart from the rest.
+///
+/// ```
+/// # async fn example() -> Result<(), weir_rpc::Error> {
+/// let endpoint = weir_rpc::LocalEndpoint::builder().rdma_device("mlx5_1").build()?;
+/// let channel = weir_rpc::Channel::builder("storage-7:50051").endpoint(endpoint).connect().await?;
+/// # Ok(()) }
+/// ```
+///
+/// It works for as long as the runtime that it was built on runs.
+#[derive(Clone)]
+pub struct LocalEndpoint(pub(crate) Arc<Endpoint>);
+
+impl LocalEndpoint {
+    /// Starts from the default settings.
+    pub fn builder() -> EndpointBuilder {
+        EndpointBuilder::default()
+    }
+
+    /// What the endpoint has measured since it started.
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    pub(crate) fn shared(config: &Config) -> Result<Self, Error> {
+        let key = (current_runtime()?.id(), config.clone());
+        if let Some(endpoint) = DEFAULTS.lock().get(&key) {
+            return Ok(endpoint.clone());
+        }
+        // Not under the lock: a runtime that is shutting down drops the driver at once.
+        let endpoint = Self::start(config.clone())?;
+        let mut defaults = DEFAULTS.lock();
+        if endpoint.0.state.lock().driver.has_stopped() {
+            return Ok(endpoint);
+        }
+        Ok(defaults.entry(key).or_insert(endpoint).clone())
+    }
+
+    fn start(config: Config) -> Result<Self, Error> {
+        let runtime = current_runtime()?;
+        let endpoint = Arc::new(Endpoint {
+            controller: congestion::lookup(&config.congestion)?,
+            state: Mutex::new(State::default()),
+            is_single_threaded: runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
+            origin: Instant::now(),
+            runtime,
+            config,
+        });
+        endpoint.runtime.spawn(driver::Driver::new(endpoint.clone()));
+        Ok(Self(endpoint))
+    }
+}
+
+impl fmt::Debug for LocalEndpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LocalEndpoint").field(&self.0.config).finish()
+    }
+}
+
+fn current_runtime() -> Result<Handle, Error> {
+    Handle::try_current().map_err(|_| Error::config("Weir must be used inside a tokio runtime"))
+}
+
+pub(crate) struct Endpoint {
+    config: Config,
+    controller: Arc<dyn Controller>,
+    runtime: Handle,
+    is_single_threaded: bool,
+    origin: Instant,
+    state: Mutex<State>,
+}
+
+impl Endpoint {
+    pub(crate) fn now(&self) -> Time {
+        Time::ZERO + self.origin.elapsed()
+    }
+
+    /// Works on the state, and then wakes the tasks that this has made ready.
+    #[inline]
+    fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = work(&mut state);
+        if !state.wakers.is_empty() {
+            let wakers = std::mem::take(&mut state.wakers);
+            drop(state);
+            wakers.into_iter().for_each(std::task::Waker::wake);
+        }
+        result
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        self.with(|state| state.stats())
+    }
+
+    fn leave_defaults(&self) {
+        let is_this = |endpoint: &LocalEndpoint| std::ptr::eq(&*endpoint.0, self);
+        DEFAULTS.lock().retain(|_, endpoint| !is_this(endpoint));
+    }
+}

@@ -1,0 +1,211 @@
+//! One link of an endpoint, the protocol that runs on it, and the tasks that wait for them.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::route::{Route, Serving};
+use super::state::Wakers;
+use crate::link::{ByConnection, Link, Sink};
+use crate::protocol::{CallKey, CloseReason, Event, Inbound, Protocol, ResetCause, Wire};
+use crate::units::{ConnectionId, Lane, Time};
+
+/// A call that waits for the driver to start its handler.
+pub(super) struct Incoming {
+    pub(super) port: usize,
+    pub(super) key: CallKey,
+    pub(super) route: Arc<Route>,
+    pub(super) arrived: Time,
+    pub(super) deadline: Option<Time>,
+}
+
+#[derive(Default)]
+pub(super) struct CallWaiters {
+    pub(super) reader: Option<Waker>,
+    pub(super) writer: Option<Waker>,
+    /// Waits only for the call to fail.
+    pub(super) watcher: Option<Waker>,
+}
+
+/// The endpoint's side of a connection. The protocol forgets a connection only when the link and
+/// the task that owns it both have, so that neither can mistake another for it.
+#[derive(Default)]
+pub(super) struct Attachment {
+    pub(super) serving: Option<Serving>,
+    pub(super) is_ready: bool,
+    pub(super) closed: Option<Arc<CloseReason>>,
+    pub(super) owner: Option<Waker>,
+    pub(super) owner_has_left: bool,
+    link_has_left: bool,
+}
+
+pub(super) struct Port {
+    index: usize,
+    pub(super) link: Box<dyn Link>,
+    pub(super) protocol: Protocol,
+    pub(super) attachments: ByConnection<Attachment>,
+    waiters: Vec<CallWaiters>,
+    released: Vec<ConnectionId>,
+}
+
+impl Wire for Box<dyn Link> {
+    fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool {
+        (**self).can_send(connection, lane)
+    }
+
+    fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
+        (**self).send(connection, lane, head, body);
+    }
+
+    fn flush(&mut self, connection: ConnectionId) {
+        (**self).flush(connection);
+    }
+}
+
+struct Delivery<'a> {
+    now: Time,
+    protocol: &'a mut Protocol,
+    released: &'a mut Vec<ConnectionId>,
+}
+
+impl Sink for Delivery<'_> {
+    fn packet(&mut self, connection: ConnectionId, lane: Lane, bytes: &[u8]) {
+        self.protocol.handle_packet(self.now, Inbound { connection, lane, bytes, marked: false });
+    }
+
+    fn writable(&mut self, connection: ConnectionId) {
+        self.protocol.handle_writable(connection);
+    }
+
+    fn failed(&mut self, connection: ConnectionId, cause: String) {
+        self.protocol.close(connection, CloseReason::Link(cause));
+    }
+
+    fn released(&mut self, connection: ConnectionId) {
+        self.released.push(connection);
+    }
+}
+
+impl Port {
+    pub(super) fn new(index: usize, link: Box<dyn Link>, protocol: Protocol) -> Self {
+        let (attachments, waiters, released) = Default::default();
+        Self { index, link, protocol, attachments, waiters, released }
+    }
+
+    pub(super) fn link_as<L: Link>(&mut self) -> Option<&mut L> {
+        (&mut *self.link as &mut dyn Any).downcast_mut()
+    }
+
+    pub(super) fn waiters(&mut self, key: CallKey) -> &mut CallWaiters {
+        if self.waiters.len() <= key.index() {
+            self.waiters.resize_with(key.index() + 1, CallWaiters::default);
+        }
+        &mut self.waiters[key.index()]
+    }
+
+    pub(super) fn provision(&mut self) {
+        for lane in Lane::BOTH {
+            if let Some(wanted) = self.protocol.wanted_slots(lane) {
+                self.protocol.set_slots(lane, self.link.provision(lane, wanted));
+            }
+        }
+    }
+
+    pub(super) fn transmit(&mut self, now: Time) {
+        self.provision();
+        self.protocol.transmit(now, &mut self.link);
+    }
+
+    pub(super) fn receive(&mut self, now: Time) -> bool {
+        let Self { link, protocol, released, .. } = self;
+        let progress = link.receive(&mut Delivery { now, protocol, released });
+        protocol.handle_timeout(now);
+        self.note_released();
+        progress
+    }
+
+    pub(super) fn maintain(&mut self, now: Time) {
+        let Self { link, protocol, released, .. } = self;
+        link.maintain(&mut Delivery { now, protocol, released });
+        self.note_released();
+    }
+
+    fn note_released(&mut self) {
+        while let Some(id) = self.released.pop() {
+            if let Some(attachment) = self.attachments.get_mut(id) {
+                attachment.link_has_left = true;
+                self.forget_if_left(id);
+            }
+        }
+    }
+
+    pub(super) fn forget_if_left(&mut self, id: ConnectionId) {
+        if self.attachments.get_mut(id).is_some_and(|a| a.link_has_left && a.owner_has_left) {
+            self.attachments.remove(id);
+            self.protocol.handle_released(id);
+        }
+    }
+
+    /// Returns whether the link has been given something to do.
+    #[inline]
+    pub(super) fn handle_events(&mut self, now: Time, wakers: &mut Wakers, incoming: &mut Vec<Incoming>) -> bool {
+        let mut link_has_work = false;
+        while let Some(event) = self.protocol.poll_event() {
+            match event {
+                Event::Readable(key) => wakers.extend(self.waiters(key).reader.take()),
+                Event::Writable(key) => wakers.extend(self.waiters(key).writer.take()),
+                Event::Failed(key) => {
+                    let CallWaiters { reader, writer, watcher } = std::mem::take(self.waiters(key));
+                    wakers.extend([reader, writer, watcher].into_iter().flatten());
+                }
+                Event::Incoming { connection, method, call } => {
+                    incoming.extend(self.route(now, connection, method, call));
+                }
+                Event::Method { connection, id, path } => {
+                    if let Some(serving) = self.serving(connection) {
+                        serving.define(id, path);
+                    }
+                }
+                Event::Ready(id) => self.tell_owner(id, wakers, |a| a.is_ready = true),
+                Event::Closed(id, reason) => {
+                    self.link.close(id);
+                    link_has_work = true;
+                    self.tell_owner(id, wakers, |a| a.closed = Some(reason));
+                }
+            }
+        }
+        link_has_work
+    }
+
+    fn serving(&mut self, id: ConnectionId) -> Option<&mut Serving> {
+        self.attachments.get_mut(id)?.serving.as_mut()
+    }
+
+    fn tell_owner(&mut self, id: ConnectionId, wakers: &mut Wakers, change: impl FnOnce(&mut Attachment)) {
+        if let Some(attachment) = self.attachments.get_mut(id) {
+            change(attachment);
+            wakers.extend(attachment.owner.take());
+        }
+    }
+
+    /// Finds a new call's handler, unless the call has ended in the same batch of packets.
+    fn route(
+        &mut self,
+        now: Time,
+        connection: ConnectionId,
+        method: crate::protocol::MethodId,
+        key: CallKey,
+    ) -> Option<Incoming> {
+        let found = self.serving(connection).and_then(|s| Some((s.route(method)?, s.timeout)));
+        let Some((route, timeout)) = found.filter(|_| self.protocol.failure(key).is_none()) else {
+            self.protocol.reset(key, ResetCause::Cancelled);
+            self.protocol.release(key);
+            return None;
+        };
+        if let Some(timeout) = timeout {
+            self.protocol.limit_deadline(key, now + timeout);
+        }
+        let deadline = self.protocol.deadline(key);
+        Some(Incoming { port: self.index, key, route, arrived: now, deadline })
+    }
+}

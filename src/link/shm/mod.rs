@@ -1,0 +1,241 @@
+//! The `shm` link: lock-free rings between two processes on one host.
+//!
+//! A connection in use is *hot*: its rings are polled, and neither side makes a system call. An
+//! idle one is *cold*: it has asked for the doorbell, a byte on a Unix socket, and costs nothing.
+
+mod region;
+mod rendezvous;
+mod ring;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use rustix::net::SendFlags;
+use tokio::io::{AsyncRead, ReadBuf};
+
+use self::region::{SLOT_BYTES, SLOT_COUNTS};
+pub(crate) use self::rendezvous::{Invitation, Meeting, accept};
+use self::ring::{Corrupt, Cursor};
+use super::readiness::ReadyList;
+use super::{ByConnection, Geometry, Link, Sink};
+use crate::congestion::{Path, Rate};
+use crate::units::{ConnectionId, Lane};
+
+/// The most packets that one connection delivers in a turn, by lane.
+const BATCH: [u32; 2] = [SLOT_COUNTS[0], 2];
+
+struct Pipe {
+    meeting: Meeting,
+    waker: Waker,
+    written: [Cursor; 2],
+    read: [Cursor; 2],
+    hot: bool,
+    /// Used since the last maintenance.
+    used: bool,
+}
+
+impl Pipe {
+    fn deliver(
+        &mut self,
+        id: ConnectionId,
+        limits: [u32; 2],
+        buffer: &mut [u8],
+        sink: &mut dyn Sink,
+    ) -> Result<bool, Corrupt> {
+        let Meeting { region, side, .. } = &self.meeting;
+        let mut any = false;
+        for lane in Lane::BOTH {
+            let ring = region.ring(side.other(), lane);
+            for _ in 0..limits[lane.index()] {
+                let Some(packet) = self.read[lane.index()].pop(&ring, buffer)? else { break };
+                sink.packet(id, lane, packet);
+                any = true;
+            }
+        }
+        self.used |= any;
+        Ok(any)
+    }
+
+    /// Goes cold, unless a packet slips in first.
+    fn cool(&mut self) {
+        let Meeting { region, side, .. } = &self.meeting;
+        ring::request_doorbell(region.doorbell_flag(*side));
+        let is_empty = |lane: Lane| self.read[lane.index()].peek(&region.ring(side.other(), lane)) == Ok(None);
+        self.hot = !Lane::BOTH.into_iter().all(is_empty);
+        if self.hot {
+            ring::cancel_doorbell(region.doorbell_flag(*side));
+        }
+    }
+
+    /// Takes what is on the doorbell. Returns whether there may be more.
+    fn answer_doorbell(&mut self) -> io::Result<bool> {
+        let mut rings = [0; 64];
+        let mut rings = ReadBuf::new(&mut rings);
+        let mut cx = Context::from_waker(&self.waker);
+        let doorbell = &mut self.meeting.doorbell;
+        match Pin::new(&mut *doorbell).poll_read(&mut cx, &mut rings)? {
+            Poll::Pending => Ok(false),
+            Poll::Ready(()) if rings.filled().is_empty() => Err(io::ErrorKind::UnexpectedEof.into()),
+            Poll::Ready(()) => Ok(doorbell.poll_read_ready(&mut cx)?.is_ready()),
+        }
+    }
+}
+
+pub(crate) struct ShmLink {
+    pipes: ByConnection<Box<Pipe>>,
+    hot: Vec<ConnectionId>,
+    rung: ReadyList<ConnectionId>,
+    visiting: Vec<ConnectionId>,
+    awake: bool,
+    /// The connection that an answer is most likely to come on.
+    last_sent: Option<ConnectionId>,
+    /// Packets are copied here, out of the peer's reach.
+    buffer: Box<[u8]>,
+    released: Vec<ConnectionId>,
+}
+
+impl ShmLink {
+    pub(crate) fn new() -> Self {
+        Self {
+            pipes: ByConnection::default(),
+            hot: Vec::new(),
+            rung: ReadyList::new(),
+            visiting: Vec::new(),
+            awake: false,
+            last_sent: None,
+            buffer: vec![0; SLOT_BYTES[Lane::Bulk.index()]].into(),
+            released: Vec::new(),
+        }
+    }
+
+    pub(crate) fn attach(&mut self, id: ConnectionId, meeting: Meeting) {
+        let (written, read) = Default::default();
+        let waker = self.rung.waker(id);
+        self.pipes.insert(id, Box::new(Pipe { meeting, waker, written, read, hot: false, used: true }));
+        self.rung.push(id);
+    }
+
+    fn heat(&mut self, id: ConnectionId) {
+        if let Some(pipe) = self.pipes.get_mut(id).filter(|pipe| !pipe.hot) {
+            pipe.hot = true;
+            ring::cancel_doorbell(pipe.meeting.region.doorbell_flag(pipe.meeting.side));
+            self.hot.push(id);
+        }
+    }
+
+    fn cool_where(&mut self, mut is_idle: impl FnMut(&mut Pipe) -> bool) {
+        self.hot.retain(|&id| {
+            self.pipes.get_mut(id).is_some_and(|pipe| {
+                if is_idle(pipe) {
+                    pipe.cool();
+                }
+                pipe.hot
+            })
+        });
+    }
+
+    fn answer_doorbells(&mut self, sink: &mut dyn Sink) {
+        while let Some(id) = self.visiting.pop() {
+            let Some(pipe) = self.pipes.get_mut(id) else { continue };
+            match pipe.answer_doorbell() {
+                Ok(true) => self.rung.push(id),
+                Ok(false) => {}
+                Err(_) => {
+                    // Its last replies, and its reason for leaving, are still in the rings.
+                    let _ = pipe.deliver(id, [0, SLOT_COUNTS[1]], &mut self.buffer, sink);
+                    let _ = pipe.deliver(id, [SLOT_COUNTS[0], 0], &mut self.buffer, sink);
+                    sink.failed(id, "the peer closed its end of the shared memory".into());
+                }
+            }
+            self.heat(id);
+        }
+    }
+}
+
+impl Link for ShmLink {
+    fn geometry(&self) -> Geometry {
+        Geometry {
+            path: Path::new(Rate::from_gbps(400.0), Duration::from_micros(10), 8192),
+            bulk_slot_bytes: SLOT_BYTES[Lane::Bulk.index()] as u32,
+            connection_slots: SLOT_COUNTS,
+            batch_frames: 16,
+        }
+    }
+
+    /// Each connection has rings of its own.
+    fn provision(&mut self, _: Lane, _: u32) -> u32 {
+        u32::MAX
+    }
+
+    fn can_send(&mut self, id: ConnectionId, _: Lane) -> bool {
+        self.pipes.get_mut(id).is_some()
+    }
+
+    fn send(&mut self, id: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
+        let Some(pipe) = self.pipes.get_mut(id) else { return };
+        let ring = pipe.meeting.region.ring(pipe.meeting.side, lane);
+        pipe.written[lane.index()].push(&ring, head, body);
+        pipe.used = true;
+    }
+
+    fn flush(&mut self, id: ConnectionId) {
+        let Some(pipe) = self.pipes.get_mut(id) else { return };
+        let Meeting { region, side, doorbell } = &pipe.meeting;
+        if ring::take_doorbell_request(region.doorbell_flag(side.other())) {
+            // A full socket has rung already, and a closed one is noticed when it is read.
+            let _ = rustix::net::send(doorbell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+        self.last_sent = Some(id);
+        if self.awake {
+            self.heat(id);
+        }
+    }
+
+    fn receive(&mut self, sink: &mut dyn Sink) -> bool {
+        self.rung.take(&mut self.visiting);
+        let mut progress = !self.visiting.is_empty() || !self.released.is_empty();
+        if progress {
+            self.answer_doorbells(sink);
+            self.released.drain(..).for_each(|id| sink.released(id));
+        }
+        for &id in &self.hot {
+            let Some(pipe) = self.pipes.get_mut(id) else { continue };
+            match pipe.deliver(id, BATCH, &mut self.buffer, sink) {
+                Ok(any) => progress |= any,
+                Err(corrupt) => sink.failed(id, corrupt.to_string()),
+            }
+        }
+        progress
+    }
+
+    fn poll_sleep(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.awake = false;
+        self.cool_where(|_| true);
+        if self.hot.is_empty() && self.released.is_empty() {
+            self.rung.poll_any(cx)
+        } else {
+            Poll::Ready(())
+        }
+    }
+
+    fn stay_awake(&mut self) {
+        self.awake = true;
+        if let Some(id) = self.last_sent.take() {
+            self.heat(id);
+        }
+    }
+
+    fn maintain(&mut self, _: &mut dyn Sink) {
+        self.cool_where(|pipe| !std::mem::take(&mut pipe.used));
+    }
+
+    fn close(&mut self, id: ConnectionId) {
+        self.pipes.remove(id);
+        self.hot.retain(|&hot| hot != id);
+        self.released.push(id);
+    }
+}

@@ -1,0 +1,132 @@
+//! Shares the short lane's posted buffers among connections.
+
+use super::credit::MIN_ALLOWANCE;
+
+/// What every connection holds: its least allowance, and the slot for credit-only packets.
+pub(crate) const MIN_SLOTS: u32 = MIN_ALLOWANCE + 1;
+/// Enough that calls made one at a time never need a credit-only packet.
+const FIRST_ALLOWANCE: u32 = 8;
+/// Busy peers leave this many slots, so that a new one need not wait for a recall.
+const MAX_HEADROOM: u32 = 8 * MIN_SLOTS;
+
+/// One connection's part of the pool.
+#[derive(Debug)]
+pub(super) struct Share {
+    /// What the peer is topped up to.
+    allowance: u32,
+    /// What it has earned, and would have if the pool and the controller agreed.
+    earned: u32,
+    /// The larger of the allowance and what the peer still holds from a more generous time.
+    reserved: u32,
+}
+
+impl Share {
+    pub(super) fn allowance(&self) -> u32 {
+        self.allowance
+    }
+
+    pub(super) fn is_active(&self) -> bool {
+        self.earned > MIN_ALLOWANCE
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct SlotPool {
+    /// Buffers that the link has posted.
+    capacity: u32,
+    max_allowance: u32,
+    connections: u32,
+    active: u32,
+    /// Sums over all connections of what exceeds the least allowance.
+    extra_reserved: u32,
+    extra_earned: u32,
+}
+
+impl SlotPool {
+    pub(super) fn new(slots_per_connection: u32) -> Self {
+        Self {
+            capacity: 0,
+            max_allowance: slots_per_connection.saturating_sub(1).max(MIN_ALLOWANCE),
+            connections: 0,
+            active: 0,
+            extra_reserved: 0,
+            extra_earned: 0,
+        }
+    }
+
+    pub(super) fn set_capacity(&mut self, slots: u32) {
+        self.capacity = slots;
+    }
+
+    pub(super) fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    pub(super) fn active(&self) -> u32 {
+        self.active
+    }
+
+    pub(super) fn committed(&self) -> u32 {
+        self.connections * MIN_SLOTS + self.extra_reserved
+    }
+
+    /// The capacity at which everyone would have what they earned.
+    pub(super) fn wanted(&self) -> u32 {
+        self.connections * MIN_SLOTS + self.extra_earned.max(self.extra_reserved) + MAX_HEADROOM
+    }
+
+    pub(super) fn admit(&mut self) -> Option<Share> {
+        if self.committed() + MIN_SLOTS > self.capacity {
+            return None;
+        }
+        self.connections += 1;
+        Some(Share { allowance: MIN_ALLOWANCE, earned: MIN_ALLOWANCE, reserved: MIN_ALLOWANCE })
+    }
+
+    /// Takes back all of a connection that can send no more.
+    pub(super) fn remove(&mut self, mut share: Share) {
+        self.retire(&mut share, 0);
+        self.connections -= 1;
+    }
+
+    /// The peer has sent data. It earns more if that left it `exhausted`.
+    pub(super) fn earn(&mut self, share: &mut Share, exhausted: bool) {
+        let earned = if exhausted { share.allowance * 2 } else { 0 };
+        let earned = earned.max(share.earned).max(FIRST_ALLOWANCE).min(self.max_allowance);
+        self.set_earned(share, earned);
+    }
+
+    /// Moves a share towards what it has earned, within the controller's limit on data packets.
+    pub(super) fn rebalance(&mut self, share: &mut Share, data_packets: u32, lent: u32) {
+        let spare = self.capacity.saturating_sub(self.connections * MIN_SLOTS);
+        let spare = spare - (spare / 4).min(MAX_HEADROOM);
+        let mut allowance = share.earned.min(data_packets.saturating_add(1));
+        if self.extra_earned > spare {
+            allowance = allowance.min(MIN_ALLOWANCE + spare.div_ceil(self.active.max(1)));
+        }
+        let free = spare.saturating_sub(self.extra_reserved);
+        share.allowance = allowance.min(share.reserved.saturating_add(free)).max(MIN_ALLOWANCE);
+        self.settle(share, lent);
+    }
+
+    /// The peer has gone idle, and is topped up to the least from now on.
+    pub(super) fn retire(&mut self, share: &mut Share, lent: u32) {
+        self.set_earned(share, MIN_ALLOWANCE);
+        share.allowance = MIN_ALLOWANCE;
+        self.settle(share, lent);
+    }
+
+    /// Frees what the peer no longer holds and will not be given again.
+    pub(super) fn settle(&mut self, share: &mut Share, lent: u32) {
+        let reserved = share.allowance.max(lent);
+        self.extra_reserved = self.extra_reserved + reserved - share.reserved;
+        share.reserved = reserved;
+    }
+
+    fn set_earned(&mut self, share: &mut Share, earned: u32) {
+        self.active -= u32::from(share.is_active());
+        self.extra_earned = self.extra_earned + earned - share.earned;
+        share.earned = earned;
+        self.active += u32::from(share.is_active());
+    }
+}

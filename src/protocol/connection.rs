@@ -1,0 +1,199 @@
+//! The state of one connection at one end.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Role;
+use super::allowance::Share;
+use super::call::CallKey;
+use super::credit::Credit;
+use super::error::{CloseReason, Violation};
+use super::method::DefinedMethods;
+use super::pacing::{Pacer, Reporter};
+use super::reassembly::TransferKey;
+use super::wire::{CallId, Control};
+use crate::units::Time;
+
+/// A grant that the peer has yet to answer with a chunk. Chunks come in the order of their grants.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct IssuedGrant {
+    pub(super) call: CallId,
+    /// None for the probe.
+    pub(super) transfer: Option<TransferKey>,
+    pub(super) bytes: u32,
+    pub(super) issued: Time,
+}
+
+/// A grant that this end has yet to answer.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct HeldGrant {
+    pub(super) call: CallId,
+    pub(super) sequence: u16,
+    pub(super) bytes: u32,
+    pub(super) received: Time,
+}
+
+#[derive(Debug)]
+pub(super) enum Phase {
+    /// Waiting for a full-sized packet to cross each lane both ways.
+    Probing(Probes),
+    Open,
+    /// The server accepts no more calls.
+    Draining,
+    /// Every call has failed, and the peer is about to be told why.
+    Closing(Arc<CloseReason>),
+    /// The link may still be filling its buffers, so it keeps its quota.
+    Closed(Arc<CloseReason>),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Probes {
+    pub(super) short_arrived: bool,
+    pub(super) bulk_arrived: bool,
+    /// The server has had both of the client's probes.
+    pub(super) confirmed: bool,
+}
+
+/// The short packet that is being filled. A credit is available for it.
+#[derive(Debug, Default)]
+pub(super) struct Draft {
+    /// Empty, or room for the header and then frames.
+    pub(super) bytes: Vec<u8>,
+    pub(super) items: u32,
+}
+
+pub(super) struct Connection {
+    pub(super) role: Role,
+    pub(super) phase: Phase,
+    /// It is on the list of connections that may have something to send.
+    pub(super) dirty: bool,
+
+    pub(super) credit: Credit,
+    pub(super) share: Share,
+    pub(super) last_busy: Time,
+    pub(super) recalled: Option<Time>,
+    /// Data is waiting for credit, and the stall has been counted.
+    pub(super) stalled: bool,
+
+    pub(super) draft: Draft,
+    pub(super) control: VecDeque<Control>,
+    /// Calls with queued items, which take turns.
+    pub(super) backlog: VecDeque<CallKey>,
+    /// Calls that found every slot taken.
+    pub(super) unslotted: VecDeque<CallKey>,
+    pub(super) slots: CallSlots,
+    pub(super) methods: DefinedMethods,
+    /// Calls that are not over.
+    pub(super) live_calls: u32,
+    /// Inline bytes that live calls have not read.
+    pub(super) unread_bytes: usize,
+
+    pub(super) pacer: Pacer,
+    pub(super) reporter: Reporter,
+    pub(super) held_grants: VecDeque<HeldGrant>,
+    pub(super) issued_grants: VecDeque<IssuedGrant>,
+    pub(super) granted_bytes: u64,
+    /// When a grant was last answered in earnest, or the first of those outstanding was issued.
+    pub(super) last_progress: Time,
+    /// When its pacer lets it send again.
+    pub(super) paced_until: Option<Time>,
+}
+
+impl Connection {
+    pub(super) fn new(role: Role, share: Share, pacer: Pacer, max_calls: u16) -> Self {
+        Self {
+            role,
+            phase: Phase::Probing(Probes::default()),
+            dirty: false,
+            credit: Credit::new(),
+            share,
+            last_busy: Time::ZERO,
+            recalled: None,
+            stalled: false,
+            draft: Draft::default(),
+            control: VecDeque::new(),
+            backlog: VecDeque::new(),
+            unslotted: VecDeque::new(),
+            slots: CallSlots { limit: max_calls, ..CallSlots::default() },
+            methods: DefinedMethods::default(),
+            live_calls: 0,
+            unread_bytes: 0,
+            pacer,
+            reporter: Reporter::default(),
+            held_grants: VecDeque::new(),
+            issued_grants: VecDeque::new(),
+            granted_bytes: 0,
+            last_progress: Time::ZERO,
+            paced_until: None,
+        }
+    }
+
+    pub(super) fn close_reason(&self) -> Option<&Arc<CloseReason>> {
+        match &self.phase {
+            Phase::Closing(reason) | Phase::Closed(reason) => Some(reason),
+            _ => None,
+        }
+    }
+}
+
+/// Finds a call from its identifier on the wire. The client picks slots, and the server follows.
+#[derive(Debug, Default)]
+pub(super) struct CallSlots {
+    slots: Vec<(u16, Option<CallKey>)>,
+    /// The client's free slots.
+    vacant: Vec<u16>,
+    pub(super) limit: u16,
+    /// How many calls have been opened, wrapping.
+    pub(super) opened: u32,
+}
+
+impl CallSlots {
+    /// The identifier that the client's next call would get.
+    pub(super) fn next_id(&self) -> Option<CallId> {
+        match self.vacant.last() {
+            Some(&slot) => {
+                let generation = self.slots[usize::from(slot)].0.wrapping_add(1);
+                Some(CallId { slot, generation })
+            }
+            None => {
+                let slot = self.slots.len() as u16;
+                (slot < self.limit).then_some(CallId { slot, generation: 0 })
+            }
+        }
+    }
+
+    pub(super) fn check_vacant(&self, id: CallId) -> Result<(), Violation> {
+        let taken = self.slots.get(usize::from(id.slot)).is_some_and(|(_, key)| key.is_some());
+        if taken || id.slot >= self.limit { Err(Violation::BadCallSlot) } else { Ok(()) }
+    }
+
+    /// Fills a vacant slot, and returns the call's ordinal.
+    pub(super) fn bind(&mut self, id: CallId, key: CallKey) -> u32 {
+        let slot = usize::from(id.slot);
+        if self.slots.len() <= slot {
+            self.slots.resize(slot + 1, (0, None));
+        }
+        self.slots[slot] = (id.generation, Some(key));
+        self.vacant.pop();
+        let ordinal = self.opened;
+        self.opened = ordinal.wrapping_add(1);
+        ordinal
+    }
+
+    pub(super) fn unbind(&mut self, id: CallId, role: Role) {
+        self.slots[usize::from(id.slot)].1 = None;
+        if role == Role::Client {
+            self.vacant.push(id.slot);
+        }
+    }
+
+    /// Finds nothing for a call that has ended here, whose frames may still be arriving.
+    pub(super) fn find(&self, id: CallId) -> Option<CallKey> {
+        let &(generation, key) = self.slots.get(usize::from(id.slot))?;
+        key.filter(|_| generation == id.generation)
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = CallKey> {
+        self.slots.iter().filter_map(|&(_, key)| key)
+    }
+}

@@ -1,0 +1,64 @@
+//! What each direction of a call is made of: an optional head, messages, and an optional tail.
+
+use bytes::Bytes;
+
+/// An item's size travels as 32 bits, as in gRPC.
+pub(crate) const MAX_ITEM_BYTES: usize = u32::MAX as usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ItemKind {
+    /// No content: it opens or ends a direction that has nothing else to say.
+    Nothing = 0,
+    /// Metadata, ahead of the first message.
+    Head = 1,
+    Message = 2,
+    /// A status and trailing metadata. A reply that ends without one has succeeded.
+    Tail = 3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub(crate) kind: ItemKind,
+    /// gRPC's flag for a compressed message, which the protocol only carries.
+    pub(crate) compressed: bool,
+    /// No item follows in this direction.
+    pub(crate) end: bool,
+}
+
+impl Label {
+    pub(crate) const NOTHING: Self = Self::of(ItemKind::Nothing);
+    pub(crate) const HEAD: Self = Self::of(ItemKind::Head);
+    pub(crate) const MESSAGE: Self = Self::of(ItemKind::Message);
+    pub(crate) const TAIL: Self = Self::of(ItemKind::Tail).ending(true);
+
+    const fn of(kind: ItemKind) -> Self {
+        Self { kind, compressed: false, end: false }
+    }
+
+    pub(crate) const fn ending(self, end: bool) -> Self {
+        Self { end, ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Item {
+    pub(crate) label: Label,
+    pub(crate) bytes: Bytes,
+}
+
+impl Item {
+    pub(crate) const fn empty(label: Label) -> Self {
+        Self { label, bytes: Bytes::new() }
+    }
+}
+
+/// What a reader finds at the front of a call.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Read {
+    Item(Item),
+    /// A large item that is not all here.
+    Announced { label: Label, size: usize },
+    Pending,
+    /// Every item has been read.
+    End,
+}

@@ -1,0 +1,248 @@
+//! Packets that arrive on the short lane. Nothing in them is trusted.
+
+use bytes::Bytes;
+
+use super::call::{CallKey, Stage, Stored};
+use super::connection::{HeldGrant, Phase};
+use super::error::{CallError, Cause, CloseReason, Violation};
+use super::item::ItemKind;
+use super::method::MethodId;
+use super::reassembly::Origin;
+use super::wire::{
+    CallId, Content, Control, Frame, ItemFrame, MAX_INLINE_BYTES, PacketHeader, Position, ResetCause,
+};
+use super::{Event, Protocol, Role};
+use crate::congestion::Arrival;
+use crate::units::{ConnectionId, Lane, Time};
+
+/// Far more than an honest peer can cause: a few frames for each of its calls.
+const MAX_CONTROL_BACKLOG: usize = 1 << 17;
+const MAX_HELD_GRANTS: usize = 1024;
+
+/// A packet, and what the link knows about its journey.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Inbound<'a> {
+    pub(crate) connection: ConnectionId,
+    pub(crate) lane: Lane,
+    pub(crate) bytes: &'a [u8],
+    /// It met a queue that was long enough to mark it.
+    pub(crate) marked: bool,
+}
+
+impl Protocol {
+    /// Takes in a packet. A bad one closes its connection.
+    pub(crate) fn handle_packet(&mut self, now: Time, packet: Inbound<'_>) {
+        if self.connections.touch(packet.connection).close_reason().is_some() {
+            return;
+        }
+        let outcome = match packet.lane {
+            Lane::Short => self.handle_frames(now, packet),
+            Lane::Bulk => self.handle_chunk(now, packet),
+        };
+        if let Err(violation) = outcome {
+            self.close(packet.connection, violation.into());
+        }
+    }
+
+    fn handle_frames(&mut self, now: Time, packet: Inbound<'_>) -> Result<(), Violation> {
+        let (id, mut frames) = (packet.connection, packet.bytes);
+        let header = PacketHeader::decode(&mut frames)?;
+        let connection = &mut self.connections[id];
+        connection.credit.handle_header(header)?;
+        if header.credit_only && !frames.is_empty() {
+            return Err(Violation::QuotaExceeded);
+        }
+        if header.has_data {
+            self.on_arrival(now, packet, packet.bytes.len(), None);
+        }
+        let mut is_busy = false;
+        while !frames.is_empty() && self.connections[id].close_reason().is_none() {
+            let frame = Frame::decode(&mut frames)?;
+            is_busy |= frame.serves_calls();
+            self.handle_frame(now, id, frame)?;
+        }
+        if is_busy {
+            let connection = &mut self.connections[id];
+            connection.last_busy = now;
+            self.short_slots.earn(&mut connection.share, header.exhausted);
+            let data_packets = self.receiver.allowance(now, self.short_slots.active());
+            self.short_slots.rebalance(&mut connection.share, data_packets, connection.credit.lent());
+        }
+        if self.connections[id].control.len() > MAX_CONTROL_BACKLOG {
+            return Err(Violation::ControlBacklog);
+        }
+        Ok(())
+    }
+
+    /// Shows data to the controller's receiving half, and notes it for the sender's.
+    pub(super) fn on_arrival(
+        &mut self,
+        now: Time,
+        packet: Inbound<'_>,
+        bytes: usize,
+        rtt: Option<std::time::Duration>,
+    ) {
+        let Inbound { connection, lane, marked, .. } = packet;
+        let arrival = Arrival { connection, lane, bytes: bytes as u64, rtt, marked };
+        let congested = self.receiver.on_arrival(now, &arrival);
+        self.connections[connection].reporter.on_data(lane, bytes, congested);
+        self.grantor.due = true;
+    }
+
+    fn handle_frame(&mut self, now: Time, id: ConnectionId, frame: Frame<'_>) -> Result<(), Violation> {
+        let connection = &mut self.connections[id];
+        match frame {
+            Frame::Item(item) => return self.handle_item(now, id, item),
+            Frame::Control(control) => return self.handle_control(now, id, control),
+            Frame::Method { .. } if connection.role == Role::Client => {
+                return Err(Violation::OutOfTurn("a method"));
+            }
+            Frame::Method { id: method, path } => {
+                connection.methods.define(method, path);
+                self.events.push_back(Event::Method { connection: id, id: method, path: path.into() });
+            }
+            Frame::Stamp { stamp, urgent } => connection.reporter.on_stamp(now, stamp, urgent),
+            Frame::Report(report) => connection.pacer.handle_report(now, report),
+            Frame::Close { reason } => self.close(id, CloseReason::Remote(reason.into())),
+            Frame::Skipped => {}
+        }
+        Ok(())
+    }
+
+    fn handle_control(&mut self, now: Time, id: ConnectionId, control: Control) -> Result<(), Violation> {
+        let connection = &mut self.connections[id];
+        match control {
+            Control::Reset { call, cause } => {
+                if let Some(key) = connection.slots.find(call) {
+                    self.fail(key, CallError { cause: Cause::Reset(cause), may_have_run: true });
+                }
+            }
+            Control::Window { call, bytes } => {
+                if let Some(key) = connection.slots.find(call) {
+                    let used = &mut self.calls[key].outbox.window_used;
+                    *used = used.checked_sub(bytes).ok_or(Violation::BadCredit)?;
+                    self.events.push_back(Event::Writable(key));
+                }
+            }
+            Control::Grant { call, sequence, bytes } => {
+                if bytes == 0 || connection.held_grants.len() >= MAX_HELD_GRANTS {
+                    return Err(Violation::BadCredit);
+                }
+                connection.held_grants.push_back(HeldGrant { call, sequence, bytes, received: now });
+            }
+            // How many is settled when the frame is written.
+            Control::Recall => connection.control.push_back(Control::Return { credits: 0 }),
+            Control::Return { credits } => {
+                connection.recalled.take().ok_or(Violation::OutOfTurn("a return of credit"))?;
+                connection.credit.take_back(credits)?;
+                self.short_slots.settle(&mut connection.share, connection.credit.lent());
+            }
+            Control::Probe => self.handle_probe(id)?,
+            Control::Ready => self.advance_probes(id, |probes| &mut probes.confirmed)?,
+            Control::GoAway { accepted_calls } => self.handle_go_away(id, accepted_calls)?,
+        }
+        Ok(())
+    }
+
+    fn handle_item(&mut self, now: Time, id: ConnectionId, item: ItemFrame<'_>) -> Result<(), Violation> {
+        let (key, sequence) = match item.position {
+            Position::Sequence(sequence) => (self.connections[id].slots.find(item.call), sequence),
+            Position::Open { method, timeout } => {
+                let key = self.accept_call(id, item.call, method)?;
+                if let (Some(key), Some(timeout)) = (key, timeout) {
+                    self.limit_deadline(key, now + timeout);
+                }
+                (key, 0)
+            }
+        };
+        let Some(key) = key else { return Ok(()) };
+        let call = &self.calls[key];
+        // The reply has ended, and the client will stop when it learns that.
+        if call.role == Role::Server && call.outbox.closed && call.outbox.queue.is_empty() {
+            return Ok(());
+        }
+        self.store_item(key, sequence, item)?;
+        if matches!(item.position, Position::Sequence(_)) {
+            self.events.push_back(Event::Readable(key));
+        }
+        let call = &mut self.calls[key];
+        match call.role {
+            Role::Client if item.label.end => {
+                if !call.outbox.closed {
+                    self.events.push_back(Event::Writable(key));
+                }
+                call.outbox.abandon();
+                self.complete_if_done(key);
+            }
+            Role::Client => {}
+            Role::Server => self.shed_if_hoarding(id, key),
+        }
+        Ok(())
+    }
+
+    fn accept_call(
+        &mut self,
+        id: ConnectionId,
+        call: CallId,
+        method: MethodId,
+    ) -> Result<Option<CallKey>, Violation> {
+        let connection = &mut self.connections[id];
+        match (connection.role, &connection.phase) {
+            (Role::Server, Phase::Open) => {}
+            (Role::Server, Phase::Draining) => return Ok(None),
+            _ => return Err(Violation::OutOfTurn("a call")),
+        }
+        if !connection.methods.has(method) {
+            return Err(Violation::UnknownMethod(method.0));
+        }
+        connection.slots.check_vacant(call)?;
+        let stage = Stage::Open { id: call, ordinal: connection.slots.opened };
+        let key = self.calls.insert(id, Role::Server, stage);
+        connection.slots.bind(call, key);
+        connection.live_calls += 1;
+        self.events.push_back(Event::Incoming { connection: id, method, call: key });
+        Ok(Some(key))
+    }
+
+    fn store_item(&mut self, key: CallKey, sequence: u16, item: ItemFrame<'_>) -> Result<(), Violation> {
+        let call = &mut self.calls[key];
+        let size = match item.content {
+            Content::Inline(bytes) => bytes.len(),
+            Content::Large(size) if size as usize > MAX_INLINE_BYTES => size as usize,
+            Content::Large(_) => return Err(Violation::MisplacedItem),
+        };
+        call.inbox.accept(sequence, item.label, size)?;
+        let stored = match item.content {
+            _ if item.label.kind == ItemKind::Nothing => return Ok(()),
+            Content::Inline(bytes) => {
+                call.inbox.inline_bytes += size;
+                self.connections[call.connection].unread_bytes += size;
+                self.unread_bytes += size;
+                // Each message of a long queue could otherwise keep a whole page alive.
+                Stored::Inline(match call.inbox.queue.len() {
+                    0 | 1 => self.arena.copy(bytes),
+                    _ => Bytes::copy_from_slice(bytes),
+                })
+            }
+            Content::Large(_) => {
+                call.inbox.incomplete += 1;
+                self.grantor.due = true;
+                let (connection, role) = (call.connection, call.role);
+                let origin = Origin { connection, role, key, call: item.call, sequence };
+                Stored::Large(self.reassembly.announce(origin, size))
+            }
+        };
+        call.inbox.queue.push_back((item.label, stored));
+        Ok(())
+    }
+
+    /// Slot credit never waits for the application, so when handlers leave too much unread, calls
+    /// have to go. Only those of peers that hold much do.
+    fn shed_if_hoarding(&mut self, id: ConnectionId, key: CallKey) {
+        let budget = self.limits.reassembly_bytes.max(64 << 20);
+        let share = if self.unread_bytes > budget { budget / 256 } else { budget / 2 };
+        if self.connections[id].unread_bytes > share {
+            self.reset(key, ResetCause::Overloaded);
+        }
+    }
+}

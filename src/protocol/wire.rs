@@ -1,0 +1,452 @@
+//! Wire version 1: the bytes of packets, frames and chunks. `docs/wire-format.md` specifies them.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut};
+
+use super::error::Violation;
+use super::item::{ItemKind, Label};
+use super::method::{MAX_PATH_BYTES, MethodId};
+use crate::units::{SHORT_SLOT_BYTES, Time, saturating_nanos};
+
+pub(super) const PACKET_HEADER_BYTES: usize = 8;
+pub(super) const CHUNK_HEADER_BYTES: usize = 24;
+const FRAME_HEADER_BYTES: usize = 4;
+/// The largest item that travels on the short lane: a slot, less every header that it may need.
+pub(crate) const MAX_INLINE_BYTES: usize = SHORT_SLOT_BYTES - 32;
+/// The largest MTU of any RDMA port.
+pub(super) const PROBE_BYTES: usize = 4096;
+pub(super) static PROBE_PADDING: [u8; PROBE_BYTES] = [0; PROBE_BYTES];
+pub(super) const MAX_REASON_BYTES: usize = 512;
+
+/// A call as both ends know it: a slot in the connection's table, and which use of that slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct CallId {
+    pub(super) slot: u16,
+    pub(super) generation: u16,
+}
+
+impl CallId {
+    /// Stands for the bulk lane's probe in a grant or a chunk.
+    pub(super) const PROBE: Self = Self { slot: u16::MAX, generation: u16::MAX };
+
+    fn put(self, out: &mut impl BufMut) {
+        out.put_u32_le(u32::from(self.generation) << 16 | u32::from(self.slot));
+    }
+
+    fn get(bytes: &mut &[u8]) -> Result<Self, Violation> {
+        Ok(Self { slot: bytes.try_get_u16_le()?, generation: bytes.try_get_u16_le()? })
+    }
+}
+
+/// The low 32 bits of a sender's clock. Only that sender interprets it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Stamp(u32);
+
+impl Stamp {
+    pub(super) fn at(now: Time) -> Self {
+        Self(now.as_nanos() as u32)
+    }
+
+    pub(super) fn age(self, now: Time) -> Duration {
+        Duration::from_nanos(Self::at(now).0.wrapping_sub(self.0).into())
+    }
+}
+
+fn put_hold(out: &mut impl BufMut, hold: Duration) {
+    out.put_u32_le(u32::try_from(hold.as_nanos()).unwrap_or(u32::MAX));
+}
+
+fn get_hold(bytes: &mut &[u8]) -> Result<Duration, Violation> {
+    Ok(Duration::from_nanos(bytes.try_get_u32_le()?.into()))
+}
+
+fn flag(set: bool, bit: u8) -> u8 {
+    if set { bit } else { 0 }
+}
+
+fn expect_plaintext(key_epoch: u8) -> Result<(), Violation> {
+    if key_epoch == 0 { Ok(()) } else { Err(Violation::NotAgreed("encryption")) }
+}
+
+fn expect_own_session(session: u32) -> Result<(), Violation> {
+    if session == 0 { Ok(()) } else { Err(Violation::NotAgreed("sessions")) }
+}
+
+/// Starts every packet on the short lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct PacketHeader {
+    /// The packet is this header alone, and fills the slot that is set aside for that.
+    pub(super) credit_only: bool,
+    /// The packet holds items, and so counts towards the sender's congestion window.
+    pub(super) has_data: bool,
+    /// The sender has no credit left for data.
+    pub(super) exhausted: bool,
+    /// How many credit-only packets the sender has received, wrapping.
+    pub(super) credits_seen: u16,
+    /// How many other packets the sender will accept since the connection began, wrapping.
+    pub(super) limit: u32,
+}
+
+impl PacketHeader {
+    pub(super) fn encode(self) -> [u8; PACKET_HEADER_BYTES] {
+        let flags = flag(self.credit_only, 1) | flag(self.has_data, 2) | flag(self.exhausted, 4);
+        let word =
+            u64::from(flags) | u64::from(self.credits_seen) << 16 | u64::from(self.limit) << 32;
+        word.to_le_bytes()
+    }
+
+    pub(super) fn decode(bytes: &mut &[u8]) -> Result<Self, Violation> {
+        let flags = bytes.try_get_u8()?;
+        expect_plaintext(bytes.try_get_u8()?)?;
+        Ok(Self {
+            credit_only: flags & 1 != 0,
+            has_data: flags & 2 != 0,
+            exhausted: flags & 4 != 0,
+            credits_seen: bytes.try_get_u16_le()?,
+            limit: bytes.try_get_u32_le()?,
+        })
+    }
+}
+
+/// Starts every packet on the bulk lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ChunkHeader {
+    pub(super) call: CallId,
+    pub(super) sequence: u16,
+    pub(super) offset: u32,
+    pub(super) stamp: Stamp,
+    /// The sender wants a report at once.
+    pub(super) urgent: bool,
+    /// How long the sender kept the grant before it used it.
+    pub(super) hold: Duration,
+}
+
+impl ChunkHeader {
+    pub(super) fn encode(self) -> [u8; CHUNK_HEADER_BYTES] {
+        let mut bytes = [0; CHUNK_HEADER_BYTES];
+        let mut out = &mut bytes[..];
+        out.put_slice(&[flag(self.urgent, 1), 0]);
+        out.put_u16_le(self.sequence);
+        out.put_u32_le(0);
+        self.call.put(&mut out);
+        out.put_u32_le(self.offset);
+        out.put_u32_le(self.stamp.0);
+        put_hold(&mut out, self.hold);
+        bytes
+    }
+
+    pub(super) fn decode(bytes: &mut &[u8]) -> Result<Self, Violation> {
+        let urgent = bytes.try_get_u8()? & 1 != 0;
+        expect_plaintext(bytes.try_get_u8()?)?;
+        let sequence = bytes.try_get_u16_le()?;
+        expect_own_session(bytes.try_get_u32_le()?)?;
+        Ok(Self {
+            urgent,
+            sequence,
+            call: CallId::get(bytes)?,
+            offset: bytes.try_get_u32_le()?,
+            stamp: Stamp(bytes.try_get_u32_le()?),
+            hold: get_hold(bytes)?,
+        })
+    }
+}
+
+mod kind {
+    pub(super) const ITEM: u8 = 1;
+    pub(super) const METHOD: u8 = 2;
+    pub(super) const RESET: u8 = 3;
+    pub(super) const WINDOW: u8 = 4;
+    pub(super) const GRANT: u8 = 5;
+    pub(super) const STAMP: u8 = 6;
+    pub(super) const REPORT: u8 = 7;
+    pub(super) const RECALL: u8 = 8;
+    pub(super) const RETURN: u8 = 9;
+    pub(super) const PROBE: u8 = 10;
+    pub(super) const READY: u8 = 11;
+    pub(super) const GO_AWAY: u8 = 12;
+    pub(super) const CLOSE: u8 = 13;
+    pub(super) const SESSION: u8 = 14;
+    /// A receiver skips unknown kinds from here up.
+    pub(super) const FIRST_OPTIONAL: u8 = 0x80;
+}
+
+mod item_flag {
+    pub(super) const KIND: u8 = 0b11;
+    pub(super) const END: u8 = 1 << 2;
+    pub(super) const COMPRESSED: u8 = 1 << 3;
+    pub(super) const OPEN: u8 = 1 << 4;
+    pub(super) const TIMEOUT: u8 = 1 << 5;
+    pub(super) const LARGE: u8 = 1 << 6;
+    pub(super) const ATTACHMENTS: u8 = 1 << 7;
+}
+
+/// One unit of a packet on the short lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Frame<'a> {
+    Item(ItemFrame<'a>),
+    Method { id: MethodId, path: &'a str },
+    Control(Control),
+    Stamp { stamp: Stamp, urgent: bool },
+    Report(Report),
+    Close { reason: &'a str },
+    /// A frame that asks nothing of this receiver.
+    Skipped,
+}
+
+/// The frames that wait in a connection's control queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Control {
+    Reset { call: CallId, cause: ResetCause },
+    Window { call: CallId, bytes: u32 },
+    Grant { call: CallId, sequence: u16, bytes: u32 },
+    Recall,
+    Return { credits: u32 },
+    Probe,
+    Ready,
+    GoAway { accepted_calls: u32 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ResetCause {
+    Cancelled = 0,
+    DeadlineExceeded = 1,
+    Overloaded = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ItemFrame<'a> {
+    pub(super) call: CallId,
+    pub(super) position: Position,
+    pub(super) label: Label,
+    pub(super) content: Content<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Position {
+    /// The first item of a request, which opens the call. Its sequence number is zero.
+    Open { method: MethodId, timeout: Option<Duration> },
+    Sequence(u16),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Content<'a> {
+    Inline(&'a [u8]),
+    /// Only the size: the bytes follow on the bulk lane, as they are granted.
+    Large(u32),
+}
+
+/// What a receiver tells a sender's congestion controller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Report {
+    /// Data bytes received on each lane since the connection began, wrapping.
+    pub(super) received: [u32; 2],
+    /// The newest stamp, and how long ago it arrived.
+    pub(super) echo: Option<(Stamp, Duration)>,
+    pub(super) congested: bool,
+}
+
+impl<'a> Frame<'a> {
+    /// Whether the frame shows that its sender is at work, and so needs more than the least quota.
+    pub(super) fn serves_calls(&self) -> bool {
+        match self {
+            Self::Item(_) | Self::Report(_) => true,
+            Self::Control(Control::Grant { call, .. }) => *call != CallId::PROBE,
+            Self::Control(Control::Reset { .. } | Control::Window { .. }) => true,
+            _ => false,
+        }
+    }
+
+    /// Appends the frame to a packet, unless that would overflow a slot.
+    #[inline]
+    pub(super) fn append_to(&self, packet: &mut Vec<u8>) -> bool {
+        let start = packet.len();
+        packet.put_slice(&[0; FRAME_HEADER_BYTES]);
+        let (kind, flags, tail) = self.put_fields(packet);
+        if packet.len() + tail.len() > SHORT_SLOT_BYTES {
+            packet.truncate(start);
+            return false;
+        }
+        packet.put_slice(tail);
+        let [low, high] = ((packet.len() - start - FRAME_HEADER_BYTES) as u16).to_le_bytes();
+        packet[start..start + FRAME_HEADER_BYTES].copy_from_slice(&[kind, flags, low, high]);
+        true
+    }
+
+    /// Writes the fixed fields, and returns the kind, the flags and the bytes that follow.
+    #[inline]
+    fn put_fields(&self, out: &mut Vec<u8>) -> (u8, u8, &'a [u8]) {
+        match *self {
+            Self::Item(item) => item.put_fields(out),
+            Self::Method { id, path } => {
+                out.put_u16_le(id.0);
+                (kind::METHOD, 0, path.as_bytes())
+            }
+            Self::Control(control) => control.put_fields(out),
+            Self::Stamp { stamp, urgent } => {
+                out.put_u32_le(stamp.0);
+                (kind::STAMP, flag(urgent, 1), &[])
+            }
+            Self::Report(Report { received, echo, congested }) => {
+                received.iter().for_each(|&bytes| out.put_u32_le(bytes));
+                if let Some((stamp, hold)) = echo {
+                    out.put_u32_le(stamp.0);
+                    put_hold(out, hold);
+                }
+                (kind::REPORT, flag(congested, 1) | flag(echo.is_some(), 2), &[])
+            }
+            Self::Close { reason } => (kind::CLOSE, 0, reason.as_bytes()),
+            Self::Skipped => (kind::FIRST_OPTIONAL, 0, &[]),
+        }
+    }
+
+    /// Takes the next frame off a packet. Bytes after a frame's known fields are ignored.
+    #[inline]
+    pub(super) fn decode(packet: &mut &'a [u8]) -> Result<Self, Violation> {
+        let [kind, flags, low, high] = packet.try_get_u32_le()?.to_le_bytes();
+        let length = usize::from(u16::from_le_bytes([low, high]));
+        let mut body = packet.split_off(..length).ok_or(Violation::Truncated)?;
+        let body = &mut body;
+        Ok(match kind {
+            kind::ITEM => Self::Item(ItemFrame::decode(flags, body)?),
+            kind::METHOD => {
+                let id = MethodId::checked(body.try_get_u16_le()?)?;
+                Self::Method { id, path: text(body, MAX_PATH_BYTES)? }
+            }
+            kind::STAMP => {
+                Self::Stamp { stamp: Stamp(body.try_get_u32_le()?), urgent: flags & 1 != 0 }
+            }
+            kind::REPORT => Self::Report(Report {
+                received: [body.try_get_u32_le()?, body.try_get_u32_le()?],
+                echo: match flags & 2 {
+                    0 => None,
+                    _ => Some((Stamp(body.try_get_u32_le()?), get_hold(body)?)),
+                },
+                congested: flags & 1 != 0,
+            }),
+            kind::CLOSE => Self::Close { reason: text(body, MAX_REASON_BYTES)? },
+            kind::SESSION => expect_own_session(body.try_get_u32_le()?).map(|()| Self::Skipped)?,
+            kind::FIRST_OPTIONAL.. => Self::Skipped,
+            _ => Self::Control(Control::decode(kind, flags, body)?),
+        })
+    }
+}
+
+fn text(bytes: &[u8], limit: usize) -> Result<&str, Violation> {
+    str::from_utf8(bytes).ok().filter(|text| text.len() <= limit).ok_or(Violation::BadText)
+}
+
+impl Control {
+    fn put_fields(self, out: &mut Vec<u8>) -> (u8, u8, &'static [u8]) {
+        match self {
+            Self::Reset { call, cause } => {
+                call.put(out);
+                (kind::RESET, cause as u8, &[])
+            }
+            Self::Window { call, bytes } => {
+                call.put(out);
+                out.put_u32_le(bytes);
+                (kind::WINDOW, 0, &[])
+            }
+            Self::Grant { call, sequence, bytes } => {
+                call.put(out);
+                out.put_u32_le(bytes);
+                out.put_u16_le(sequence);
+                (kind::GRANT, 0, &[])
+            }
+            Self::Recall => (kind::RECALL, 0, &[]),
+            Self::Return { credits } => {
+                out.put_u32_le(credits);
+                (kind::RETURN, 0, &[])
+            }
+            Self::Probe => (kind::PROBE, 0, &PROBE_PADDING),
+            Self::Ready => (kind::READY, 0, &[]),
+            Self::GoAway { accepted_calls } => {
+                out.put_u32_le(accepted_calls);
+                (kind::GO_AWAY, 0, &[])
+            }
+        }
+    }
+
+    fn decode(kind: u8, flags: u8, body: &mut &[u8]) -> Result<Self, Violation> {
+        Ok(match kind {
+            kind::RESET => Self::Reset {
+                call: CallId::get(body)?,
+                cause: match flags {
+                    1 => ResetCause::DeadlineExceeded,
+                    2 => ResetCause::Overloaded,
+                    _ => ResetCause::Cancelled,
+                },
+            },
+            kind::WINDOW => Self::Window { call: CallId::get(body)?, bytes: body.try_get_u32_le()? },
+            kind::GRANT => Self::Grant {
+                call: CallId::get(body)?,
+                bytes: body.try_get_u32_le()?,
+                sequence: body.try_get_u16_le()?,
+            },
+            kind::RECALL => Self::Recall,
+            kind::RETURN => Self::Return { credits: body.try_get_u32_le()? },
+            kind::PROBE => Self::Probe,
+            kind::READY => Self::Ready,
+            kind::GO_AWAY => Self::GoAway { accepted_calls: body.try_get_u32_le()? },
+            _ => return Err(Violation::UnknownFrame(kind)),
+        })
+    }
+}
+
+impl<'a> ItemFrame<'a> {
+    #[inline]
+    fn put_fields(self, out: &mut Vec<u8>) -> (u8, u8, &'a [u8]) {
+        let Label { kind, compressed, end } = self.label;
+        let mut flags =
+            kind as u8 | flag(end, item_flag::END) | flag(compressed, item_flag::COMPRESSED);
+        self.call.put(out);
+        match self.position {
+            Position::Sequence(sequence) => out.put_u16_le(sequence),
+            Position::Open { method, timeout } => {
+                flags |= item_flag::OPEN | flag(timeout.is_some(), item_flag::TIMEOUT);
+                out.put_u16_le(method.0);
+                if let Some(timeout) = timeout {
+                    out.put_u64_le(saturating_nanos(timeout));
+                }
+            }
+        }
+        match self.content {
+            Content::Inline(bytes) => (kind::ITEM, flags, bytes),
+            Content::Large(size) => {
+                out.put_u32_le(size);
+                (kind::ITEM, flags | item_flag::LARGE, &[])
+            }
+        }
+    }
+
+    #[inline]
+    fn decode(flags: u8, body: &mut &'a [u8]) -> Result<Self, Violation> {
+        let has = |bit| flags & bit != 0;
+        if has(item_flag::ATTACHMENTS) {
+            return Err(Violation::NotAgreed("attachments"));
+        }
+        let call = CallId::get(body)?;
+        let number = body.try_get_u16_le()?;
+        let position = if has(item_flag::OPEN) {
+            let nanos = has(item_flag::TIMEOUT).then(|| body.try_get_u64_le()).transpose()?;
+            let timeout = nanos.map(Duration::from_nanos);
+            Position::Open { method: MethodId::checked(number)?, timeout }
+        } else {
+            Position::Sequence(number)
+        };
+        let content = if has(item_flag::LARGE) {
+            Content::Large(body.try_get_u32_le()?)
+        } else {
+            Content::Inline(body)
+        };
+        let kind = match flags & item_flag::KIND {
+            0 => ItemKind::Nothing,
+            1 => ItemKind::Head,
+            2 => ItemKind::Message,
+            _ => ItemKind::Tail,
+        };
+        let label = Label { kind, compressed: has(item_flag::COMPRESSED), end: has(item_flag::END) };
+        Ok(Self { call, position, label, content })
+    }
+}

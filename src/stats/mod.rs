@@ -1,0 +1,115 @@
+//! What an endpoint has measured: a latency histogram for each method, and counters.
+
+mod recorder;
+
+use std::fmt;
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+
+pub(crate) use self::recorder::{MethodTable, OTHER_METHODS};
+
+/// A snapshot of one endpoint, which all the channels and servers that use it share.
+///
+/// It displays as a table.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Calls that this endpoint made, timed from their start to the last item of their reply.
+    pub client: Vec<MethodStats>,
+    /// Calls that it served, timed from their arrival until their handler had written its reply.
+    pub server: Vec<MethodStats>,
+    /// Connections in either direction, those that are opening or closing included.
+    pub connections: u64,
+    /// Calls that are under way, or that the application still holds.
+    pub live_calls: u64,
+    /// RDMA queue pairs: two for each connection on that link.
+    pub queue_pairs: u64,
+    /// Memory that is registered with RDMA devices.
+    pub pinned_bytes: u64,
+    /// Heap memory that is held for messages which are arriving or have not been read.
+    pub buffered_bytes: u64,
+    /// Receive buffers that peers hold quota for.
+    pub lent_slots: u64,
+    /// How often small messages had to wait for the receiver's quota.
+    pub quota_stalls: u64,
+    /// Packets sent on both lanes. Under load one packet carries several small messages.
+    pub packets_sent: u64,
+}
+
+/// The calls of one method that have ended.
+#[derive(Clone)]
+pub struct MethodStats {
+    path: String,
+    errors: u64,
+    latency: Histogram<u64>,
+}
+
+impl MethodStats {
+    /// `/package.Service/Method`. Unknown methods, and those past the 1,024th, share `(other)`.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// How many calls have ended, whatever their outcome.
+    pub fn calls(&self) -> u64 {
+        self.latency.len()
+    }
+
+    /// How many of them ended in a status other than `Ok`, or were dropped.
+    pub fn errors(&self) -> u64 {
+        self.errors
+    }
+
+    /// The latency at a quantile between 0 and 1, to two significant figures.
+    pub fn latency(&self, quantile: f64) -> Duration {
+        Duration::from_nanos(self.latency.value_at_quantile(quantile))
+    }
+
+    /// The latencies, in nanoseconds.
+    pub fn histogram(&self) -> &Histogram<u64> {
+        &self.latency
+    }
+}
+
+impl fmt::Debug for MethodStats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MethodStats")
+            .field("path", &self.path)
+            .field("calls", &self.calls())
+            .field("errors", &self.errors)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "connections {}, queue pairs {}, pinned {} KiB, quota stalls {}",
+            self.connections,
+            self.queue_pairs,
+            self.pinned_bytes >> 10,
+            self.quota_stalls
+        )?;
+        for (side, methods) in [("called", &self.client), ("served", &self.server)] {
+            if methods.is_empty() {
+                continue;
+            }
+            write!(f, "\n{:>10} {:>8}", "calls", "errors")?;
+            for heading in ["p50 µs", "p99 µs", "p99.9 µs", "max µs"] {
+                write!(f, " {heading:>10}")?;
+            }
+            write!(f, "  method {side}")?;
+            for method in methods {
+                write!(f, "\n{:>10} {:>8}", method.calls(), method.errors)?;
+                for quantile in [0.5, 0.99, 0.999, 1.0] {
+                    write!(f, " {:>10.1}", method.latency(quantile).as_secs_f64() * 1e6)?;
+                }
+                // A peer chose the path, and this may be printed on a terminal.
+                write!(f, "  {}", method.path.escape_debug())?;
+            }
+        }
+        Ok(())
+    }
+}
