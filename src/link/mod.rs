@@ -1,5 +1,7 @@
 //! Links move whole packets, in order, on two lanes. They know nothing of what is in them.
 
+pub(crate) mod verbs;
+
 use std::any::Any;
 use std::task::{Context, Poll};
 

@@ -1,0 +1,66 @@
+//! What the device says of finished work.
+
+use std::fmt;
+
+use crate::link::verbs::bindings::{self as c, ibv_wc_status};
+use crate::units::Lane;
+
+/// Names a work request. A failed completion has no valid opcode, so this must tell the kinds apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Work {
+    Send { sequence: u64 },
+    Receive { lane: Lane, slot: u32 },
+}
+
+const RECEIVE: u64 = 1 << 63;
+const BULK: u64 = 1 << 62;
+
+impl Work {
+    pub(crate) fn id(self) -> u64 {
+        match self {
+            Self::Send { sequence } => sequence,
+            Self::Receive { lane: Lane::Short, slot } => RECEIVE | u64::from(slot),
+            Self::Receive { lane: Lane::Bulk, slot } => RECEIVE | BULK | u64::from(slot),
+        }
+    }
+
+    pub(crate) fn from_id(id: u64) -> Self {
+        if id & RECEIVE == 0 {
+            return Self::Send { sequence: id };
+        }
+        let lane = if id & BULK == 0 { Lane::Short } else { Lane::Bulk };
+        Self::Receive { lane, slot: id as u32 }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Completion {
+    pub(crate) work: Work,
+    pub(crate) queue_pair: u32,
+    /// On success, the length of a received packet.
+    pub(crate) outcome: Result<u32, Fault>,
+}
+
+/// Why a work request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    Status(ibv_wc_status),
+    /// The device took a packet that is empty, or claims more than its slot holds.
+    InvalidLength,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match *self {
+            Self::InvalidLength | Self::Status(c::IBV_WC_LOC_LEN_ERR) => {
+                "the peer sent a packet of an invalid length"
+            }
+            Self::Status(c::IBV_WC_RETRY_EXC_ERR) => "the peer's device does not answer",
+            Self::Status(c::IBV_WC_RNR_RETRY_EXC_ERR) => "the peer has no receive buffer",
+            Self::Status(c::IBV_WC_WR_FLUSH_ERR) => "the queue pair is in the error state",
+            Self::Status(c::IBV_WC_REM_INV_REQ_ERR) => "a request was refused as invalid",
+            Self::Status(c::IBV_WC_REM_OP_ERR) => "the peer's device could not take a packet",
+            Self::Status(status) => return write!(f, "work completion status {status}"),
+        })
+    }
+}

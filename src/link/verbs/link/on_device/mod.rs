@@ -1,0 +1,157 @@
+//! Tests of the link on a real device, which they need. `scripts/softroce` provides one.
+//!
+//! They share the process's `memlock` limit, so they must run one at a time.
+
+mod failure;
+mod memory;
+mod traffic;
+
+use std::future::poll_fn;
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use super::VerbsLink;
+use crate::link::verbs::{QueuePairAddress, Route, VerbsOptions};
+use crate::link::{Link, Sink};
+use crate::units::{ConnectionId, Lane};
+
+const FIRST: ConnectionId = ConnectionId::new(0);
+const SECOND: ConnectionId = ConnectionId::new(1);
+
+/// Far longer than anything takes, even on an emulated CPU.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Everything that a link has reported.
+#[derive(Default)]
+struct Log {
+    packets: Vec<(ConnectionId, Lane, Vec<u8>)>,
+    writable: Vec<ConnectionId>,
+    failed: Vec<(ConnectionId, String)>,
+    released: Vec<ConnectionId>,
+}
+
+impl Sink for Log {
+    fn packet(&mut self, connection: ConnectionId, lane: Lane, packet: &[u8]) {
+        self.packets.push((connection, lane, packet.to_vec()));
+    }
+
+    fn writable(&mut self, connection: ConnectionId) {
+        self.writable.push(connection);
+    }
+
+    fn failed(&mut self, connection: ConnectionId, cause: String) {
+        self.failed.push((connection, cause));
+    }
+
+    fn released(&mut self, connection: ConnectionId) {
+        self.released.push(connection);
+    }
+}
+
+struct End {
+    link: VerbsLink,
+    route: Route,
+    log: Log,
+}
+
+impl End {
+    fn new() -> Self {
+        Self::with(&VerbsOptions::default())
+    }
+
+    fn with(options: &VerbsOptions) -> Self {
+        let route = route(options);
+        Self { link: VerbsLink::open(&route, options).unwrap(), route, log: Log::default() }
+    }
+
+    fn create(&mut self, id: ConnectionId) -> QueuePairAddress {
+        let address = self.link.create(id, &self.route).unwrap();
+        QueuePairAddress::decode(&address.encode()).unwrap()
+    }
+
+    /// Sends one packet at once, if there is room.
+    fn try_send(&mut self, id: ConnectionId, lane: Lane, packet: &[u8]) -> bool {
+        let room = self.link.can_send(id, lane);
+        if room {
+            let (head, body) = packet.split_at(packet.len().min(8));
+            self.link.send(id, lane, head, body);
+            self.link.flush(id);
+        }
+        room
+    }
+
+    fn send(&mut self, id: ConnectionId, lane: Lane, packet: &[u8]) {
+        self.drive_until(|end| end.try_send(id, lane, packet));
+    }
+
+    /// Polls and maintains the link until `done`.
+    fn drive_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        let start = Instant::now();
+        while !done(self) {
+            assert!(start.elapsed() < PATIENCE, "gave up; failures: {:?}", self.log.failed);
+            if !self.link.receive(&mut self.log) {
+                self.link.maintain(&mut self.log);
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    /// Like [`End::drive_until`], but sleeps whenever it can, and only the link can wake it.
+    async fn sleep_until(&mut self, done: impl Fn(&Log) -> bool) {
+        while !done(&self.log) {
+            poll_fn(|cx| self.link.poll_sleep(cx)).await;
+            self.link.receive(&mut self.log);
+        }
+    }
+
+    fn next_packet(&mut self) -> (ConnectionId, Lane, Vec<u8>) {
+        self.drive_until(|end| !end.log.packets.is_empty());
+        self.log.packets.remove(0)
+    }
+
+    fn close(&mut self, id: ConnectionId) {
+        self.link.close(id);
+        self.drive_until(|end| end.log.released.contains(&id));
+        self.log.released.retain(|&released| released != id);
+    }
+}
+
+fn route(options: &VerbsOptions) -> Route {
+    Route::select(options, Ipv4Addr::LOCALHOST.into()).expect("these tests need an RDMA device")
+}
+
+fn join(left: &mut End, right: &mut End, id: ConnectionId) {
+    let (left_address, right_address) = (left.create(id), right.create(id));
+    left.link.connect(id, &right_address).unwrap();
+    right.link.connect(id, &left_address).unwrap();
+}
+
+fn joined() -> (End, End) {
+    let (mut left, mut right) = (End::new(), End::new());
+    join(&mut left, &mut right, FIRST);
+    (left, right)
+}
+
+fn pattern(seed: usize, length: usize) -> Vec<u8> {
+    (0..length).map(|index| ((index + 7 * seed) % 251) as u8).collect()
+}
+
+/// Shows that `receiver` has all the slots that it claims, by filling them while it is not polled.
+fn assert_slots_are_posted(sender: &mut End, receiver: &mut End, id: ConnectionId, lane: Lane) {
+    let pool = &receiver.link.receive_pools[lane.index()];
+    let packets: Vec<_> = (0..pool.slots() as usize).map(|seed| pattern(seed, 1000)).collect();
+    packets.iter().for_each(|packet| sender.send(id, lane, packet));
+    sender.drive_until(|end| end.link.ledger.has_sent_all(id));
+    for packet in packets {
+        assert_eq!(receiver.next_packet(), (id, lane, packet));
+    }
+}
+
+/// Fails if `work` hangs. The deadline is looked at first, so its timer cannot hide a lost wake-up.
+async fn promptly<T>(work: impl Future<Output = T>) -> T {
+    tokio::select! {
+        biased;
+        () = tokio::time::sleep(PATIENCE) => panic!("a wake-up was lost"),
+        output = work => output,
+    }
+}

@@ -1,0 +1,114 @@
+//! Packets, back-pressure and sleep, while all is well.
+
+use std::sync::mpsc;
+
+use super::*;
+use crate::link::verbs::dimensions::SLOT_BYTES;
+
+#[tokio::test]
+async fn packets_on_each_side_of_every_threshold_arrive_intact() {
+    let (mut left, mut right) = joined();
+    for lane in Lane::BOTH {
+        let inline = left.link.connection(FIRST).unwrap().pairs[lane.index()].inline_bytes();
+        let slot = SLOT_BYTES[lane.index()];
+        for length in [1, inline.max(1), inline + 1, 4095, 4096, 4097, slot - 1, slot] {
+            left.send(FIRST, lane, &pattern(length, length));
+            assert_eq!(right.next_packet(), (FIRST, lane, pattern(length, length)));
+        }
+    }
+}
+
+#[tokio::test]
+async fn ends_with_different_mtus_use_the_smaller() {
+    let mut narrow = End::with(&VerbsOptions { mtu: Some(1024), ..Default::default() });
+    let mut wide = End::new();
+    join(&mut narrow, &mut wide, FIRST);
+    for seed in 0..32 {
+        let packet = pattern(seed, SLOT_BYTES[1]);
+        wide.send(FIRST, Lane::Bulk, &packet);
+        assert_eq!(narrow.next_packet().2, packet);
+        narrow.send(FIRST, Lane::Bulk, &packet);
+        assert_eq!(wide.next_packet().2, packet);
+    }
+    // Each end has counted the other's packets correctly, and so knows that it lost no slot.
+    for end in [&mut narrow, &mut wide] {
+        end.create(SECOND);
+        end.close(FIRST);
+        assert_eq!(end.link.ledger.swallowed(Lane::Bulk), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_lone_small_send_raises_no_completion() {
+    let (mut left, mut right) = joined();
+    left.send(FIRST, Lane::Short, &[1; 64]);
+    right.next_packet();
+    right.send(FIRST, Lane::Short, &[2; 64]);
+    left.next_packet();
+    assert!(!left.link.receive(&mut left.log));
+    assert!(!left.link.ledger.has_sent_all(FIRST));
+}
+
+#[tokio::test]
+async fn bursts_keep_their_order_and_every_refusal_is_followed_by_writable() {
+    let (mut left, mut right) = joined();
+    for (lane, lengths) in [(Lane::Short, [9, 40, 900]), (Lane::Bulk, [20_000, 9, 32_768])] {
+        let packet = |index: usize| pattern(index, lengths[index % 3]);
+        let mut sent = 0;
+        while sent < 300 {
+            while left.link.can_send(FIRST, lane) {
+                let packet = packet(sent);
+                left.link.send(FIRST, lane, &packet[..4], &packet[4..]);
+                sent += 1;
+            }
+            left.link.flush(FIRST);
+            right.drive_until(|end| end.log.packets.len() == sent);
+            promptly(left.sleep_until(|log| !log.writable.is_empty())).await;
+            left.log.writable.clear();
+        }
+        let arrived = right.log.packets.drain(..).map(|(.., packet)| packet);
+        assert!(arrived.eq((0..sent).map(packet)));
+    }
+}
+
+#[test]
+fn no_wake_up_is_lost_between_polling_arming_and_sleeping() {
+    const ROUNDS: usize = 2000;
+    let (to_right, from_left) = mpsc::channel();
+    let (to_left, from_right) = mpsc::channel();
+    let play = |tell: mpsc::Sender<_>, hear: mpsc::Receiver<_>, serves: bool| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let mut end = End::new();
+            tell.send(end.create(FIRST)).unwrap();
+            end.link.connect(FIRST, &hear.recv().unwrap()).unwrap();
+            for round in 0..ROUNDS {
+                let turn = round + usize::from(!serves);
+                promptly(end.sleep_until(|log| log.packets.len() >= turn)).await;
+                // Varying the delay and the size sweeps arrivals across the other's steps.
+                (0..round % 97 * 100).for_each(|it| _ = std::hint::black_box(it));
+                end.send(FIRST, Lane::Short, &pattern(round, 1 + round % 400));
+            }
+            promptly(end.sleep_until(|log| log.packets.len() == ROUNDS)).await;
+            end
+        })
+    };
+    // Each end is dropped after its runtime.
+    let ends = std::thread::scope(|scope| {
+        let right = scope.spawn(|| play(to_left, from_left, false));
+        [play(to_right, from_right, true), right.join().unwrap()]
+    });
+    assert!(ends.iter().all(|end| end.log.failed.is_empty()));
+}
+
+#[tokio::test]
+async fn completions_that_share_one_notification_are_all_delivered() {
+    let (mut left, mut right) = joined();
+    for round in 1..=3 {
+        poll_fn(|cx| std::task::Poll::Ready(right.link.poll_sleep(cx).is_pending())).await;
+        (0..60).for_each(|seed| left.send(FIRST, Lane::Short, &pattern(seed, 500)));
+        promptly(right.sleep_until(|log| log.packets.len() == 60 * round)).await;
+        let idle = poll_fn(|cx| std::task::Poll::Ready(right.link.poll_sleep(cx).is_pending()));
+        assert!(idle.await);
+    }
+}

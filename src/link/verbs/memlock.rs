@@ -1,0 +1,133 @@
+//! Shares the process's `RLIMIT_MEMLOCK` among its links.
+
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::VerbsError;
+
+/// Growth always leaves room for this many links to open.
+const GUARANTEED_LINKS: u64 = 4;
+
+/// Growth leaves this much for what drivers pin unasked, such as doorbell records.
+const HEADROOM_BYTES: u64 = 128 << 10;
+
+static PROCESS: Mutex<Budget> = Mutex::new(Budget { pinned: 0, links: 0 });
+
+/// The most that the kernel lets this process pin.
+pub(super) fn limit() -> u64 {
+    let exempt = capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    if exempt { u64::MAX } else { configured_limit() }
+}
+
+fn configured_limit() -> u64 {
+    getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX)
+}
+
+/// Explains the kernel's refusal to pin memory that the budget had allowed. Something else in the
+/// process has pinned some, or its capability holds only within a user namespace.
+pub(super) fn explain(error: VerbsError, bytes: u64) -> VerbsError {
+    let limit = configured_limit();
+    match &error {
+        VerbsError::Call { cause, .. }
+            if cause.kind() == std::io::ErrorKind::OutOfMemory && limit != u64::MAX =>
+        {
+            VerbsError::Memlock { limit, need: PROCESS.lock().pinned.max(limit + bytes) }
+        }
+        _ => error,
+    }
+}
+
+#[derive(Debug, Default)]
+struct Budget {
+    pinned: u64,
+    links: u64,
+}
+
+impl Budget {
+    fn open(&mut self, bytes: u64, limit: u64) -> Result<(), VerbsError> {
+        self.take(bytes, 0, limit)?;
+        self.links += 1;
+        Ok(())
+    }
+
+    fn grow(&mut self, bytes: u64, opening_bytes: u64, limit: u64) -> Result<(), VerbsError> {
+        let unopened = GUARANTEED_LINKS.saturating_sub(self.links);
+        self.take(bytes, unopened * opening_bytes + HEADROOM_BYTES, limit)
+    }
+
+    fn take(&mut self, bytes: u64, leave: u64, limit: u64) -> Result<(), VerbsError> {
+        let need = self.pinned + bytes + leave;
+        if need > limit {
+            return Err(VerbsError::Memlock { limit, need });
+        }
+        self.pinned += bytes;
+        Ok(())
+    }
+}
+
+/// One link's part of the budget, which goes back when it is dropped.
+#[derive(Debug)]
+pub(super) struct Reservation {
+    bytes: u64,
+    /// What to leave for each link that has yet to open.
+    opening_bytes: u64,
+}
+
+impl Reservation {
+    pub(super) fn open(bytes: u64, opening_bytes: u64) -> Result<Self, VerbsError> {
+        PROCESS.lock().open(bytes, limit())?;
+        Ok(Self { bytes, opening_bytes })
+    }
+
+    pub(super) fn grow(&mut self, bytes: u64) -> Result<(), VerbsError> {
+        PROCESS.lock().grow(bytes, self.opening_bytes, limit())?;
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    pub(super) fn shrink(&mut self, bytes: u64) {
+        PROCESS.lock().pinned -= bytes;
+        self.bytes -= bytes;
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut budget = PROCESS.lock();
+        budget.pinned -= self.bytes;
+        budget.links -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn four_links_open_however_greedily_the_earlier_ones_grow() {
+        // The larger figure is that of a device whose queues are pinned too.
+        for opening in [MIB, 7 * MIB / 4] {
+            let mut budget = Budget::default();
+            for _ in 0..GUARANTEED_LINKS {
+                budget.open(opening, 8 * MIB).unwrap();
+                while budget.grow(4096, opening, 8 * MIB).is_ok() {}
+            }
+            assert_eq!(budget.pinned, 8 * MIB - HEADROOM_BYTES);
+        }
+    }
+
+    #[test]
+    fn a_refusal_gives_the_limit_the_need_and_the_remedy() {
+        let error = Budget::default().open(MIB / 4, 64 << 10).unwrap_err().to_string();
+        for part in ["limit is 64 KiB", "needs 256 KiB", "ulimit -l"] {
+            assert!(error.contains(part), "{error}");
+        }
+    }
+}

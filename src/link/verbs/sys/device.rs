@@ -1,0 +1,223 @@
+//! An open device: what it allows, and the events that it raises.
+
+use std::ffi::CStr;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::{io, mem};
+
+use super::library::Library;
+use super::{Handle, check, check_destroyed, check_event, set_nonblocking};
+use crate::link::verbs::VerbsError;
+use crate::link::verbs::bindings::*;
+use crate::link::verbs::dimensions::DeviceLimits;
+
+/// Soft-RoCE has no vendor, and has said so in two ways over the years.
+const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
+
+/// The devices that were present at one moment.
+pub(super) struct DeviceList {
+    library: &'static Library,
+    list: Handle<*mut ibv_device>,
+    length: usize,
+}
+
+impl DeviceList {
+    pub(super) fn get() -> Result<Self, VerbsError> {
+        let library = Library::get()?;
+        let mut length = 0;
+        // SAFETY: the argument is valid for a write.
+        let list = unsafe { (library.ibv_get_device_list)(&mut length) };
+        match Handle::new("ibv_get_device_list", list) {
+            Ok(list) => Ok(Self { library, list, length: length as usize }),
+            // The kernel has no RDMA support.
+            Err(VerbsError::Call { cause, .. }) if cause.kind() == io::ErrorKind::Unsupported => {
+                Err(VerbsError::NoDevice)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = ListedDevice<'_>> {
+        // SAFETY: the list has `length` entries.
+        let entry = |index| unsafe { *self.list.get().add(index) };
+        (0..self.length).map(move |index| ListedDevice { list: self, device: entry(index) })
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: no entry is borrowed any more, and devices that were opened outlive the list.
+        unsafe { (self.library.ibv_free_device_list)(self.list.get()) }
+    }
+}
+
+pub(super) struct ListedDevice<'a> {
+    list: &'a DeviceList,
+    device: *mut ibv_device,
+}
+
+impl ListedDevice<'_> {
+    pub(super) fn name(&self) -> String {
+        // SAFETY: the list keeps the device alive, and its name is a C string within it.
+        let name = unsafe { CStr::from_ptr((self.list.library.ibv_get_device_name)(self.device)) };
+        name.to_string_lossy().into_owned()
+    }
+
+    /// Whether it speaks InfiniBand's transport, as RoCE does and iWARP does not.
+    pub(super) fn has_infiniband_transport(&self) -> bool {
+        // SAFETY: the list keeps the device alive.
+        unsafe { (*self.device).transport_type == IBV_TRANSPORT_IB }
+    }
+
+    pub(super) fn open(&self) -> Result<Device, VerbsError> {
+        let library = self.list.library;
+        // SAFETY: the list keeps the device alive.
+        let context = unsafe { (library.ibv_open_device)(self.device) };
+        Ok(Device { library, context: Handle::new("ibv_open_device", context)? })
+    }
+}
+
+/// What the link must act on, of all that a device can report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AsyncEvent {
+    QueuePairFailed {
+        number: u32,
+        cause: &'static str,
+    },
+    /// A failed queue pair will take no more slots from its shared receive queue.
+    LastReceive {
+        number: u32,
+    },
+    PortDown {
+        port: u8,
+    },
+    /// Something that all connections share has failed.
+    Fatal {
+        cause: &'static str,
+    },
+}
+
+/// A context on a device. Its descriptor is readable when it has asynchronous events, which go to
+/// whoever reads first, so links cannot share one.
+pub(crate) struct Device {
+    pub(super) library: &'static Library,
+    pub(super) context: Handle<ibv_context>,
+}
+
+impl Device {
+    pub(crate) fn open(name: &str) -> Result<Self, VerbsError> {
+        let list = DeviceList::get()?;
+        let device =
+            list.iter().find(|it| it.name() == name).ok_or(VerbsError::NoDevice)?.open()?;
+        // SAFETY: the descriptor is open for as long as the context is.
+        set_nonblocking(unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) })?;
+        Ok(device)
+    }
+
+    /// The driver's own entry points, through which the header's inline functions go.
+    pub(super) fn operations(&self) -> &ibv_context_ops {
+        // SAFETY: the context is open, and its table does not change after that.
+        unsafe { &(*self.context.get()).ops }
+    }
+
+    pub(super) fn attributes(&self) -> Result<ibv_device_attr, VerbsError> {
+        // SAFETY: the structure is plain data, and the context is open.
+        unsafe {
+            let mut attributes = mem::zeroed();
+            let code = (self.library.ibv_query_device)(self.context.get(), &mut attributes);
+            check("ibv_query_device", code).map(|()| attributes)
+        }
+    }
+
+    pub(super) fn port(&self, number: u8) -> Result<ibv_port_attr, VerbsError> {
+        // SAFETY: the structure is plain data, and the context is open.
+        unsafe {
+            let mut attributes = mem::zeroed();
+            let code = (self.library.ibv_query_port)(self.context.get(), number, &mut attributes);
+            check("ibv_query_port", code).map(|()| attributes)
+        }
+    }
+
+    /// The entries in use, of all ports. `capacity` is the sum of their tables' lengths.
+    pub(super) fn gids(&self, capacity: usize) -> Result<Vec<ibv_gid_entry>, VerbsError> {
+        // SAFETY: the structure is plain data.
+        let mut entries = vec![unsafe { mem::zeroed::<ibv_gid_entry>() }; capacity.max(1)];
+        // SAFETY: the context is open, and the array has the stated length and entry size.
+        let count = unsafe {
+            (self.library._ibv_query_gid_table)(
+                self.context.get(),
+                entries.as_mut_ptr(),
+                entries.len(),
+                0,
+                size_of::<ibv_gid_entry>(),
+            )
+        };
+        check("ibv_query_gid_table", count.min(0) as i32)?;
+        entries.truncate(count as usize);
+        Ok(entries)
+    }
+
+    pub(crate) fn limits(&self) -> Result<DeviceLimits, VerbsError> {
+        let attributes = self.attributes()?;
+        Ok(DeviceLimits {
+            send_depth: attributes.max_qp_wr as u32,
+            shared_receive_depth: attributes.max_srq_wr as u32,
+            completions: attributes.max_cqe as u32,
+            pins_queues: !SOFTWARE_VENDORS.contains(&attributes.vendor_id),
+        })
+    }
+
+    /// Reads and acknowledges every event that is waiting.
+    pub(crate) fn take_events(&self, events: &mut Vec<AsyncEvent>) -> Result<(), VerbsError> {
+        loop {
+            // SAFETY: the structure is plain data, and the context is open. An event is decoded
+            // before it is acknowledged, until when its object cannot be destroyed.
+            unsafe {
+                let mut event = mem::zeroed();
+                let code = (self.library.ibv_get_async_event)(self.context.get(), &mut event);
+                if !check_event("ibv_get_async_event", code)? {
+                    return Ok(());
+                }
+                events.extend(decode(&event));
+                (self.library.ibv_ack_async_event)(&mut event);
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// The library must have returned `event`, and it must not have been acknowledged.
+unsafe fn decode(event: &ibv_async_event) -> Option<AsyncEvent> {
+    // SAFETY: only called for the types of event whose element is a queue pair, which is alive.
+    let number = || unsafe { (*event.element.qp).qp_num };
+    let failed = |cause| AsyncEvent::QueuePairFailed { number: number(), cause };
+    Some(match event.event_type {
+        IBV_EVENT_QP_FATAL => failed("the queue pair failed"),
+        IBV_EVENT_QP_REQ_ERR => failed("the peer made an invalid request"),
+        IBV_EVENT_QP_ACCESS_ERR => failed("the peer tried to access memory"),
+        IBV_EVENT_QP_LAST_WQE_REACHED => AsyncEvent::LastReceive { number: number() },
+        // SAFETY: the element of a port's event is its number.
+        IBV_EVENT_PORT_ERR => {
+            AsyncEvent::PortDown { port: unsafe { event.element.port_num } as u8 }
+        }
+        IBV_EVENT_CQ_ERR => AsyncEvent::Fatal { cause: "the completion queue failed" },
+        IBV_EVENT_SRQ_ERR => AsyncEvent::Fatal { cause: "a shared receive queue failed" },
+        IBV_EVENT_DEVICE_FATAL => AsyncEvent::Fatal { cause: "the device failed" },
+        _ => return None,
+    })
+}
+
+impl AsRawFd for Device {
+    fn as_raw_fd(&self) -> RawFd {
+        // SAFETY: the context is open.
+        unsafe { (*self.context.get()).async_fd }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: everything that was made from the context held it alive, and so is gone.
+        let code = unsafe { (self.library.ibv_close_device)(self.context.get()) };
+        check_destroyed("ibv_close_device", code);
+    }
+}

@@ -1,0 +1,303 @@
+//! Reliable connected queue pairs, and the receive queues that they share.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{mem, ptr};
+
+use super::{CompletionQueue, Domain, Handle, Segment, check, check_destroyed, operation};
+use crate::link::verbs::VerbsError;
+use crate::link::verbs::address::{MASK_24_BITS, PortAddress};
+use crate::link::verbs::bindings::*;
+use crate::link::verbs::ledger::Work;
+use crate::link::verbs::route::Route;
+
+const HOP_LIMIT: u8 = 64;
+/// The most that the field allows.
+const RETRIES: u8 = 7;
+/// Seven means without end. A peer that overdraws the shared queue must not fail the others.
+const RNR_RETRIES: u8 = 7;
+/// The code for 0.12 ms.
+const RNR_TIMER: u8 = 7;
+
+/// Room for a linked list of work requests, kept between posts to save allocating it.
+#[derive(Default)]
+pub(crate) struct Chain {
+    segments: Vec<ibv_sge>,
+    sends: Vec<ibv_send_wr>,
+    receives: Vec<ibv_recv_wr>,
+}
+
+// SAFETY: the pointers in it are rewritten before each post, and never followed after it.
+unsafe impl Send for Chain {}
+
+fn scatter_entry(segment: Segment) -> ibv_sge {
+    let addr = segment.start.expose_provenance() as u64;
+    ibv_sge { addr, length: segment.length, lkey: segment.key }
+}
+
+pub(crate) struct SharedReceiveQueue {
+    domain: Arc<Domain>,
+    handle: Handle<ibv_srq>,
+}
+
+impl SharedReceiveQueue {
+    pub(crate) fn new(domain: &Arc<Domain>, depth: u32) -> Result<Self, VerbsError> {
+        let attr = ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
+        let mut request = ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
+        let create = domain.device.library.ibv_create_srq;
+        // SAFETY: the domain is alive.
+        let queue = unsafe { create(domain.handle.get(), &mut request) };
+        Ok(Self { handle: Handle::new("ibv_create_srq", queue)?, domain: domain.clone() })
+    }
+
+    /// Posts buffers with one call.
+    ///
+    /// # Safety
+    ///
+    /// The device may write to each segment until it completes, so nothing else may use it.
+    pub(crate) unsafe fn post(
+        &self,
+        chain: &mut Chain,
+        buffers: impl Iterator<Item = (Work, Segment)>,
+    ) -> Result<(), VerbsError> {
+        const CALL: &str = "ibv_post_srq_recv";
+        let post = operation(CALL, self.domain.device.operations().post_srq_recv)?;
+        chain.segments.clear();
+        chain.receives.clear();
+        for (work, segment) in buffers {
+            let (next, sg_list) = (ptr::null_mut(), ptr::null_mut());
+            chain.segments.push(scatter_entry(segment));
+            chain.receives.push(ibv_recv_wr { wr_id: work.id(), next, sg_list, num_sge: 1 });
+        }
+        let mut first = ptr::null_mut();
+        for (request, segment) in chain.receives.iter_mut().zip(&mut chain.segments).rev() {
+            request.sg_list = segment;
+            request.next = first;
+            first = request;
+        }
+        if first.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the queue is alive, the list is valid, and the caller lends the buffers.
+        check(CALL, unsafe { post(self.handle.get(), first, &mut ptr::null_mut()) })
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs held it alive, and so are gone.
+        let code = unsafe { (self.domain.device.library.ibv_destroy_srq)(self.handle.get()) };
+        check_destroyed("ibv_destroy_srq", code);
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SendRequest {
+    pub(crate) work: Work,
+    pub(crate) segment: Segment,
+    pub(crate) inline: bool,
+    pub(crate) signalled: bool,
+}
+
+/// All that joins a queue pair to its peer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pairing<'a> {
+    pub(in crate::link::verbs) route: &'a Route,
+    pub(in crate::link::verbs) peer: &'a PortAddress,
+    pub(crate) peer_number: u32,
+    pub(crate) peer_psn: u32,
+    pub(crate) first_psn: u32,
+    pub(crate) mtu: u32,
+    pub(crate) ack_timeout: Duration,
+}
+
+pub(crate) struct QueuePair {
+    handle: Handle<ibv_qp>,
+    inline_bytes: u32,
+    receives: Arc<SharedReceiveQueue>,
+    _completions: Arc<CompletionQueue>,
+}
+
+impl QueuePair {
+    /// Makes a queue pair on `port` that gives its peer no access to memory.
+    pub(crate) fn new(
+        completions: &Arc<CompletionQueue>,
+        receives: &Arc<SharedReceiveQueue>,
+        port: u8,
+        send_depth: u32,
+        inline_bytes: u32,
+    ) -> Result<Self, VerbsError> {
+        let mut request = ibv_qp_init_attr {
+            qp_context: ptr::null_mut(),
+            send_cq: completions.handle.get(),
+            recv_cq: completions.handle.get(),
+            srq: receives.handle.get(),
+            cap: ibv_qp_cap {
+                max_send_wr: send_depth,
+                max_recv_wr: 0,
+                max_send_sge: 1,
+                max_recv_sge: 0,
+                max_inline_data: inline_bytes,
+            },
+            qp_type: IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        let domain = &receives.domain;
+        // SAFETY: the domain and both queues are alive, and the queue pair keeps them so.
+        let pair =
+            unsafe { (domain.device.library.ibv_create_qp)(domain.handle.get(), &mut request) };
+        let pair = Self {
+            handle: Handle::new("ibv_create_qp", pair)?,
+            inline_bytes: request.cap.max_inline_data,
+            receives: receives.clone(),
+            _completions: completions.clone(),
+        };
+        let fields = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+        pair.enter(IBV_QPS_INIT, fields, |it| it.port_num = port)?;
+        Ok(pair)
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive.
+        unsafe { (*self.handle.get()).qp_num }
+    }
+
+    /// The largest send that the device granted room for in the queue itself.
+    pub(crate) fn inline_bytes(&self) -> usize {
+        self.inline_bytes as usize
+    }
+
+    pub(crate) fn connect(&self, pairing: Pairing<'_>) -> Result<(), VerbsError> {
+        let Pairing { route, peer, .. } = pairing;
+        let to_receive = IBV_QP_AV
+            | IBV_QP_PATH_MTU
+            | IBV_QP_DEST_QPN
+            | IBV_QP_RQ_PSN
+            | IBV_QP_MAX_DEST_RD_ATOMIC
+            | IBV_QP_MIN_RNR_TIMER;
+        self.enter(IBV_QPS_RTR, to_receive, |it| {
+            it.path_mtu = (pairing.mtu / 128).ilog2();
+            it.dest_qp_num = pairing.peer_number;
+            it.rq_psn = pairing.peer_psn;
+            it.min_rnr_timer = RNR_TIMER;
+            it.ah_attr.port_num = route.port;
+            it.ah_attr.dlid = peer.lid;
+            if route.address.global || peer.global {
+                it.ah_attr.is_global = 1;
+                it.ah_attr.grh.dgid = ibv_gid { raw: peer.gid.octets() };
+                it.ah_attr.grh.sgid_index = route.gid_index;
+                it.ah_attr.grh.hop_limit = HOP_LIMIT;
+            }
+        })?;
+
+        let to_send = IBV_QP_SQ_PSN
+            | IBV_QP_MAX_QP_RD_ATOMIC
+            | IBV_QP_RETRY_CNT
+            | IBV_QP_RNR_RETRY
+            | IBV_QP_TIMEOUT;
+        self.enter(IBV_QPS_RTS, to_send, |it| {
+            it.sq_psn = pairing.first_psn;
+            it.retry_cnt = RETRIES;
+            it.rnr_retry = RNR_RETRIES;
+            it.timeout = timeout_code(pairing.ack_timeout);
+        })
+    }
+
+    /// Enters the error state, in which all unfinished work completes as failed.
+    pub(crate) fn halt(&self) -> Result<(), VerbsError> {
+        self.enter(IBV_QPS_ERR, 0, |_| ())
+    }
+
+    fn enter(
+        &self,
+        state: ibv_qp_state,
+        fields: ibv_qp_attr_mask,
+        fill: impl FnOnce(&mut ibv_qp_attr),
+    ) -> Result<(), VerbsError> {
+        // SAFETY: the structure is plain data.
+        let mut attributes = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
+        fill(&mut attributes);
+        let modify = self.receives.domain.device.library.ibv_modify_qp;
+        let fields = (fields | IBV_QP_STATE) as i32;
+        // SAFETY: the queue pair is alive.
+        check("ibv_modify_qp", unsafe { modify(self.handle.get(), &mut attributes, fields) })
+    }
+
+    /// The sequence number of the next packet that it would accept, if the device tells.
+    pub(crate) fn expected_psn(&self) -> Option<u32> {
+        let query = self.receives.domain.device.library.ibv_query_qp;
+        // SAFETY: both structures are plain data, and the queue pair is alive.
+        unsafe {
+            let (mut now, mut initial) = (mem::zeroed(), mem::zeroed());
+            let code = query(self.handle.get(), &mut now, IBV_QP_RQ_PSN as i32, &mut initial);
+            (code == 0).then_some(now.rq_psn & MASK_24_BITS)
+        }
+    }
+
+    /// Posts sends with one call, and so with one doorbell.
+    ///
+    /// # Safety
+    ///
+    /// An inline segment must be readable during the call. Any other must stay unchanged until it
+    /// or a later send completes, or the queue pair is destroyed.
+    pub(crate) unsafe fn post(
+        &self,
+        chain: &mut Chain,
+        sends: impl Iterator<Item = SendRequest>,
+    ) -> Result<(), VerbsError> {
+        const CALL: &str = "ibv_post_send";
+        let post = operation(CALL, self.receives.domain.device.operations().post_send)?;
+        let flag = |wanted, flag| if wanted { flag } else { 0 };
+        chain.segments.clear();
+        chain.sends.clear();
+        for send in sends {
+            chain.segments.push(scatter_entry(send.segment));
+            chain.sends.push(ibv_send_wr {
+                wr_id: send.work.id(),
+                num_sge: 1,
+                opcode: IBV_WR_SEND,
+                send_flags: flag(send.inline, IBV_SEND_INLINE)
+                    | flag(send.signalled, IBV_SEND_SIGNALED),
+                // SAFETY: the structure is plain data.
+                ..unsafe { mem::zeroed() }
+            });
+        }
+        let mut first = ptr::null_mut();
+        for (request, segment) in chain.sends.iter_mut().zip(&mut chain.segments).rev() {
+            request.sg_list = segment;
+            request.next = first;
+            first = request;
+        }
+        if first.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the queue pair is alive, the list is valid, and the caller lends the buffers.
+        check(CALL, unsafe { post(self.handle.get(), first, &mut ptr::null_mut()) })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let destroy = self.receives.domain.device.library.ibv_destroy_qp;
+        // SAFETY: the queue pair is alive, and its events were acknowledged as they were read.
+        check_destroyed("ibv_destroy_qp", unsafe { destroy(self.handle.get()) });
+    }
+}
+
+/// The least `n` for which 4.096 µs × 2ⁿ covers `timeout`, but never zero, which means for ever.
+fn timeout_code(timeout: Duration) -> u8 {
+    timeout.as_nanos().div_ceil(4096).next_power_of_two().ilog2().clamp(1, 31) as u8
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timeouts_round_up_and_are_never_infinite() {
+        assert_eq!(timeout_code(Duration::ZERO), 1);
+        assert_eq!(timeout_code(Duration::from_millis(67)), 14);
+        assert_eq!(timeout_code(Duration::from_millis(68)), 15);
+        assert_eq!(timeout_code(Duration::MAX), 31);
+    }
+}
