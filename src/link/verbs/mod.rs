@@ -39,7 +39,7 @@ pub(crate) struct VerbsOptions {
     /// In bytes: a power of two from 256 to the port's active MTU, which is the default.
     pub(crate) mtu: Option<u32>,
     /// How long the device waits before it sends a packet again, rounded up to 4.096 µs times a
-    /// power of two. The default is 134 ms. The eighth timeout in a row fails the connection.
+    /// power of two. The default is 134 ms. The seventh timeout in a row fails the connection.
     pub(crate) ack_timeout: Option<Duration>,
     /// This link's cap on registered memory. The default is 4.75 MiB, and the least 256 KiB.
     pub(crate) pinned_bytes: Option<u64>,

@@ -76,7 +76,7 @@ impl VerbsLink {
         closing.deadline = now + DRAIN;
     }
 
-    fn destroy(&mut self, finished: &[ConnectionId], sink: &mut dyn Sink) {
+    pub(super) fn destroy(&mut self, finished: &[ConnectionId], sink: &mut dyn Sink) {
         // mlx5 discards a queue pair's unpolled completions as it is destroyed.
         self.deliver_backlog(sink);
         let mut destroyed = Vec::with_capacity(finished.len());

@@ -12,8 +12,8 @@ use crate::link::verbs::ledger::Work;
 use crate::link::verbs::route::Route;
 
 const HOP_LIMIT: u8 = 64;
-/// The most that the field allows.
-const RETRIES: u8 = 7;
+/// The field allows seven, but Soft-RoCE takes that as without end and never fails a dead peer.
+const RETRIES: u8 = 6;
 /// Seven means without end. A peer that overdraws the shared queue must not fail the others.
 const RNR_RETRIES: u8 = 7;
 /// The code for 0.12 ms.

@@ -23,6 +23,19 @@ fn send_raw(end: &mut End, id: ConnectionId, lane: Lane, registered: usize, leng
     end.log.failed.clear();
 }
 
+/// Leaves the peer with half a packet: the sender's device fails at the end of the region.
+fn die_in_the_middle_of_a_packet(end: &mut End, id: ConnectionId) {
+    send_raw(end, id, Lane::Bulk, SLOT_BYTES[1] / 2, SLOT_BYTES[1] as u32);
+    end.close(id);
+}
+
+/// Skips the error state, in which Soft-RoCE would usually hand back a half-filled slot.
+fn destroy_abruptly(end: &mut End, id: ConnectionId) {
+    end.link.ledger.close(id);
+    end.link.destroy(&[id], &mut end.log);
+    end.drive_until(|end| end.log.released.pop() == Some(id));
+}
+
 #[tokio::test]
 async fn the_last_packet_leaves_before_the_connection_closes() {
     let (mut left, mut right) = joined();
@@ -77,13 +90,15 @@ async fn an_oversize_packet_fails_only_its_connection_and_costs_no_slot() {
 #[tokio::test]
 async fn slots_come_back_from_peers_that_die_in_the_middle_of_a_packet() {
     let (mut left, mut right) = joined();
-    for _ in 0..20 {
+    for round in 0..20 {
         join(&mut left, &mut right, SECOND);
-        // The sender's device fails on reaching the end of the region.
-        send_raw(&mut left, SECOND, Lane::Bulk, 16 << 10, SLOT_BYTES[1] as u32);
-        left.close(SECOND);
-        right.close(SECOND);
-        eprintln!("swallowed {}", right.link.ledger.swallowed(Lane::Bulk));
+        die_in_the_middle_of_a_packet(&mut left, SECOND);
+        if round % 2 == 0 {
+            right.close(SECOND);
+        } else {
+            destroy_abruptly(&mut right, SECOND);
+            assert_eq!(right.link.ledger.swallowed(Lane::Bulk), 1);
+        }
         left.send(FIRST, Lane::Bulk, b"overtakes");
         assert_eq!(right.next_packet(), (FIRST, Lane::Bulk, b"overtakes".to_vec()));
         right.drive_until(|end| end.link.ledger.swallowed(Lane::Bulk) == 0);
@@ -95,9 +110,8 @@ async fn slots_come_back_from_peers_that_die_in_the_middle_of_a_packet() {
 async fn slots_come_back_when_the_last_peer_dies_in_the_middle_of_a_packet() {
     let (mut left, mut right) = joined();
     for _ in 0..10 {
-        send_raw(&mut left, FIRST, Lane::Bulk, 16 << 10, SLOT_BYTES[1] as u32);
-        left.close(FIRST);
-        right.close(FIRST);
+        die_in_the_middle_of_a_packet(&mut left, FIRST);
+        destroy_abruptly(&mut right, FIRST);
         join(&mut left, &mut right, FIRST);
     }
     assert_slots_are_posted(&mut left, &mut right, FIRST, Lane::Bulk);
@@ -189,9 +203,10 @@ impl Drop for SpareDevice {
 
 #[tokio::test]
 async fn a_port_going_down_is_noticed_both_asleep_and_spinning() {
+    let usual_route = route(&VerbsOptions::default());
     let _device = SpareDevice::add();
     let [mut asleep, mut spinning] = [(); 2].map(|()| End::with(&SpareDevice::options()));
-    assert!(!asleep.link.serves(&route(&VerbsOptions::default())));
+    assert!(!asleep.link.serves(&usual_route));
     join(&mut asleep, &mut spinning, FIRST);
 
     let cut = async { run("ip link set weir-spare down") };
