@@ -196,9 +196,10 @@ unsafe fn decode(event: &ibv_async_event) -> Option<AsyncEvent> {
         IBV_EVENT_QP_REQ_ERR => failed("the peer made an invalid request"),
         IBV_EVENT_QP_ACCESS_ERR => failed("the peer tried to access memory"),
         IBV_EVENT_QP_LAST_WQE_REACHED => AsyncEvent::LastReceive { number: number() },
-        // SAFETY: the element of a port's event is its number.
         IBV_EVENT_PORT_ERR => {
-            AsyncEvent::PortDown { port: unsafe { event.element.port_num } as u8 }
+            // SAFETY: the element of a port's event is its number.
+            let port = unsafe { event.element.port_num };
+            AsyncEvent::PortDown { port: port as u8 }
         }
         IBV_EVENT_CQ_ERR => AsyncEvent::Fatal { cause: "the completion queue failed" },
         IBV_EVENT_SRQ_ERR => AsyncEvent::Fatal { cause: "a shared receive queue failed" },
