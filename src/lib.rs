@@ -1,7 +1,39 @@
 //! Async RPC over RDMA, shared memory and TCP, for unchanged tonic services.
+//!
+//! Keep your `.proto` files, service implementations, interceptors and tower layers. Build the
+//! [`Server`] and the [`Channel`] with this crate in place of `tonic::transport`:
+//!
+//! ```
+//! use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let (_reporter, health) = tonic_health::server::health_reporter();
+//! let server = weir_rpc::Server::builder().add_service(health).bind("127.0.0.1:0").await?;
+//! let address = server.local_addr();
+//! tokio::spawn(server.serve());
+//!
+//! let channel = weir_rpc::Channel::builder(address).connect().await?;
+//! HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await?;
+//! println!("{}\n{}", channel.link(), channel.stats());
+//! # Ok(()) }
+//! ```
+//!
+//! The [`native`] stubs that `weir-build` generates are faster still, for the same service traits.
 
 mod buffer;
 pub mod congestion;
+mod endpoint;
+mod error;
 mod link;
 mod protocol;
+mod rpc;
+mod stats;
 mod units;
+
+pub use self::endpoint::{EndpointBuilder, LinkChoice, LinkKind, LocalEndpoint, Peer, Wait};
+pub use self::error::{Error, ErrorKind};
+pub use self::rpc::{
+    Channel, ChannelBuilder, Method, Router, Server, ServerBuilder, codec, native, was_never_sent,
+};
+pub use self::stats::{MethodStats, Stats};

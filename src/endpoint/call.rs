@@ -154,6 +154,15 @@ impl Call {
         })
     }
 
+    /// The next item if it is here, without fetching a large one.
+    pub(crate) fn read_now(&self) -> Result<Read, CallError> {
+        self.endpoint.with(|state| {
+            let read = state.ports[self.port].protocol.read(self.key, 0);
+            state.settle(self.port, false);
+            read
+        })
+    }
+
     /// Waits for the next item. A large one above `fetch_limit` is only announced.
     ///
     /// An endpoint's only call polls the links itself, which saves two task switches and, from

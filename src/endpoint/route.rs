@@ -36,6 +36,13 @@ pub(crate) struct Request {
     pub(crate) deadline: Option<Time>,
 }
 
+impl Request {
+    /// Handlers ahead of it in the driver's batch may have used up its time.
+    pub(crate) fn has_expired(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= self.call.now())
+    }
+}
+
 /// A method as one connection calls it.
 pub(crate) struct Route {
     pub(crate) path: Box<str>,

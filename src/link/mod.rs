@@ -4,6 +4,7 @@ mod readiness;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 mod token;
+pub(crate) mod verbs;
 
 use std::any::Any;
 use std::task::{Context, Poll};

@@ -1,0 +1,135 @@
+//! A gRPC body as outgoing items. Its frames need not end where its messages do.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use futures::Stream;
+use http_body::Body as _;
+use tonic::Status;
+use tonic::body::Body;
+
+use super::PREFIX_BYTES;
+use crate::protocol::{Item, Label, Role};
+use crate::rpc::metadata;
+
+/// Ends after trailers or an error, since tonic's bodies would go on.
+pub(super) struct Deframed {
+    /// None after the end.
+    body: Option<Body>,
+    role: Role,
+    /// The rest of the latest frame.
+    frame: Bytes,
+    /// The start of a message that began in an earlier frame.
+    partial: Vec<u8>,
+}
+
+/// The size of the first message with its prefix, if enough is here to tell.
+fn framed_size(bytes: &[u8]) -> Option<usize> {
+    let &[_, length @ ..] = bytes.first_chunk::<PREFIX_BYTES>()?;
+    Some(PREFIX_BYTES + u32::from_be_bytes(length) as usize)
+}
+
+impl Deframed {
+    pub(super) fn new(body: Body, role: Role) -> Self {
+        Self { body: Some(body), role, frame: Bytes::new(), partial: Vec::new() }
+    }
+
+    fn take_framed(&mut self) -> Option<Bytes> {
+        match framed_size(&self.frame).filter(|_| self.partial.is_empty()) {
+            Some(size) if size == self.frame.len() => return Some(std::mem::take(&mut self.frame)),
+            Some(size) if size < self.frame.len() => return Some(self.frame.split_to(size)),
+            _ => {}
+        }
+        while !self.frame.is_empty() {
+            let needed = framed_size(&self.partial).unwrap_or(PREFIX_BYTES) - self.partial.len();
+            self.partial.extend_from_slice(&self.frame.split_to(needed.min(self.frame.len())));
+            if framed_size(&self.partial) == Some(self.partial.len()) {
+                return Some(std::mem::take(&mut self.partial).into());
+            }
+        }
+        None
+    }
+
+    fn end(&mut self, trailers: Option<http::HeaderMap>) -> Result<Option<Item>, Status> {
+        let tail = match (self.role, trailers) {
+            (Role::Client, _) => None,
+            (Role::Server, Some(trailers)) => metadata::tail(&trailers)?,
+            (Role::Server, None) => return Err(Status::unknown("the reply ended without a status")),
+        };
+        let is_error = tail.as_ref().is_some_and(|tail| metadata::code_of_tail(&tail.bytes) != tonic::Code::Ok);
+        if !self.partial.is_empty() && !is_error {
+            return Err(Status::internal("the body ended in the middle of a message"));
+        }
+        Ok(tail)
+    }
+}
+
+impl Stream for Deframed {
+    type Item = Result<Item, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        loop {
+            if let Some(mut bytes) = self.take_framed() {
+                let label = Label { compressed: bytes[0] != 0, ..Label::MESSAGE };
+                bytes.advance(PREFIX_BYTES);
+                return Poll::Ready(Some(Ok(Item { label, bytes })));
+            }
+            let Some(body) = &mut self.body else { return Poll::Ready(None) };
+            let last = match ready!(Pin::new(body).poll_frame(cx)) {
+                Some(Ok(frame)) => match frame.into_data() {
+                    Ok(data) => {
+                        self.frame = data;
+                        continue;
+                    }
+                    Err(frame) => self.end(frame.into_trailers().ok()),
+                },
+                Some(Err(status)) => Err(status),
+                None => self.end(None),
+            };
+            self.body = None;
+            return Poll::Ready(last.transpose());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{FutureExt, StreamExt};
+    use http_body::Frame;
+
+    use super::*;
+
+    struct Pieces(std::vec::IntoIter<Bytes>);
+
+    impl http_body::Body for Pieces {
+        type Data = Bytes;
+        type Error = Status;
+
+        fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+            Poll::Ready(self.0.next().map(|piece| Ok(Frame::data(piece))))
+        }
+    }
+
+    fn deframe(bytes: &'static [u8], piece: usize) -> Vec<Result<Item, Status>> {
+        let pieces: Vec<_> = bytes.chunks(piece).map(Bytes::from_static).collect();
+        let body = Body::new(Pieces(pieces.into_iter()));
+        Deframed::new(body, Role::Client).collect().now_or_never().unwrap()
+    }
+
+    #[test]
+    fn messages_are_the_same_wherever_the_frames_end() {
+        let body = b"\0\0\0\0\x03abc\0\0\0\0\0\x01\0\0\0\x07gzipped";
+        for piece in 1..=body.len() {
+            let items: Vec<_> = deframe(body, piece).into_iter().map(Result::unwrap).collect();
+            let seen: Vec<_> = items.iter().map(|item| (item.label.compressed, &item.bytes[..])).collect();
+            assert_eq!(seen, [(false, &b"abc"[..]), (false, b""), (true, b"gzipped")]);
+        }
+    }
+
+    #[test]
+    fn half_a_message_is_an_error() {
+        let [Err(status)] = &deframe(b"\0\0\0\0\x03ab", 4)[..] else { panic!("expected one error") };
+        assert!(status.message().contains("middle of a message"));
+    }
+}

@@ -1,0 +1,13 @@
+//! Lets tonic's generated clients and servers run on Weir, by giving them the HTTP requests,
+//! responses and bodies that they expect. None of that is on the wire.
+
+mod body;
+mod client;
+mod deframe;
+mod server;
+
+pub(super) use self::body::InboundBody;
+pub(super) use self::server::{GrpcHandler, GrpcService, erase};
+
+/// gRPC puts a compression flag and a big-endian length before each message.
+const PREFIX_BYTES: usize = 5;

@@ -1,0 +1,22 @@
+//! Channels and servers, and the three ways to use them: tonic's stubs, native stubs, raw bytes.
+
+mod address;
+mod channel;
+pub mod codec;
+mod grpc;
+mod inbound;
+mod metadata;
+mod method;
+pub mod native;
+mod options;
+mod outbound;
+mod respond;
+mod router;
+mod server;
+mod status;
+
+pub use self::channel::{Channel, ChannelBuilder};
+pub use self::method::Method;
+pub use self::router::Router;
+pub use self::server::{Server, ServerBuilder};
+pub use self::status::was_never_sent;

@@ -1,0 +1,110 @@
+//! Makes native calls.
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt};
+use tonic::{Request, Response, Status};
+use tracing::{Instrument, Span};
+
+use super::reply::{self, ReplyStream};
+use super::MessageLimits;
+use crate::codec::{Codec, Raw};
+use crate::rpc::inbound::Inbound;
+use crate::rpc::status::never_sent;
+use crate::{Channel, Method};
+
+/// Calls methods of any shape with the [`Codec`] `C` that each call names.
+///
+/// A request's metadata and timeout are sent. Dropping a call's future cancels it.
+#[derive(Clone, Debug)]
+pub struct Client {
+    channel: Channel,
+    limits: MessageLimits,
+}
+
+fn span(method: &Method) -> Span {
+    tracing::debug_span!("call", method = method.path())
+}
+
+impl Client {
+    /// A client on this channel.
+    pub fn new(channel: Channel) -> Self {
+        Self { channel, limits: MessageLimits::default() }
+    }
+
+    /// Limits the size of each reply message. The default is 4 MiB.
+    #[must_use]
+    pub fn max_decoding_message_size(mut self, bytes: usize) -> Self {
+        self.limits.decoding = bytes;
+        self
+    }
+
+    /// Limits the size of each request message. The default is the wire's limit of 4 GiB.
+    #[must_use]
+    pub fn max_encoding_message_size(mut self, bytes: usize) -> Self {
+        self.limits.encoding = bytes;
+        self
+    }
+
+    /// Bytes in, bytes out.
+    pub async fn raw(&self, method: &Method, request: Bytes) -> Result<Bytes, Status> {
+        self.unary::<Raw, _, _>(method, Request::new(request)).await.map(Response::into_inner)
+    }
+
+    /// One message, and one in reply.
+    pub async fn unary<C: Codec<Req> + Codec<Res>, Req, Res>(
+        &self,
+        method: &Method,
+        request: Request<Req>,
+    ) -> Result<Response<Res>, Status> {
+        let calling = async { reply::single::<C, Res>(self.send_one::<C, Req>(method, request).await?, self.limits).await };
+        calling.instrument(span(method)).await
+    }
+
+    /// One message, and a stream in reply.
+    pub async fn server_streaming<C: Codec<Req> + Codec<Res>, Req, Res>(
+        &self,
+        method: &Method,
+        request: Request<Req>,
+    ) -> Result<Response<ReplyStream<Res>>, Status> {
+        let calling = async { reply::streamed::<C, Res>(self.send_one::<C, Req>(method, request).await?, self.limits).await };
+        calling.instrument(span(method)).await
+    }
+
+    /// A stream, and one message in reply.
+    pub async fn client_streaming<C: Codec<Req> + Codec<Res>, Req, Res>(
+        &self,
+        method: &Method,
+        request: Request<impl Stream<Item = Req> + Send + 'static>,
+    ) -> Result<Response<Res>, Status> {
+        let calling = async { reply::single::<C, Res>(self.send_many::<C, Req>(method, request).await?, self.limits).await };
+        calling.instrument(span(method)).await
+    }
+
+    /// A stream each way.
+    pub async fn streaming<C: Codec<Req> + Codec<Res>, Req, Res>(
+        &self,
+        method: &Method,
+        request: Request<impl Stream<Item = Req> + Send + 'static>,
+    ) -> Result<Response<ReplyStream<Res>>, Status> {
+        let calling = async { reply::streamed::<C, Res>(self.send_many::<C, Req>(method, request).await?, self.limits).await };
+        calling.instrument(span(method)).await
+    }
+
+    #[inline]
+    async fn send_one<C: Codec<T>, T>(&self, method: &Method, request: Request<T>) -> Result<Inbound, Status> {
+        let (metadata, _, message) = request.into_parts();
+        let mut item = self.limits.encode::<C, T>(message).map_err(never_sent)?;
+        item.label.end = true;
+        self.channel.start(method.name()?, metadata.as_ref(), Some(item)).await.map(Inbound::reply)
+    }
+
+    async fn send_many<C: Codec<T>, T>(
+        &self,
+        method: &Method,
+        request: Request<impl Stream<Item = T> + Send + 'static>,
+    ) -> Result<Inbound, Status> {
+        let ((metadata, _, messages), limits) = (request.into_parts(), self.limits);
+        let items = messages.map(move |message| limits.encode::<C, T>(message)).boxed();
+        self.channel.start_streaming(method.name()?, metadata.as_ref(), items).await
+    }
+}

@@ -1,0 +1,49 @@
+//! The settings that channels and servers have in common.
+
+use crate::endpoint::Config;
+use crate::{Error, LocalEndpoint};
+
+/// Which endpoint to use: the one that was given, or else the runtime's for these settings.
+#[derive(Clone, Debug, Default)]
+pub(super) struct EndpointChoice {
+    pub(super) given: Option<LocalEndpoint>,
+    pub(super) config: Option<Config>,
+}
+
+impl EndpointChoice {
+    pub(super) fn resolve(&self) -> Result<LocalEndpoint, Error> {
+        match (&self.given, &self.config) {
+            (Some(_), Some(_)) => Err(Error::config(
+                "congestion and wait belong to the endpoint: set them on LocalEndpoint::builder()",
+            )),
+            (Some(endpoint), None) => Ok(endpoint.clone()),
+            (None, config) => LocalEndpoint::shared(&config.clone().unwrap_or_default()),
+        }
+    }
+}
+
+/// The setters of a builder that has an [`EndpointChoice`] in its field `endpoint`.
+macro_rules! endpoint_setters {
+    () => {
+        /// Picks the congestion controller from the [registry](crate::congestion). The default is
+        /// `shaped-quota`.
+        pub fn congestion(mut self, name: impl Into<String>) -> Self {
+            self.endpoint.config.get_or_insert_default().congestion = name.into();
+            self
+        }
+
+        /// Sets how to wait for traffic. The default is [`Wait::Adaptive`](crate::Wait::Adaptive).
+        pub fn wait(mut self, wait: crate::Wait) -> Self {
+            self.endpoint.config.get_or_insert_default().wait = wait;
+            self
+        }
+
+        /// Uses this endpoint in place of the runtime's default. It has its own `congestion` and
+        /// `wait`, so setting those here too is an error.
+        pub fn endpoint(mut self, endpoint: crate::LocalEndpoint) -> Self {
+            self.endpoint.given = Some(endpoint);
+            self
+        }
+    };
+}
+pub(super) use endpoint_setters;

@@ -1,0 +1,68 @@
+//! What every handler runs inside: cancellation, the deadline, and containment of panics.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::task::Poll;
+
+use http::HeaderMap;
+use tonic::{Code, Status};
+use tracing::Instrument;
+
+use super::{inbound, metadata, status};
+use crate::endpoint::{Call, Request};
+use crate::protocol::{Read, ResetCause, Role};
+
+/// A request's headers, and what was read while looking for them.
+pub(super) async fn read_head(request: &Request) -> Result<(HeaderMap, Option<Read>), Status> {
+    let (mut headers, peeked) = inbound::request_head(&request.call).await?;
+    if let Some(deadline) = request.deadline {
+        metadata::insert_timeout(&mut headers, deadline.since(request.call.now()));
+    }
+    Ok((headers, peeked))
+}
+
+/// Runs `work` until it ends or the call fails, and returns the call's outcome. `work` returns the
+/// code of the reply that it has sent, or the status to reply with.
+pub(super) async fn supervise(
+    request: &Request,
+    work: Pin<&mut impl Future<Output = Result<Code, Status>>>,
+) -> Code {
+    let call = &request.call;
+    if request.has_expired() {
+        call.reset(ResetCause::DeadlineExceeded);
+        return Code::DeadlineExceeded;
+    }
+    let mut work = work.instrument(span(call));
+    let outcome = poll_fn(|cx| match catch_unwind(AssertUnwindSafe(|| Pin::new(&mut work).poll(cx))) {
+        Ok(Poll::Ready(outcome)) => Poll::Ready(outcome),
+        Ok(Poll::Pending) => {
+            call.poll_failed(cx).map(|error| Ok(status::from_call_error(&error, Role::Server).code()))
+        }
+        // The panic's own text has been printed here, and may not be for the client's eyes.
+        Err(_) => Poll::Ready(Err(Status::internal("the handler panicked"))),
+    });
+    outcome.await.unwrap_or_else(|status| {
+        call.write([metadata::tail_of_status(&status)]);
+        status.code()
+    })
+}
+
+fn span(call: &Call) -> tracing::Span {
+    tracing::debug_span!(
+        "serve",
+        method = ?call.route().map_or("", |route| &route.path),
+        client = call.route().map(|route| tracing::field::display(route.peer.remote_addr)),
+    )
+}
+
+/// The future that a [`Handler`](crate::endpoint::Handler) returns, from one that borrows `$request`.
+macro_rules! respond {
+    ($request:ident, $work:expr) => {
+        Box::pin(async move {
+            let outcome = $crate::rpc::respond::supervise(&$request, std::pin::pin!($work)).await;
+            $request.call.finish(outcome);
+        })
+    };
+}
+pub(super) use respond;

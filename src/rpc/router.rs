@@ -1,0 +1,77 @@
+//! Finds the handler for a method's path.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tonic::Status;
+use tonic::body::Body;
+use tower_service::Service;
+
+use super::grpc::{GrpcHandler, GrpcService};
+use super::native;
+use crate::endpoint::{Handler, Routes};
+
+/// A server's tonic services, as the tower service that its layers wrap.
+#[derive(Clone, Default)]
+pub struct Router(pub(super) Arc<HashMap<&'static str, Arc<dyn GrpcService>>>);
+
+fn split(path: &str) -> Option<(&str, &str)> {
+    path.strip_prefix('/')?.rsplit_once('/')
+}
+
+pub(super) fn unimplemented(path: &str) -> Status {
+    Status::unimplemented(format!("this server has no method {path:?}"))
+}
+
+impl Router {
+    fn find(&self, path: &str) -> Option<&Arc<dyn GrpcService>> {
+        self.0.get(split(path)?.0)
+    }
+}
+
+impl Service<http::Request<Body>> for Router {
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        match self.find(request.uri().path()) {
+            Some(service) => service.call(request).map(Ok).boxed(),
+            None => std::future::ready(Ok(unimplemented(request.uri().path()).into_http())).boxed(),
+        }
+    }
+}
+
+impl fmt::Debug for Router {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+/// Everything that one server serves.
+pub(super) struct ServerRoutes {
+    pub(super) native: HashMap<String, native::Service>,
+    pub(super) router: Router,
+    /// The router inside the server's layers, or bare if it has none.
+    pub(super) layered: Arc<dyn GrpcService>,
+    pub(super) has_layers: bool,
+}
+
+impl Routes for ServerRoutes {
+    fn resolve(&self, path: &str) -> Arc<dyn Handler> {
+        let native = split(path).and_then(|(service, method)| self.native.get(service)?.handler(method));
+        native.unwrap_or_else(|| {
+            let direct = self.router.find(path).filter(|_| !self.has_layers);
+            Arc::new(GrpcHandler::new(path, direct.unwrap_or(&self.layered).clone(), self.has_layers))
+        })
+    }
+}

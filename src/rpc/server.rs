@@ -1,0 +1,230 @@
+//! Builds and runs a server.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::net::{TcpListener, ToSocketAddrs};
+use tonic::body::Body;
+use tonic::codegen::StdError;
+use tonic::server::NamedService;
+use tower_layer::{Identity, Layer, Stack};
+use tower_service::Service;
+
+use super::grpc::{self, GrpcService};
+use super::native;
+use super::options::{EndpointChoice, endpoint_setters};
+use super::router::{Router, ServerRoutes};
+use crate::endpoint::Acceptor;
+use crate::{Error, ErrorKind, LinkKind, LocalEndpoint, Stats};
+
+/// A server that has its address, and is ready to serve.
+///
+/// Clients that connect before [`serve`](Self::serve) is polled wait for it.
+pub struct Server {
+    listener: TcpListener,
+    local_addr: SocketAddr,
+    acceptor: Acceptor,
+    endpoint: LocalEndpoint,
+    shutdown_timeout: Duration,
+}
+
+impl Server {
+    /// Starts a server with no services.
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder {
+            layer: Identity::new(),
+            endpoint: EndpointChoice::default(),
+            parts: Parts {
+                services: HashMap::new(),
+                native: HashMap::new(),
+                duplicate: None,
+                has_layers: false,
+                link: LinkKind::Auto,
+                timeout: None,
+                shutdown_timeout: Duration::from_secs(30),
+            },
+        }
+    }
+
+    /// The address that clients connect to, with the port that was picked for port 0.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// The server's endpoint. Keep it to read [statistics](LocalEndpoint::stats) while serving.
+    pub fn endpoint(&self) -> LocalEndpoint {
+        self.endpoint.clone()
+    }
+
+    /// The statistics of the server's endpoint.
+    pub fn stats(&self) -> Stats {
+        self.endpoint.stats()
+    }
+
+    /// Serves for ever. Dropping the future closes every connection and cancels every handler.
+    pub async fn serve(self) -> Result<(), Error> {
+        self.serve_with_shutdown(std::future::pending()).await
+    }
+
+    /// Serves until `signal`. Then it accepts nothing new, and returns when the calls under way
+    /// have ended, or at the [`shutdown_timeout`](ServerBuilder::shutdown_timeout).
+    pub async fn serve_with_shutdown(self, signal: impl Future<Output = ()>) -> Result<(), Error> {
+        self.acceptor.run(self.listener, signal, self.shutdown_timeout).await;
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("local_addr", &self.local_addr).finish_non_exhaustive()
+    }
+}
+
+/// Configures a [`Server`].
+#[must_use]
+pub struct ServerBuilder<L = Identity> {
+    layer: L,
+    endpoint: EndpointChoice,
+    parts: Parts,
+}
+
+struct Parts {
+    services: HashMap<&'static str, Arc<dyn GrpcService>>,
+    native: HashMap<String, native::Service>,
+    /// A name that two services have.
+    duplicate: Option<String>,
+    has_layers: bool,
+    link: LinkKind,
+    timeout: Option<Duration>,
+    shutdown_timeout: Duration,
+}
+
+impl Parts {
+    fn claim(&mut self, name: &str) {
+        if self.services.contains_key(name) || self.native.contains_key(name) {
+            self.duplicate = Some(name.into());
+        }
+    }
+}
+
+impl<L> ServerBuilder<L> {
+    /// Serves over this link only. The default, [`LinkKind::Auto`], lets each client choose.
+    pub fn link(mut self, link: LinkKind) -> Self {
+        self.parts.link = link;
+        self
+    }
+
+    /// Gives every call a deadline, which covers the whole of any stream. A client's own applies
+    /// if it is sooner.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.parts.timeout = Some(timeout);
+        self
+    }
+
+    /// Sets how long calls may go on after the signal to shut down. The default is 30 s.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.parts.shutdown_timeout = timeout;
+        self
+    }
+
+    endpoint_setters!();
+
+    /// Wraps all tonic services in a tower layer. The first layer added is the outermost.
+    ///
+    /// Native services do not pass through layers.
+    pub fn layer<Inner>(self, layer: Inner) -> ServerBuilder<Stack<Inner, L>> {
+        let parts = Parts { has_layers: true, ..self.parts };
+        ServerBuilder { layer: Stack::new(layer, self.layer), endpoint: self.endpoint, parts }
+    }
+
+    /// Adds a service that tonic generated, with any interceptors and layers of its own.
+    pub fn add_service<S, B>(mut self, service: S) -> Self
+    where
+        S: Service<http::Request<Body>, Response = http::Response<B>, Error = Infallible>,
+        S: NamedService + Clone + Send + 'static,
+        S::Future: Send,
+        B: http_body::Body<Data = Bytes> + Send + 'static,
+        B::Error: Into<StdError>,
+    {
+        self.parts.claim(S::NAME);
+        self.parts.services.insert(S::NAME, grpc::erase(service));
+        self
+    }
+
+    /// Adds a tonic service if there is one.
+    pub fn add_optional_service<S, B>(self, service: Option<S>) -> Self
+    where
+        S: Service<http::Request<Body>, Response = http::Response<B>, Error = Infallible>,
+        S: NamedService + Clone + Send + 'static,
+        S::Future: Send,
+        B: http_body::Body<Data = Bytes> + Send + 'static,
+        B::Error: Into<StdError>,
+    {
+        service.into_iter().fold(self, Self::add_service)
+    }
+
+    /// Adds a native service. **It bypasses the server's layers, authentication included**: give
+    /// it an [interceptor](native::Service::with_interceptor) of its own.
+    pub fn add_native_service(mut self, service: native::Service) -> Self {
+        self.parts.claim(service.name());
+        self.parts.native.insert(service.name().into(), service);
+        self
+    }
+}
+
+impl<L, B> ServerBuilder<L>
+where
+    L: Layer<Router>,
+    L::Service: Service<http::Request<Body>, Response = http::Response<B>> + Clone + Send + 'static,
+    <L::Service as Service<http::Request<Body>>>::Future: Send,
+    <L::Service as Service<http::Request<Body>>>::Error: Into<StdError>,
+    B: http_body::Body<Data = Bytes> + Send + 'static,
+    B::Error: Into<StdError>,
+{
+    /// Binds the TCP port on which clients find the server, whatever link they then use.
+    pub async fn bind(self, address: impl ToSocketAddrs + fmt::Debug) -> Result<Server, Error> {
+        let listener = TcpListener::bind(&address).await.map_err(|error| {
+            Error::new(ErrorKind::Bind, format!("cannot listen on {address:?}: {error}"))
+        })?;
+        self.listener(listener)
+    }
+
+    /// Uses a listener that is already bound.
+    pub fn listener(self, listener: TcpListener) -> Result<Server, Error> {
+        let Parts { services, native, duplicate, has_layers, link, timeout, shutdown_timeout } = self.parts;
+        if let Some(name) = duplicate {
+            return Err(Error::config(format!("the service {name:?} was added twice")));
+        }
+        let local_addr = listener.local_addr().map_err(|error| Error::new(ErrorKind::Bind, error))?;
+        let endpoint = self.endpoint.resolve()?;
+        let router = Router(Arc::new(services));
+        let layered = grpc::erase(self.layer.layer(router.clone()));
+        let routes = Arc::new(ServerRoutes { native, router, layered, has_layers });
+        let acceptor = Acceptor::new(endpoint.0.clone(), routes, link, timeout, local_addr.ip())?;
+        Ok(Server { listener, local_addr, acceptor, endpoint, shutdown_timeout })
+    }
+
+    /// Binds, and then [serves](Server::serve).
+    pub async fn serve(self, address: SocketAddr) -> Result<(), Error> {
+        self.bind(address).await?.serve().await
+    }
+
+    /// Binds, and then [serves until `signal`](Server::serve_with_shutdown).
+    pub async fn serve_with_shutdown(self, address: SocketAddr, signal: impl Future<Output = ()>) -> Result<(), Error> {
+        self.bind(address).await?.serve_with_shutdown(signal).await
+    }
+}
+
+impl<L> fmt::Debug for ServerBuilder<L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerBuilder")
+            .field("services", &self.parts.services.keys())
+            .field("native", &self.parts.native.keys())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,62 @@
+//! The statuses that Weir itself gives to calls.
+
+use std::error::Error;
+use std::sync::Arc;
+
+use tonic::{Code, Status};
+
+use crate::protocol::{CallError, Cause, ResetCause, Role};
+
+/// Rides on a status as its source, which never crosses the wire. So a server that passes on the
+/// failure of a call of its own cannot mislead its client.
+#[derive(Debug, thiserror::Error)]
+#[error("the call was never sent")]
+struct NeverSent;
+
+/// Whether a call that failed with `status` is certain not to have reached its handler, so that
+/// it is safe to make it again whatever it does. Otherwise it may have run.
+///
+/// Weir itself never sends a call twice.
+pub fn was_never_sent(status: &Status) -> bool {
+    status.source().is_some_and(|source| source.is::<NeverSent>())
+}
+
+pub(super) fn never_sent(mut status: Status) -> Status {
+    status.set_source(Arc::new(NeverSent));
+    status
+}
+
+pub(super) fn from_connect_error(error: &crate::Error) -> Status {
+    let is_permanent = error.kind() == crate::ErrorKind::InvalidConfig;
+    let code = if is_permanent { Code::FailedPrecondition } else { Code::Unavailable };
+    never_sent(Status::new(code, error.to_string()))
+}
+
+pub(super) fn from_call_error(error: &CallError, role: Role) -> Status {
+    let (code, what) = match &error.cause {
+        Cause::Reset(ResetCause::DeadlineExceeded) => {
+            (Code::DeadlineExceeded, "the deadline has passed".into())
+        }
+        Cause::Reset(ResetCause::Overloaded) => {
+            (Code::ResourceExhausted, "the receiver has no memory left for the call's messages".into())
+        }
+        // tonic would turn `Cancelled` into a clean end, and half an upload would look whole.
+        Cause::Reset(ResetCause::Cancelled) if role == Role::Server => {
+            (Code::Aborted, "the client cancelled the call".into())
+        }
+        Cause::Reset(ResetCause::Cancelled) => (Code::Cancelled, "the call was cancelled".into()),
+        Cause::Answered => (Code::Aborted, "the reply ended before the request did".into()),
+        Cause::GoingAway => (Code::Unavailable, "the server is shutting down".into()),
+        Cause::Closed(reason) => (Code::Unavailable, format!("the connection was lost: {reason}")),
+    };
+    match (role, error.may_have_run) {
+        (Role::Server, _) => Status::new(code, what),
+        (Role::Client, true) => Status::new(code, what + " (the call may have run)"),
+        (Role::Client, false) => never_sent(Status::new(code, what + " (the call was never sent)")),
+    }
+}
+
+/// What tonic answers in the same case.
+pub(super) fn message_too_large(size: usize, limit: usize) -> Status {
+    Status::out_of_range(format!("the message is {size} bytes long, and the limit is {limit} bytes"))
+}
