@@ -49,7 +49,8 @@ impl Acceptor {
         address: IpAddr,
     ) -> Result<Self, Error> {
         if link == LinkKind::Rdma {
-            let route = verbs::Route::select(&endpoint.config.verbs, address).map_err(|e| e.to_string());
+            let route =
+                verbs::Route::select(&endpoint.config.verbs, address).map_err(|e| e.to_string());
             route.and_then(|route| endpoint.prepare(Medium::Rdma(&route))).map_err(|cause| {
                 Error::new(ErrorKind::LinkUnavailable, format!("cannot serve over rdma: {cause}"))
             })?;
@@ -59,7 +60,12 @@ impl Acceptor {
 
     /// Serves until `shutdown`, then gives the calls under way `drain_limit` to end.
     /// Dropping the future closes every connection at once.
-    pub(crate) async fn run(self, listener: TcpListener, shutdown: impl Future<Output = ()>, drain_limit: Duration) {
+    pub(crate) async fn run(
+        self,
+        listener: TcpListener,
+        shutdown: impl Future<Output = ()>,
+        drain_limit: Duration,
+    ) {
         let acceptor = Arc::new(self);
         let silent_sockets = Arc::new(Semaphore::new(MAX_SILENT_SOCKETS));
         let (draining, _) = watch::channel(false);
@@ -88,7 +94,8 @@ impl Acceptor {
         }
         drop(listener);
         draining.send_replace(true);
-        let _ = timeout(drain_limit, async { while connections.join_next().await.is_some() {} }).await;
+        let _ =
+            timeout(drain_limit, async { while connections.join_next().await.is_some() {} }).await;
         connections.shutdown().await;
     }
 
@@ -100,7 +107,8 @@ impl Acceptor {
         mut draining: watch::Receiver<bool>,
     ) {
         // Boxed, so that an open connection's task does not keep the handshake's memory.
-        let opening = Box::pin(timeout(HELLO_TIMEOUT + STEP_TIMEOUT, self.open(socket, client, permit)));
+        let opening =
+            Box::pin(timeout(HELLO_TIMEOUT + STEP_TIMEOUT, self.open(socket, client, permit)));
         let opened = tokio::select! {
             opened = opening => opened.unwrap_or_else(|_| Err("the handshake timed out".into())),
             _ = draining.changed() => return,
@@ -146,7 +154,11 @@ impl Acceptor {
         if !hello.join.is_empty() {
             let waiting = Token::from_slice(&hello.join).and_then(|t| self.joins.lock().remove(&t));
             let joined = waiting.is_some_and(|waiting| waiting.send(socket).is_ok());
-            return if joined { Ok(None) } else { Err("its bulk socket matches no connection".into()) };
+            return if joined {
+                Ok(None)
+            } else {
+                Err("its bulk socket matches no connection".into())
+            };
         }
         let offer = match self.prepare(&socket, client, &hello) {
             Ok(offer) => offer,
@@ -162,7 +174,12 @@ impl Acceptor {
         Ok(Some(connection))
     }
 
-    fn prepare(&self, socket: &TcpStream, client: SocketAddr, hello: &Hello) -> Result<Offer<'_>, String> {
+    fn prepare(
+        &self,
+        socket: &TcpStream,
+        client: SocketAddr,
+        hello: &Hello,
+    ) -> Result<Offer<'_>, String> {
         let link = hello.link.parse::<LinkKind>().map_err(|error| error.to_string())?;
         if self.link != LinkKind::Auto && self.link != link {
             return Err(format!("it serves only over {}", self.link));
@@ -199,7 +216,11 @@ impl Acceptor {
         }
     }
 
-    async fn complete(&self, mut socket: TcpStream, offer: Offer<'_>) -> Result<Connection, String> {
+    async fn complete(
+        &self,
+        mut socket: TcpStream,
+        offer: Offer<'_>,
+    ) -> Result<Connection, String> {
         let Offer { mut connection, address, rest } = offer;
         let answer = Answer {
             address,
@@ -276,7 +297,8 @@ async fn turn_away(mut socket: TcpStream, error: &HandshakeError) {
     }
     // Closing with bytes unread would reset the socket, and the answer could be lost.
     let _ = socket.shutdown().await;
-    let _ = timeout(LINGER, tokio::io::copy(&mut socket.take(64 << 10), &mut tokio::io::sink())).await;
+    let _ =
+        timeout(LINGER, tokio::io::copy(&mut socket.take(64 << 10), &mut tokio::io::sink())).await;
 }
 
 fn log_close(client: SocketAddr, reason: &crate::protocol::CloseReason) {

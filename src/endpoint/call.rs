@@ -67,7 +67,12 @@ impl State {
         self.settle(port, self.ports[port].protocol.is_worth_transmitting(key));
     }
 
-    fn wait_for(&mut self, call: &Call, cx: &Context<'_>, slot: fn(&mut CallWaiters) -> &mut Option<Waker>) {
+    fn wait_for(
+        &mut self,
+        call: &Call,
+        cx: &Context<'_>,
+        slot: fn(&mut CallWaiters) -> &mut Option<Waker>,
+    ) {
         register(slot(self.ports[call.port].waiters(call.key)), cx);
         if self.driver.is_relieved() {
             self.wake_driver();
@@ -76,7 +81,13 @@ impl State {
 }
 
 impl Call {
-    pub(super) fn outgoing(endpoint: Arc<Endpoint>, port: usize, key: CallKey, stats_row: usize, started: Time) -> Self {
+    pub(super) fn outgoing(
+        endpoint: Arc<Endpoint>,
+        port: usize,
+        key: CallKey,
+        stats_row: usize,
+        started: Time,
+    ) -> Self {
         let meter = Some(Meter { subject: Subject::Client { stats_row }, started, outcome: None });
         Self { endpoint, port, key, meter, is_primary: true }
     }
@@ -167,7 +178,11 @@ impl Call {
     ///
     /// An endpoint's only call polls the links itself, which saves two task switches and, from
     /// `block_on` or another thread, two system calls.
-    pub(crate) fn poll_read(&self, cx: &mut Context<'_>, fetch_limit: usize) -> Poll<Result<Read, CallError>> {
+    pub(crate) fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        fetch_limit: usize,
+    ) -> Poll<Result<Read, CallError>> {
         let mut turn_at = None;
         loop {
             let attempt = self.endpoint.with(|state| {
@@ -240,7 +255,9 @@ impl Meter {
     fn record(&self, state: &mut State) {
         let (latency, succeeded) = (state.now.since(self.started), self.outcome == Some(Code::Ok));
         match &self.subject {
-            Subject::Client { stats_row } => state.client_stats.record(*stats_row, latency, succeeded),
+            Subject::Client { stats_row } => {
+                state.client_stats.record(*stats_row, latency, succeeded)
+            }
             Subject::Server(route) => {
                 let table = &mut state.server_stats;
                 // Only a method that has proved to exist gets a histogram.

@@ -12,10 +12,10 @@ use super::Endpoint;
 use super::port::{Attachment, Port};
 use super::route::Serving;
 use super::state::State;
+use crate::link::Link;
 use crate::link::shm::{Meeting, ShmLink};
 use crate::link::tcp::TcpLink;
 use crate::link::verbs::{self, QueuePairAddress, VerbsLink};
-use crate::link::Link;
 use crate::protocol::{CloseReason, Protocol, Role};
 use crate::units::ConnectionId;
 
@@ -51,7 +51,9 @@ impl State {
         let existing = self.ports.iter_mut().position(|port| match medium {
             Medium::Shm => port.link_as::<ShmLink>().is_some(),
             Medium::Tcp => port.link_as::<TcpLink>().is_some(),
-            Medium::Rdma(route) => port.link_as::<VerbsLink>().is_some_and(|link| link.serves(route)),
+            Medium::Rdma(route) => {
+                port.link_as::<VerbsLink>().is_some_and(|link| link.serves(route))
+            }
         });
         if let Some(index) = existing {
             return Ok(index);
@@ -64,7 +66,8 @@ impl State {
                 Box::new(VerbsLink::open(route, &endpoint.config.verbs).map_err(|e| e.to_string())?)
             }
         };
-        let protocol = Protocol::new(link.geometry(), endpoint.config.limits, endpoint.controller.clone());
+        let protocol =
+            Protocol::new(link.geometry(), endpoint.config.limits, endpoint.controller.clone());
         self.ports.push(Port::new(self.ports.len(), link, protocol));
         Ok(self.ports.len() - 1)
     }
@@ -79,7 +82,11 @@ impl Endpoint {
 
 impl Connection {
     /// Reserves a connection's least quota, or says why there is no room for it.
-    pub(super) fn admit(endpoint: &Arc<Endpoint>, medium: Medium<'_>, purpose: Purpose) -> Result<Self, String> {
+    pub(super) fn admit(
+        endpoint: &Arc<Endpoint>,
+        medium: Medium<'_>,
+        purpose: Purpose,
+    ) -> Result<Self, String> {
         let (role, remote, mut serving) = match purpose {
             Purpose::Calling { remote } => (Role::Client, Some(remote), None),
             Purpose::Serving(serving) => (Role::Server, None, Some(serving)),
@@ -138,8 +145,12 @@ impl Connection {
         self.with_link(|link: &mut TcpLink| link.attach(self.id, short, bulk));
     }
 
-    pub(super) fn create_queue_pairs(&self, route: &verbs::Route) -> Result<QueuePairAddress, String> {
-        self.with_link(|link: &mut VerbsLink| link.create(self.id, route)).map_err(|e| e.to_string())
+    pub(super) fn create_queue_pairs(
+        &self,
+        route: &verbs::Route,
+    ) -> Result<QueuePairAddress, String> {
+        self.with_link(|link: &mut VerbsLink| link.create(self.id, route))
+            .map_err(|e| e.to_string())
     }
 
     pub(super) fn connect_queue_pairs(&self, peer: &[u8]) -> Result<QueuePairAddress, String> {

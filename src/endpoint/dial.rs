@@ -37,7 +37,10 @@ fn unreachable(cause: impl Display) -> Setback {
     Setback::Fatal(ErrorKind::Unreachable, cause.to_string())
 }
 
-async fn step<T, E: Display>(what: &str, work: impl Future<Output = Result<T, E>>) -> Result<T, String> {
+async fn step<T, E: Display>(
+    what: &str,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, String> {
     match timeout(STEP_TIMEOUT, work).await {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
         Err(_) => Err(format!("{what} took more than {STEP_TIMEOUT:?}")),
@@ -53,13 +56,23 @@ async fn open_socket(address: impl tokio::net::ToSocketAddrs) -> Result<TcpStrea
     step("the TCP connection", opening).await.map_err(unreachable)
 }
 
-pub(super) async fn dial(remote: &Remote, address: &Address, wanted: LinkKind) -> Result<(Connection, LinkChoice), Error> {
+pub(super) async fn dial(
+    remote: &Remote,
+    address: &Address,
+    wanted: LinkKind,
+) -> Result<(Connection, LinkChoice), Error> {
     let fail = |kind, cause| Error::new(kind, format!("cannot connect to {address}: {cause}"));
     let candidates = match wanted {
         LinkKind::Auto => &[LinkKind::Shm, LinkKind::Rdma, LinkKind::Tcp][..],
         _ => &[wanted],
     };
-    let mut dialer = Dialer { remote, address, is_auto: wanted == LinkKind::Auto, socket: None, passed_over: Vec::new() };
+    let mut dialer = Dialer {
+        remote,
+        address,
+        is_auto: wanted == LinkKind::Auto,
+        socket: None,
+        passed_over: Vec::new(),
+    };
     for &link in candidates {
         match dialer.try_link(link).await {
             Ok(connection) => {
@@ -108,10 +121,18 @@ impl Dialer<'_> {
     }
 
     fn admit(&self, medium: Medium<'_>) -> Result<Connection, String> {
-        Connection::admit(&self.remote.endpoint, medium, Purpose::Calling { remote: self.remote.index })
+        Connection::admit(
+            &self.remote.endpoint,
+            medium,
+            Purpose::Calling { remote: self.remote.index },
+        )
     }
 
-    async fn propose(&mut self, link: LinkKind, address: Vec<u8>) -> Result<(TcpStream, Answer), Setback> {
+    async fn propose(
+        &mut self,
+        link: LinkKind,
+        address: Vec<u8>,
+    ) -> Result<(TcpStream, Answer), Setback> {
         let mut socket = self.socket.take().expect("`try_link` has opened one");
         let hello = Hello {
             link: link.name().into(),
@@ -126,12 +147,18 @@ impl Dialer<'_> {
         };
         let answer = match timeout(STEP_TIMEOUT, exchange).await {
             Ok(Ok(answer)) => answer,
-            Ok(Err(error @ (HandshakeError::Io(_) | HandshakeError::Closed))) => return Err(unreachable(error)),
+            Ok(Err(error @ (HandshakeError::Io(_) | HandshakeError::Closed))) => {
+                return Err(unreachable(error));
+            }
             Ok(Err(error)) => return Err(Setback::Fatal(ErrorKind::Refused, error.to_string())),
-            Err(_) => return Err(unreachable(format!("no answer to the handshake in {STEP_TIMEOUT:?}"))),
+            Err(_) => {
+                return Err(unreachable(format!("no answer to the handshake in {STEP_TIMEOUT:?}")));
+            }
         };
         if !answer.refusal.is_empty() {
-            return Err(format!("the server refused: {}", handshake::printable(&answer.refusal)).into());
+            return Err(
+                format!("the server refused: {}", handshake::printable(&answer.refusal)).into()
+            );
         }
         if answer.features != 0 || answer.max_calls == 0 {
             let cause = "the server's answer takes no calls, or has features that were not offered";
@@ -140,7 +167,11 @@ impl Dialer<'_> {
         Ok((socket, answer))
     }
 
-    async fn try_shm(&mut self, local: SocketAddr, server: SocketAddr) -> Result<Connection, Setback> {
+    async fn try_shm(
+        &mut self,
+        local: SocketAddr,
+        server: SocketAddr,
+    ) -> Result<Connection, Setback> {
         // The kernel gives a socket to one of this host's addresses that same address.
         let is_local = server.ip().to_canonical().is_loopback() || server.ip() == local.ip();
         if self.is_auto && !is_local {
@@ -183,7 +214,11 @@ impl Dialer<'_> {
     }
 }
 
-async fn probe(connection: &mut Connection, answer: &Answer, limit: Duration) -> Result<(), String> {
+async fn probe(
+    connection: &mut Connection,
+    answer: &Answer,
+    limit: Duration,
+) -> Result<(), String> {
     connection.start_probing(u16::try_from(answer.max_calls).unwrap_or(u16::MAX));
     match timeout(limit, connection.ready()).await {
         Ok(outcome) => outcome.map_err(|reason| reason.to_string()),

@@ -109,7 +109,9 @@ pub(super) fn yield_to_runtime(cx: &mut Context<'_>) {
 }
 
 enum Step {
-    Again { progress: bool },
+    Again {
+        progress: bool,
+    },
     /// Tasks have been woken, and should run now.
     HandOver,
     Yield,
@@ -134,7 +136,13 @@ impl Driver {
         Self { endpoint, timer, incoming, spinner, expects_traffic, handed_over_at }
     }
 
-    fn step(&mut self, endpoint: &Endpoint, state: &mut State, now: Time, cx: &mut Context<'_>) -> Step {
+    fn step(
+        &mut self,
+        endpoint: &Endpoint,
+        state: &mut State,
+        now: Time,
+        cx: &mut Context<'_>,
+    ) -> Step {
         let tick_is_due = now >= state.driver.next_tick;
         if state.driver.is_relieved() && !tick_is_due {
             self.spinner.interrupt();
@@ -145,7 +153,8 @@ impl Driver {
         let sends = state.ports.iter().any(|port| port.protocol.wants_transmit());
         let progress = state.turn(now);
         if tick_is_due {
-            if state.connection_count() == 0 && Arc::strong_count(&self.endpoint) == OWN_REFERENCES {
+            if state.connection_count() == 0 && Arc::strong_count(&self.endpoint) == OWN_REFERENCES
+            {
                 return Step::Exit;
             }
             tick(endpoint, state, now);
@@ -164,15 +173,18 @@ impl Driver {
 
         let wait = endpoint.config.wait;
         let has_work = state.ports.iter().any(|port| {
-            let paces = port.protocol.next_pacing().is_some_and(|time| time < now + TIMER_RESOLUTION);
+            let paces =
+                port.protocol.next_pacing().is_some_and(|time| time < now + TIMER_RESOLUTION);
             paces || port.protocol.wants_transmit()
         });
-        let wants_to_poll = self.expects_traffic || wait == Wait::Spin && state.connection_count() > 0;
+        let wants_to_poll =
+            self.expects_traffic || wait == Wait::Spin && state.connection_count() > 0;
         if wants_to_poll && self.spinner.keeps_polling(wait, now) {
             state.ports.iter_mut().for_each(|port| port.link.stay_awake());
         } else {
             self.expects_traffic = false;
-            if !has_work && state.ports.iter_mut().all(|port| port.link.poll_sleep(cx).is_pending()) {
+            if !has_work && state.ports.iter_mut().all(|port| port.link.poll_sleep(cx).is_pending())
+            {
                 let timeouts = state.ports.iter().filter_map(|port| port.protocol.next_timeout());
                 let alarm = timeouts.fold(state.driver.next_tick, Time::min);
                 return state.driver.park(Mode::Asleep, alarm, cx);
@@ -205,7 +217,9 @@ impl Driver {
             let mut work = handler.respond(Request { call, deadline });
             // A future that is pending is polled again as a task, and registers its real waker.
             let mut poll_once = || work.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-            if !in_place || matches!(catch_unwind(AssertUnwindSafe(&mut poll_once)), Ok(Poll::Pending)) {
+            if !in_place
+                || matches!(catch_unwind(AssertUnwindSafe(&mut poll_once)), Ok(Poll::Pending))
+            {
                 endpoint.runtime.spawn(work);
                 spawned = true;
             }

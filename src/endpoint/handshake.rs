@@ -83,7 +83,10 @@ fn describe(start: &[u8; 4]) -> String {
     }
 }
 
-pub(super) async fn write(socket: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+pub(super) async fn write(
+    socket: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> io::Result<()> {
     let mut bytes = [MAGIC, [*VERSIONS.start(), *VERSIONS.end(), 0, 0]].concat();
     bytes[6..].copy_from_slice(&(message.encoded_len() as u16).to_le_bytes());
     bytes.extend(message.encode_to_vec());
@@ -91,7 +94,9 @@ pub(super) async fn write(socket: &mut (impl AsyncWrite + Unpin), message: &impl
 }
 
 /// Reads one message, and not a byte more, since packets may follow on the same socket.
-pub(super) async fn read<M: Message + Default>(socket: &mut (impl AsyncRead + Unpin)) -> Result<M, HandshakeError> {
+pub(super) async fn read<M: Message + Default>(
+    socket: &mut (impl AsyncRead + Unpin),
+) -> Result<M, HandshakeError> {
     let mut preamble = [0; PREAMBLE_BYTES];
     read_exact(socket, &mut preamble[..MAGIC.len()]).await?;
     if let Some(&start) = preamble.first_chunk().filter(|&&start| start != MAGIC) {
@@ -111,7 +116,10 @@ pub(super) async fn read<M: Message + Default>(socket: &mut (impl AsyncRead + Un
     Ok(M::decode(&body[..])?)
 }
 
-async fn read_exact(socket: &mut (impl AsyncRead + Unpin), into: &mut [u8]) -> Result<(), HandshakeError> {
+async fn read_exact(
+    socket: &mut (impl AsyncRead + Unpin),
+    into: &mut [u8],
+) -> Result<(), HandshakeError> {
     match socket.read_exact(into).await {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(HandshakeError::Closed),
         read => Ok(read.map(drop)?),
@@ -133,7 +141,8 @@ pub(super) fn notice_for_stranger(start: [u8; 4]) -> Vec<u8> {
     const TEXT: &str = "This port speaks Weir, not HTTP or gRPC. Connect with weir_rpc::Channel.\n";
     if &start != b"PRI " {
         let length = TEXT.len();
-        let head = format!("HTTP/1.1 400 Bad Request\r\ncontent-length: {length}\r\nconnection: close");
+        let head =
+            format!("HTTP/1.1 400 Bad Request\r\ncontent-length: {length}\r\nconnection: close");
         return format!("{head}\r\n\r\n{TEXT}").into();
     }
     // RFC 9113: an empty SETTINGS, then a GOAWAY of PROTOCOL_ERROR with the text as debug data.

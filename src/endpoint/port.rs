@@ -148,7 +148,12 @@ impl Port {
 
     /// Returns whether the link has been given something to do.
     #[inline]
-    pub(super) fn handle_events(&mut self, now: Time, wakers: &mut Wakers, incoming: &mut Vec<Incoming>) -> bool {
+    pub(super) fn handle_events(
+        &mut self,
+        now: Time,
+        wakers: &mut Wakers,
+        incoming: &mut Vec<Incoming>,
+    ) -> bool {
         let mut link_has_work = false;
         while let Some(event) = self.protocol.poll_event() {
             match event {
@@ -181,7 +186,12 @@ impl Port {
         self.attachments.get_mut(id)?.serving.as_mut()
     }
 
-    fn tell_owner(&mut self, id: ConnectionId, wakers: &mut Wakers, change: impl FnOnce(&mut Attachment)) {
+    fn tell_owner(
+        &mut self,
+        id: ConnectionId,
+        wakers: &mut Wakers,
+        change: impl FnOnce(&mut Attachment),
+    ) {
         if let Some(attachment) = self.attachments.get_mut(id) {
             change(attachment);
             wakers.extend(attachment.owner.take());

@@ -148,10 +148,16 @@ impl Remote {
     /// Waits for a connection. The attempt goes on, for other channels, if this is dropped.
     pub(crate) async fn connect(&self) -> Result<(), Error> {
         let stopped = || {
-            Error::new(ErrorKind::Unreachable, "the runtime of the channel's endpoint has shut down")
+            Error::new(
+                ErrorKind::Unreachable,
+                "the runtime of the channel's endpoint has shut down",
+            )
         };
         // After a pause, the runtime first has to learn which connections have closed meanwhile.
-        while self.endpoint.with(|s| s.driver.has_stalled(self.endpoint.now()) && !s.driver.has_stopped()) {
+        while self
+            .endpoint
+            .with(|s| s.driver.has_stalled(self.endpoint.now()) && !s.driver.has_stopped())
+        {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         let mut task = None;
@@ -181,7 +187,11 @@ impl Remote {
         }
     }
 
-    async fn dial_and_keep(self, (address, link): (Address, LinkKind), outcome: oneshot::Sender<Result<(), Error>>) {
+    async fn dial_and_keep(
+        self,
+        (address, link): (Address, LinkKind),
+        outcome: oneshot::Sender<Result<(), Error>>,
+    ) {
         // Boxed, so that an open connection's task does not keep the handshake's memory.
         let dialed = Box::pin(dial::dial(&self, &address, link)).await;
         let _dialing = self.endpoint.with(|state| {

@@ -69,7 +69,8 @@ impl State {
         if self.driver.is_running() {
             return;
         }
-        let oversleeps = port.protocol.next_timeout().is_some_and(|time| self.driver.sleeps_past(time));
+        let oversleeps =
+            port.protocol.next_timeout().is_some_and(|time| self.driver.sleeps_past(time));
         if link_has_work || oversleeps || port.protocol.wants_transmit() {
             self.wake_driver();
         }

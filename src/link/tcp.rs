@@ -119,7 +119,9 @@ impl TcpLink {
         let Some(sockets) = self.sockets.get_mut(id) else { return Ok(false) };
         let socket = &mut sockets[Lane::Short.index()];
         match rustix::net::recv(&socket.stream, &mut self.buffer[..], RecvFlags::DONTWAIT) {
-            Ok((length, _)) => socket.deliver(&self.buffer[..length], id, Lane::Short, sink).map(|()| true),
+            Ok((length, _)) => {
+                socket.deliver(&self.buffer[..length], id, Lane::Short, sink).map(|()| true)
+            }
             Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => Ok(false),
             Err(error) => Err(error.into()),
         }
@@ -128,7 +130,13 @@ impl TcpLink {
 
 impl Socket {
     /// Hands over the whole packets in what has just been read, and keeps the rest.
-    fn deliver(&mut self, mut bytes: &[u8], id: ConnectionId, lane: Lane, sink: &mut dyn Sink) -> io::Result<()> {
+    fn deliver(
+        &mut self,
+        mut bytes: &[u8],
+        id: ConnectionId,
+        lane: Lane,
+        sink: &mut dyn Sink,
+    ) -> io::Result<()> {
         if bytes.is_empty() {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the socket"));
         }
@@ -204,7 +212,9 @@ fn framed_size(bytes: &[u8], lane: Lane) -> io::Result<Option<usize>> {
     let length = u32::from_le_bytes(length) as usize;
     let limit = [SHORT_SLOT_BYTES, BULK_SLOT_BYTES][lane.index()];
     if length > limit {
-        let cause = format!("the peer sent a packet of {length} bytes on the {lane} lane, which takes {limit}");
+        let cause = format!(
+            "the peer sent a packet of {length} bytes on the {lane} lane, which takes {limit}"
+        );
         return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
     }
     Ok(Some(LENGTH_BYTES + length))

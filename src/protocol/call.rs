@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
+use super::Role;
 use super::error::{CallError, Violation};
 use super::item::{Item, ItemKind, Label};
 use super::method::MethodName;
 use super::reassembly::TransferKey;
 use super::wire::CallId;
-use super::Role;
 use crate::units::{ConnectionId, Time};
 
 /// How much of one direction of a call may be unread, in [`window_cost`]s.
@@ -44,7 +44,10 @@ pub(super) enum Stage {
     /// A request that the server has not been told of.
     Unopened(MethodName),
     /// It holds a slot of the connection. `ordinal` counts the calls that were opened before it.
-    Open { id: CallId, ordinal: u32 },
+    Open {
+        id: CallId,
+        ordinal: u32,
+    },
     /// The connection has forgotten it. What it received can still be read.
     Complete,
     Failed(CallError),
@@ -138,7 +141,12 @@ pub(super) struct Inbox {
 
 impl Inbox {
     /// Checks that the peer was allowed to send this item, and accounts for it.
-    pub(super) fn accept(&mut self, sequence: u16, label: Label, size: usize) -> Result<(), Violation> {
+    pub(super) fn accept(
+        &mut self,
+        sequence: u16,
+        label: Label,
+        size: usize,
+    ) -> Result<(), Violation> {
         let in_place = match label.kind {
             ItemKind::Nothing => size == 0,
             ItemKind::Head => !self.started,

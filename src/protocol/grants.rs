@@ -101,7 +101,13 @@ impl Protocol {
         }
     }
 
-    fn issue_grant(&mut self, now: Time, id: ConnectionId, transfer: Option<TransferKey>, bytes: usize) {
+    fn issue_grant(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        transfer: Option<TransferKey>,
+        bytes: usize,
+    ) {
         let origin = transfer.and_then(|key| self.reassembly.get(key)).map(|t| t.origin);
         let (call, sequence) = origin.map_or((CallId::PROBE, 0), |o| (o.call, o.sequence));
         let bytes = bytes as u32;
@@ -161,7 +167,12 @@ impl Protocol {
     }
 
     /// Answers grants in order. Returns whether the turn ended with more that could be answered.
-    pub(super) fn send_chunks(&mut self, now: Time, id: ConnectionId, wire: &mut impl Wire) -> bool {
+    pub(super) fn send_chunks(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        wire: &mut impl Wire,
+    ) -> bool {
         let mut sent = 0;
         while let Some(&grant) = self.connections[id].held_grants.front() {
             if sent >= BYTES_PER_TURN {
@@ -181,7 +192,13 @@ impl Protocol {
         false
     }
 
-    fn send_chunk(&mut self, now: Time, id: ConnectionId, grant: HeldGrant, wire: &mut impl Wire) -> usize {
+    fn send_chunk(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        grant: HeldGrant,
+        wire: &mut impl Wire,
+    ) -> usize {
         let HeldGrant { call, sequence, bytes, received } = grant;
         let most = self.max_chunk_bytes().min(bytes as usize);
         let connection = &mut self.connections[id];

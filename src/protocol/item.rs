@@ -57,7 +57,10 @@ impl Item {
 pub(crate) enum Read {
     Item(Item),
     /// A large item that is not all here.
-    Announced { label: Label, size: usize },
+    Announced {
+        label: Label,
+        size: usize,
+    },
     Pending,
     /// Every item has been read.
     End,

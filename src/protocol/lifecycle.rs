@@ -75,7 +75,11 @@ impl Protocol {
         }
     }
 
-    pub(super) fn handle_go_away(&mut self, id: ConnectionId, accepted: u32) -> Result<(), Violation> {
+    pub(super) fn handle_go_away(
+        &mut self,
+        id: ConnectionId,
+        accepted: u32,
+    ) -> Result<(), Violation> {
         let connection = &mut self.connections[id];
         match (connection.role, &connection.phase) {
             (Role::Client, Phase::Open) => connection.phase = Phase::Draining,

@@ -99,9 +99,17 @@ pub(crate) enum Event {
     /// The link should close the connection, and then call `handle_released`.
     Closed(ConnectionId, Arc<CloseReason>),
     /// Later calls on this connection that name `id` mean `path`.
-    Method { connection: ConnectionId, id: MethodId, path: Box<str> },
+    Method {
+        connection: ConnectionId,
+        id: MethodId,
+        path: Box<str>,
+    },
     /// A client has opened a call. The owner holds it, and must `release` it.
-    Incoming { connection: ConnectionId, method: MethodId, call: CallKey },
+    Incoming {
+        connection: ConnectionId,
+        method: MethodId,
+        call: CallKey,
+    },
     /// `read` may have more to give.
     Readable(CallKey),
     /// `writable` may have a new answer.

@@ -113,7 +113,8 @@ impl Reassembly {
 
     /// Memory that is held for items that are arriving or unread.
     pub(super) fn reserved_bytes(&self) -> usize {
-        let reserved = |transfer: &Transfer| matches!(transfer.state, State::Arriving | State::Whole);
+        let reserved =
+            |transfer: &Transfer| matches!(transfer.state, State::Arriving | State::Whole);
         self.transfers.iter().filter(|(_, t)| reserved(t)).map(|(_, t)| t.size).sum()
     }
 
@@ -160,7 +161,11 @@ impl Reassembly {
     }
 
     /// The first transfer after `rank` that needs a grant.
-    pub(super) fn next_needing_grant(&self, order: Order, rank: Option<Rank>) -> Option<(Rank, TransferKey)> {
+    pub(super) fn next_needing_grant(
+        &self,
+        order: Order,
+        rank: Option<Rank>,
+    ) -> Option<(Rank, TransferKey)> {
         let after = rank.map_or(Bound::Unbounded, Bound::Excluded);
         let mut rest = self.needing_grants[order as usize].range((after, Bound::Unbounded));
         rest.next().map(|(&rank, &key)| (rank, key))
@@ -239,7 +244,8 @@ impl Reassembly {
         let mut position = 0;
         while let Some(&key) = self.budgets[role as usize].wanted.get(position) {
             let Transfer { origin, size, .. } = self.transfers[key.index];
-            let seat_taken = self.is_oversized(size) && self.budgets[role as usize].oversized_arriving;
+            let seat_taken =
+                self.is_oversized(size) && self.budgets[role as usize].oversized_arriving;
             if seat_taken || !self.peer_has_room(origin.connection, size) {
                 position += 1;
             } else if self.budget_has_room(role, size) {

@@ -9,7 +9,8 @@ use super::item::ItemKind;
 use super::method::MethodId;
 use super::reassembly::Origin;
 use super::wire::{
-    CallId, Content, Control, Frame, ItemFrame, MAX_INLINE_BYTES, PacketHeader, Position, ResetCause,
+    CallId, Content, Control, Frame, ItemFrame, MAX_INLINE_BYTES, PacketHeader, Position,
+    ResetCause,
 };
 use super::{Event, Protocol, Role};
 use crate::congestion::Arrival;
@@ -66,7 +67,11 @@ impl Protocol {
             connection.last_busy = now;
             self.short_slots.earn(&mut connection.share, header.exhausted);
             let data_packets = self.receiver.allowance(now, self.short_slots.active());
-            self.short_slots.rebalance(&mut connection.share, data_packets, connection.credit.lent());
+            self.short_slots.rebalance(
+                &mut connection.share,
+                data_packets,
+                connection.credit.lent(),
+            );
         }
         if self.connections[id].control.len() > MAX_CONTROL_BACKLOG {
             return Err(Violation::ControlBacklog);
@@ -89,7 +94,12 @@ impl Protocol {
         self.grantor.due = true;
     }
 
-    fn handle_frame(&mut self, now: Time, id: ConnectionId, frame: Frame<'_>) -> Result<(), Violation> {
+    fn handle_frame(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        frame: Frame<'_>,
+    ) -> Result<(), Violation> {
         let connection = &mut self.connections[id];
         match frame {
             Frame::Item(item) => return self.handle_item(now, id, item),
@@ -99,7 +109,11 @@ impl Protocol {
             }
             Frame::Method { id: method, path } => {
                 connection.methods.define(method, path);
-                self.events.push_back(Event::Method { connection: id, id: method, path: path.into() });
+                self.events.push_back(Event::Method {
+                    connection: id,
+                    id: method,
+                    path: path.into(),
+                });
             }
             Frame::Stamp { stamp, urgent } => connection.reporter.on_stamp(now, stamp, urgent),
             Frame::Report(report) => connection.pacer.handle_report(now, report),
@@ -109,7 +123,12 @@ impl Protocol {
         Ok(())
     }
 
-    fn handle_control(&mut self, now: Time, id: ConnectionId, control: Control) -> Result<(), Violation> {
+    fn handle_control(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        control: Control,
+    ) -> Result<(), Violation> {
         let connection = &mut self.connections[id];
         match control {
             Control::Reset { call, cause } => {
@@ -128,7 +147,12 @@ impl Protocol {
                 if bytes == 0 || connection.held_grants.len() >= MAX_HELD_GRANTS {
                     return Err(Violation::BadCredit);
                 }
-                connection.held_grants.push_back(HeldGrant { call, sequence, bytes, received: now });
+                connection.held_grants.push_back(HeldGrant {
+                    call,
+                    sequence,
+                    bytes,
+                    received: now,
+                });
             }
             // How many is settled when the frame is written.
             Control::Recall => connection.control.push_back(Control::Return { credits: 0 }),
@@ -144,7 +168,12 @@ impl Protocol {
         Ok(())
     }
 
-    fn handle_item(&mut self, now: Time, id: ConnectionId, item: ItemFrame<'_>) -> Result<(), Violation> {
+    fn handle_item(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        item: ItemFrame<'_>,
+    ) -> Result<(), Violation> {
         let (key, sequence) = match item.position {
             Position::Sequence(sequence) => (self.connections[id].slots.find(item.call), sequence),
             Position::Open { method, timeout } => {
@@ -204,7 +233,12 @@ impl Protocol {
         Ok(Some(key))
     }
 
-    fn store_item(&mut self, key: CallKey, sequence: u16, item: ItemFrame<'_>) -> Result<(), Violation> {
+    fn store_item(
+        &mut self,
+        key: CallKey,
+        sequence: u16,
+        item: ItemFrame<'_>,
+    ) -> Result<(), Violation> {
         let call = &mut self.calls[key];
         let size = match item.content {
             Content::Inline(bytes) => bytes.len(),

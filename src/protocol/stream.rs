@@ -99,7 +99,8 @@ impl Protocol {
         self.calls[key].outbox.queue.push_back(item);
         if !was_queued {
             let connection = &mut self.connections[id];
-            let queue = if jumps_queue { &mut connection.unslotted } else { &mut connection.backlog };
+            let queue =
+                if jumps_queue { &mut connection.unslotted } else { &mut connection.backlog };
             queue.push_back(key);
         }
     }
@@ -113,7 +114,10 @@ impl Protocol {
         }
         let (label, bytes) = match call.inbox.queue.pop_front() {
             None if call.inbox.ended => return Ok(Read::End),
-            None if call.role == Role::Server && call.outbox.closed && call.outbox.queue.is_empty() => {
+            None if call.role == Role::Server
+                && call.outbox.closed
+                && call.outbox.queue.is_empty() =>
+            {
                 return Err(CallError { cause: Cause::Answered, may_have_run: true });
             }
             None => return Ok(Read::Pending),
@@ -125,7 +129,8 @@ impl Protocol {
                 }
                 (label, bytes)
             }
-            Some((label, Stored::Large(transfer))) => match self.reassembly.take_if_whole(transfer) {
+            Some((label, Stored::Large(transfer))) => match self.reassembly.take_if_whole(transfer)
+            {
                 Some(bytes) => (label, bytes),
                 None => {
                     call.inbox.queue.push_front((label, Stored::Large(transfer)));
@@ -139,7 +144,8 @@ impl Protocol {
             },
         };
         if let (Some(freed), Some(id)) = (call.inbox.free(label.kind, bytes.len()), call.id()) {
-            self.connections.send_control(call.connection, Control::Window { call: id, bytes: freed });
+            self.connections
+                .send_control(call.connection, Control::Window { call: id, bytes: freed });
         }
         // The end may have come in an item of its own, which is not queued.
         let label = label.ending(call.inbox.ended && call.inbox.queue.is_empty());
@@ -225,7 +231,8 @@ impl Protocol {
         // Calls that end while they queue leave their keys behind. That must not add up.
         if waiting > 2 * self.connections[id].live_calls as usize + 64 {
             let connection = &mut self.connections[id];
-            let mut is_live = |key: &CallKey| self.calls.get_mut(*key).is_some_and(|call| !call.is_over());
+            let mut is_live =
+                |key: &CallKey| self.calls.get_mut(*key).is_some_and(|call| !call.is_over());
             connection.backlog.retain(&mut is_live);
             connection.unslotted.retain(&mut is_live);
         }

@@ -1,9 +1,9 @@
 //! What happens because time has passed.
 
+use super::Protocol;
 use super::credit::MIN_ALLOWANCE;
 use super::error::CloseReason;
 use super::wire::{Control, ResetCause};
-use super::Protocol;
 use crate::units::{ConnectionId, Time};
 
 impl Protocol {

@@ -82,9 +82,10 @@ impl Protocol {
         if self.calls.len() == 1 {
             return true;
         }
-        self.connections.all.get(call.connection.index()).is_some_and(|connection| {
-            connection.draft.items >= self.geometry.batch_frames
-        })
+        self.connections
+            .all
+            .get(call.connection.index())
+            .is_some_and(|connection| connection.draft.items >= self.geometry.batch_frames)
     }
 
     /// A lane that refused a packet has room again.
@@ -155,7 +156,12 @@ impl Protocol {
             if sends_frames {
                 connection.send_draft(now, id, wire);
             } else {
-                wire.send(id, Lane::Short, &connection.credit.send_credit_only(allowance).encode(), &[]);
+                wire.send(
+                    id,
+                    Lane::Short,
+                    &connection.credit.send_credit_only(allowance).encode(),
+                    &[],
+                );
             }
             self.packets_sent += 1;
         }
@@ -164,8 +170,10 @@ impl Protocol {
     fn draft_backlog(&mut self, now: Time, id: ConnectionId) {
         loop {
             let connection = &mut self.connections[id];
-            let opens_next = !connection.unslotted.is_empty() && connection.slots.next_id().is_some();
-            let queue = if opens_next { &mut connection.unslotted } else { &mut connection.backlog };
+            let opens_next =
+                !connection.unslotted.is_empty() && connection.slots.next_id().is_some();
+            let queue =
+                if opens_next { &mut connection.unslotted } else { &mut connection.backlog };
             let Some(key) = queue.pop_front() else { return };
             let Some(item) = self.calls.get_mut(key).and_then(|call| call.outbox.queue.pop_front())
             else {

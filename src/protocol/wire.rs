@@ -185,11 +185,19 @@ mod item_flag {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frame<'a> {
     Item(ItemFrame<'a>),
-    Method { id: MethodId, path: &'a str },
+    Method {
+        id: MethodId,
+        path: &'a str,
+    },
     Control(Control),
-    Stamp { stamp: Stamp, urgent: bool },
+    Stamp {
+        stamp: Stamp,
+        urgent: bool,
+    },
     Report(Report),
-    Close { reason: &'a str },
+    Close {
+        reason: &'a str,
+    },
     /// A frame that asks nothing of this receiver.
     Skipped,
 }
@@ -225,7 +233,10 @@ pub(super) struct ItemFrame<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Position {
     /// The first item of a request, which opens the call. Its sequence number is zero.
-    Open { method: MethodId, timeout: Option<Duration> },
+    Open {
+        method: MethodId,
+        timeout: Option<Duration>,
+    },
     Sequence(u16),
 }
 
@@ -378,7 +389,9 @@ impl Control {
                     _ => ResetCause::Cancelled,
                 },
             },
-            kind::WINDOW => Self::Window { call: CallId::get(body)?, bytes: body.try_get_u32_le()? },
+            kind::WINDOW => {
+                Self::Window { call: CallId::get(body)?, bytes: body.try_get_u32_le()? }
+            }
             kind::GRANT => Self::Grant {
                 call: CallId::get(body)?,
                 bytes: body.try_get_u32_le()?,
@@ -446,7 +459,8 @@ impl<'a> ItemFrame<'a> {
             2 => ItemKind::Message,
             _ => ItemKind::Tail,
         };
-        let label = Label { kind, compressed: has(item_flag::COMPRESSED), end: has(item_flag::END) };
+        let label =
+            Label { kind, compressed: has(item_flag::COMPRESSED), end: has(item_flag::END) };
         Ok(Self { call, position, label, content })
     }
 }

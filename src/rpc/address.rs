@@ -18,7 +18,8 @@ pub(super) fn parse(text: &str) -> Result<Address, Error> {
         Some(_) => return Err(invalid(expected)),
     };
     let authority = uri.authority().ok_or_else(|| invalid(expected))?;
-    if authority.as_str().contains('@') || !matches!(uri.path(), "" | "/") || uri.query().is_some() {
+    if authority.as_str().contains('@') || !matches!(uri.path(), "" | "/") || uri.query().is_some()
+    {
         return Err(invalid("it may have only a host and a port"));
     }
     let port = match authority.as_str()[authority.host().len()..].strip_prefix(':') {

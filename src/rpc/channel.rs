@@ -120,10 +120,12 @@ impl Channel {
         };
         match settings.connect_timeout {
             None => remote.connect().await?,
-            Some(limit) => tokio::time::timeout(limit, remote.connect()).await.map_err(|_| {
-                let message = format!("cannot connect to {address}: timed out after {limit:?}");
-                Error::new(ErrorKind::Unreachable, message)
-            })??,
+            Some(limit) => {
+                tokio::time::timeout(limit, remote.connect()).await.map_err(|_| {
+                    let message = format!("cannot connect to {address}: timed out after {limit:?}");
+                    Error::new(ErrorKind::Unreachable, message)
+                })??
+            }
         }
         Ok(remote)
     }
@@ -157,13 +159,17 @@ impl Channel {
         let remote = match timeout {
             None => self.connect().await,
             Some(timeout) => tokio::time::timeout(timeout, self.connect()).await.map_err(|_| {
-                status::never_sent(Status::deadline_exceeded("the deadline passed while connecting"))
+                status::never_sent(Status::deadline_exceeded(
+                    "the deadline passed while connecting",
+                ))
             })?,
         };
         let remote = remote.map_err(|error| status::from_connect_error(&error))?;
         let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
         remote.try_start(method, left, items).ok_or_else(|| {
-            status::never_sent(Status::unavailable("the connection closed as soon as it had opened"))
+            status::never_sent(Status::unavailable(
+                "the connection closed as soon as it had opened",
+            ))
         })
     }
 
@@ -185,6 +191,9 @@ impl Channel {
 impl fmt::Debug for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ChannelBuilder { address, link, .. } = &self.0.settings;
-        f.debug_struct("Channel").field("address", address).field("link", link).finish_non_exhaustive()
+        f.debug_struct("Channel")
+            .field("address", address)
+            .field("link", link)
+            .finish_non_exhaustive()
     }
 }

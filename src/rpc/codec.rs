@@ -73,7 +73,8 @@ mod with_bincode {
     use crate::buffer::with_arena;
 
     /// With integers of fixed width, bincode's limit counts the very bytes that it reads.
-    const FORMAT: Configuration<LittleEndian, Fixint> = config::standard().with_fixed_int_encoding();
+    const FORMAT: Configuration<LittleEndian, Fixint> =
+        config::standard().with_fixed_int_encoding();
 
     /// Any serde type, by bincode 2 with little-endian integers of fixed width.
     ///
@@ -94,7 +95,9 @@ mod with_bincode {
 
     fn encode_into(message: &impl Serialize, out: impl BufMut) -> Result<(), Status> {
         let written = bincode::serde::encode_into_std_write(message, &mut out.writer(), FORMAT);
-        written.map(drop).map_err(|error| Status::internal(format!("cannot encode with bincode: {error}")))
+        written
+            .map(drop)
+            .map_err(|error| Status::internal(format!("cannot encode with bincode: {error}")))
     }
 
     /// The limit is a type parameter, so it goes in steps.
@@ -178,7 +181,10 @@ mod with_bincode {
         fn messages_at_the_edge_of_each_limit_are_read() {
             for size in [0xffff, 0x1_0000, 0x3f_ffff, 0x40_0000] {
                 let text = "x".repeat(size - 8);
-                assert_eq!(decode::<String>(&Bincode::encode(text.clone()).unwrap()).unwrap(), text);
+                assert_eq!(
+                    decode::<String>(&Bincode::encode(text.clone()).unwrap()).unwrap(),
+                    text
+                );
             }
         }
 

@@ -63,7 +63,10 @@ pub(super) async fn request_head(call: &Call) -> Result<(HeaderMap, Option<Read>
 pub(super) enum Part {
     Message(Item),
     /// A message that is too large for the limit which the reader gave.
-    Announced { label: Label, size: usize },
+    Announced {
+        label: Label,
+        size: usize,
+    },
     /// The end, with trailers unless they would say only that all is well.
     End(Option<Box<(Code, HeaderMap)>>),
 }
@@ -89,7 +92,12 @@ impl Inbound {
             Some(Read::Item(item)) => item.label.end,
             other => matches!(other, Some(Read::End)),
         };
-        Self { call: (!is_last).then(|| call.split()), role: Role::Server, peeked, upload_error: None }
+        Self {
+            call: (!is_last).then(|| call.split()),
+            role: Role::Server,
+            peeked,
+            upload_error: None,
+        }
     }
 
     /// Waits for a reply to begin, and returns its headers.
@@ -107,14 +115,20 @@ impl Inbound {
 
     fn poll_read(&mut self, cx: &mut Context<'_>, limit: usize) -> Poll<Result<Read, Status>> {
         match (self.peeked.take(), &self.call) {
-            (Some(Read::Announced { .. }) | None, Some(call)) => poll_read(call, self.role, cx, limit),
+            (Some(Read::Announced { .. }) | None, Some(call)) => {
+                poll_read(call, self.role, cx, limit)
+            }
             (read, _) => Poll::Ready(Ok(read.unwrap_or(Read::End))),
         }
     }
 
     /// After the end or an error, this yields the end again.
     #[inline]
-    pub(super) fn poll_part(&mut self, cx: &mut Context<'_>, limit: usize) -> Poll<Result<Part, Status>> {
+    pub(super) fn poll_part(
+        &mut self,
+        cx: &mut Context<'_>,
+        limit: usize,
+    ) -> Poll<Result<Part, Status>> {
         let part = ready!(self.poll_read(cx, limit)).and_then(|read| match read {
             Read::Item(item) if item.label.kind == ItemKind::Message => Ok(Part::Message(item)),
             Read::Item(item) => Ok(Part::End(Some(Box::new(metadata::decode_tail(&item.bytes)?)))),
@@ -131,7 +145,8 @@ impl Inbound {
 
     /// Stops reading because of `status`, and returns what to report.
     pub(super) fn fail(&mut self, status: Status) -> Status {
-        let status = self.upload_error.as_ref().and_then(|error| error.get().cloned()).unwrap_or(status);
+        let status =
+            self.upload_error.as_ref().and_then(|error| error.get().cloned()).unwrap_or(status);
         self.finish(status.code());
         status
     }

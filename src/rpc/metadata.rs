@@ -78,12 +78,16 @@ pub(super) fn tail(trailers: &HeaderMap) -> Result<Option<Item>, Status> {
 /// A status that is too large to send keeps its code, and says what became of the rest.
 pub(super) fn tail_of_status(status: &Status) -> Item {
     let mut trailers = HeaderMap::new();
-    let bytes = status.add_header(&mut trailers).and_then(|()| encode(&[status.code() as u8], &trailers));
+    let bytes =
+        status.add_header(&mut trailers).and_then(|()| encode(&[status.code() as u8], &trailers));
     match bytes {
         Ok(bytes) => Item { label: Label::TAIL, bytes },
         Err(error) => {
             let start: String = status.message().chars().take(1024).collect();
-            tail_of_status(&Status::new(status.code(), format!("{start} [cut: {}]", error.message())))
+            tail_of_status(&Status::new(
+                status.code(),
+                format!("{start} [cut: {}]", error.message()),
+            ))
         }
     }
 }
@@ -99,7 +103,8 @@ pub(super) fn decode_head(mut bytes: &[u8]) -> Result<HeaderMap, Status> {
     let mut headers = HeaderMap::new();
     while !bytes.is_empty() {
         let entry = decode_entry(&mut bytes);
-        let (name, value) = entry.ok_or_else(|| Status::internal("the peer sent malformed metadata"))?;
+        let (name, value) =
+            entry.ok_or_else(|| Status::internal("the peer sent malformed metadata"))?;
         if !is_implied(&name, &value) {
             headers.try_append(name, value).map_err(|error| Status::internal(error.to_string()))?;
         }
@@ -157,9 +162,11 @@ pub(super) fn timeout(headers: &HeaderMap) -> Option<Duration> {
 
 /// Shows a handler the time that it has left, as its `grpc-timeout`.
 pub(super) fn insert_timeout(headers: &mut HeaderMap, left: Duration) {
-    let counts = TIMEOUT_UNITS.iter().map(|&(unit, nanos)| (left.as_nanos() / u128::from(nanos), unit));
+    let counts =
+        TIMEOUT_UNITS.iter().map(|&(unit, nanos)| (left.as_nanos() / u128::from(nanos), unit));
     let mut fitting = counts.filter(|&(count, _)| count < 10u128.pow(MAX_TIMEOUT_DIGITS as u32));
-    if let Some(Ok(value)) = fitting.next().map(|(count, unit)| format!("{count}{unit}").try_into()) {
+    if let Some(Ok(value)) = fitting.next().map(|(count, unit)| format!("{count}{unit}").try_into())
+    {
         let _ = headers.try_insert(GRPC_TIMEOUT, value);
     }
 }
@@ -169,13 +176,15 @@ mod tests {
     use super::*;
 
     fn headers(entries: &[(&'static str, &str)]) -> HeaderMap {
-        let entry = |&(name, value): &(_, &str)| (HeaderName::from_static(name), value.parse().unwrap());
+        let entry =
+            |&(name, value): &(_, &str)| (HeaderName::from_static(name), value.parse().unwrap());
         entries.iter().map(entry).collect()
     }
 
     #[test]
     fn headers_that_every_call_has_cost_no_bytes() {
-        let usual = [("te", "trailers"), ("content-type", "application/grpc"), ("grpc-timeout", "1S")];
+        let usual =
+            [("te", "trailers"), ("content-type", "application/grpc"), ("grpc-timeout", "1S")];
         assert_eq!(head(&headers(&usual)).unwrap(), None);
         assert_eq!(tail(&success_trailers()).unwrap(), None);
     }

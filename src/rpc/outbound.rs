@@ -72,7 +72,8 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
 
     /// Sends a whole reply, and returns the code that it ended in.
     pub(super) async fn reply(mut self, call: &Call, head: Option<Item>) -> Code {
-        let as_item = |item: Result<_, _>| item.unwrap_or_else(|status| metadata::tail_of_status(&status));
+        let as_item =
+            |item: Result<_, _>| item.unwrap_or_else(|status| metadata::tail_of_status(&status));
         let first = self.first().await.map(as_item);
         // A message shows by itself that the reply has begun. Anything else needs a head to.
         let is_message = first.as_ref().is_some_and(|item| item.label.kind == ItemKind::Message);
@@ -105,7 +106,9 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
                 Ok(())
             };
             let panicked = |_| Err(Status::internal("the request's stream panicked"));
-            if let Err(status) = AssertUnwindSafe(sending).catch_unwind().await.unwrap_or_else(panicked) {
+            if let Err(status) =
+                AssertUnwindSafe(sending).catch_unwind().await.unwrap_or_else(panicked)
+            {
                 let _ = error_slot.set(status);
                 upload.reset(ResetCause::Cancelled);
             }

@@ -34,14 +34,15 @@ pub(super) async fn supervise(
         return Code::DeadlineExceeded;
     }
     let mut work = work.instrument(span(call));
-    let outcome = poll_fn(|cx| match catch_unwind(AssertUnwindSafe(|| Pin::new(&mut work).poll(cx))) {
-        Ok(Poll::Ready(outcome)) => Poll::Ready(outcome),
-        Ok(Poll::Pending) => {
-            call.poll_failed(cx).map(|error| Ok(status::from_call_error(&error, Role::Server).code()))
-        }
-        // The panic's own text has been printed here, and may not be for the client's eyes.
-        Err(_) => Poll::Ready(Err(Status::internal("the handler panicked"))),
-    });
+    let outcome =
+        poll_fn(|cx| match catch_unwind(AssertUnwindSafe(|| Pin::new(&mut work).poll(cx))) {
+            Ok(Poll::Ready(outcome)) => Poll::Ready(outcome),
+            Ok(Poll::Pending) => call
+                .poll_failed(cx)
+                .map(|error| Ok(status::from_call_error(&error, Role::Server).code())),
+            // The panic's own text has been printed here, and may not be for the client's eyes.
+            Err(_) => Poll::Ready(Err(Status::internal("the handler panicked"))),
+        });
     outcome.await.unwrap_or_else(|status| {
         call.write([metadata::tail_of_status(&status)]);
         status.code()

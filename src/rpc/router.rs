@@ -68,10 +68,15 @@ pub(super) struct ServerRoutes {
 
 impl Routes for ServerRoutes {
     fn resolve(&self, path: &str) -> Arc<dyn Handler> {
-        let native = split(path).and_then(|(service, method)| self.native.get(service)?.handler(method));
+        let native =
+            split(path).and_then(|(service, method)| self.native.get(service)?.handler(method));
         native.unwrap_or_else(|| {
             let direct = self.router.find(path).filter(|_| !self.has_layers);
-            Arc::new(GrpcHandler::new(path, direct.unwrap_or(&self.layered).clone(), self.has_layers))
+            Arc::new(GrpcHandler::new(
+                path,
+                direct.unwrap_or(&self.layered).clone(),
+                self.has_layers,
+            ))
         })
     }
 }

@@ -196,11 +196,13 @@ where
 
     /// Uses a listener that is already bound.
     pub fn listener(self, listener: TcpListener) -> Result<Server, Error> {
-        let Parts { services, native, duplicate, has_layers, link, timeout, shutdown_timeout } = self.parts;
+        let Parts { services, native, duplicate, has_layers, link, timeout, shutdown_timeout } =
+            self.parts;
         if let Some(name) = duplicate {
             return Err(Error::config(format!("the service {name:?} was added twice")));
         }
-        let local_addr = listener.local_addr().map_err(|error| Error::new(ErrorKind::Bind, error))?;
+        let local_addr =
+            listener.local_addr().map_err(|error| Error::new(ErrorKind::Bind, error))?;
         let endpoint = self.endpoint.resolve()?;
         let router = Router(Arc::new(services));
         let layered = grpc::erase(self.layer.layer(router.clone()));
@@ -215,7 +217,11 @@ where
     }
 
     /// Binds, and then [serves until `signal`](Server::serve_with_shutdown).
-    pub async fn serve_with_shutdown(self, address: SocketAddr, signal: impl Future<Output = ()>) -> Result<(), Error> {
+    pub async fn serve_with_shutdown(
+        self,
+        address: SocketAddr,
+        signal: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
         self.bind(address).await?.serve_with_shutdown(signal).await
     }
 }

@@ -37,9 +37,10 @@ pub(super) fn from_call_error(error: &CallError, role: Role) -> Status {
         Cause::Reset(ResetCause::DeadlineExceeded) => {
             (Code::DeadlineExceeded, "the deadline has passed".into())
         }
-        Cause::Reset(ResetCause::Overloaded) => {
-            (Code::ResourceExhausted, "the receiver has no memory left for the call's messages".into())
-        }
+        Cause::Reset(ResetCause::Overloaded) => (
+            Code::ResourceExhausted,
+            "the receiver has no memory left for the call's messages".into(),
+        ),
         // tonic would turn `Cancelled` into a clean end, and half an upload would look whole.
         Cause::Reset(ResetCause::Cancelled) if role == Role::Server => {
             (Code::Aborted, "the client cancelled the call".into())
@@ -58,5 +59,7 @@ pub(super) fn from_call_error(error: &CallError, role: Role) -> Status {
 
 /// What tonic answers in the same case.
 pub(super) fn message_too_large(size: usize, limit: usize) -> Status {
-    Status::out_of_range(format!("the message is {size} bytes long, and the limit is {limit} bytes"))
+    Status::out_of_range(format!(
+        "the message is {size} bytes long, and the limit is {limit} bytes"
+    ))
 }

@@ -1,12 +1,51 @@
 //! The `weir` command.
 
+mod bench;
+mod echo;
+mod quantity;
+mod serve;
+mod transport;
+
+use std::process::ExitCode;
+
+use anyhow::Context;
 use clap::Parser;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// RPC over RDMA, shared memory and TCP.
 #[derive(Debug, Parser)]
-#[command(name = "weir", version)]
-struct Arguments {}
+#[command(
+    name = "weir",
+    version,
+    after_help = "Set WEIR_LOG to off, warn, info or debug for less or more on standard error."
+)]
+enum Command {
+    /// Runs an echo server for `weir bench`
+    Serve(serve::Arguments),
+    /// Measures the round trips of echo calls, and checks every reply
+    Bench(bench::Arguments),
+}
 
-fn main() {
-    Arguments::parse();
+fn main() -> ExitCode {
+    run(Command::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    let serves_others = matches!(&command, Command::Serve(arguments) if !arguments.attended);
+    start_logging(if serves_others { "info" } else { "warn" })?;
+    match command {
+        Command::Serve(arguments) => serve::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments),
+    }
+}
+
+fn start_logging(default: &str) -> anyhow::Result<()> {
+    let filter = std::env::var("WEIR_LOG").unwrap_or_else(|_| default.into());
+    let filter: Targets = filter.parse().with_context(|| format!("WEIR_LOG is {filter:?}"))?;
+    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    Ok(tracing_subscriber::registry().with(format).with(filter).try_init()?)
 }

@@ -64,7 +64,8 @@ impl Pipe {
     fn cool(&mut self) {
         let Meeting { region, side, .. } = &self.meeting;
         ring::request_doorbell(region.doorbell_flag(*side));
-        let is_empty = |lane: Lane| self.read[lane.index()].peek(&region.ring(side.other(), lane)) == Ok(None);
+        let is_empty =
+            |lane: Lane| self.read[lane.index()].peek(&region.ring(side.other(), lane)) == Ok(None);
         self.hot = !Lane::BOTH.into_iter().all(is_empty);
         if self.hot {
             ring::cancel_doorbell(region.doorbell_flag(*side));
@@ -79,7 +80,9 @@ impl Pipe {
         let doorbell = &mut self.meeting.doorbell;
         match Pin::new(&mut *doorbell).poll_read(&mut cx, &mut rings)? {
             Poll::Pending => Ok(false),
-            Poll::Ready(()) if rings.filled().is_empty() => Err(io::ErrorKind::UnexpectedEof.into()),
+            Poll::Ready(()) if rings.filled().is_empty() => {
+                Err(io::ErrorKind::UnexpectedEof.into())
+            }
             Poll::Ready(()) => Ok(doorbell.poll_read_ready(&mut cx)?.is_ready()),
         }
     }
@@ -115,7 +118,8 @@ impl ShmLink {
     pub(crate) fn attach(&mut self, id: ConnectionId, meeting: Meeting) {
         let (written, read) = Default::default();
         let waker = self.rung.waker(id);
-        self.pipes.insert(id, Box::new(Pipe { meeting, waker, written, read, hot: false, used: true }));
+        self.pipes
+            .insert(id, Box::new(Pipe { meeting, waker, written, read, hot: false, used: true }));
         self.rung.push(id);
     }
 

@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
@@ -56,7 +56,8 @@ impl Invitation {
             let (mut visitor, _) = self.listener.accept().await?;
             let mut shown = [0; Token::BYTES];
             let showing = tokio::time::timeout(VISIT_TIMEOUT, visitor.read_exact(&mut shown));
-            if matches!(showing.await, Ok(Ok(_))) && Token::from_slice(&shown) == Some(self.secret) {
+            if matches!(showing.await, Ok(Ok(_))) && Token::from_slice(&shown) == Some(self.secret)
+            {
                 break visitor;
             }
         };
@@ -72,7 +73,8 @@ pub(crate) async fn accept(invitation: &[u8]) -> io::Result<Meeting> {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the invitation is too short"));
     };
     let mut doorbell = UnixStream::connect(socket_name(name)).await.map_err(|error| {
-        let cause = format!("the server is on another host or in another network namespace ({error})");
+        let cause =
+            format!("the server is on another host or in another network namespace ({error})");
         io::Error::new(error.kind(), cause)
     })?;
     doorbell.write_all(&secret.to_bytes()).await?;

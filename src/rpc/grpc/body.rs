@@ -50,7 +50,10 @@ impl http_body::Body for InboundBody {
     type Data = Bytes;
     type Error = Status;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let wants_payload = match &mut self.next {
             Next::Nothing => return Poll::Ready(None),
             Next::Prefix => false,
@@ -72,7 +75,9 @@ impl http_body::Body for InboundBody {
                 let prefix = prefixed(item.label, item.bytes.len(), &[]);
                 (Next::Payload(Some(item.bytes)), Ok(prefix))
             }
-            Ok(Part::Announced { label, size }) => (Next::Payload(None), Ok(prefixed(label, size, &[]))),
+            Ok(Part::Announced { label, size }) => {
+                (Next::Payload(None), Ok(prefixed(label, size, &[])))
+            }
             Ok(Part::End(_)) if self.role == Role::Server => {
                 self.next = Next::Nothing;
                 return Poll::Ready(None);

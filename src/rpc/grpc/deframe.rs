@@ -55,9 +55,13 @@ impl Deframed {
         let tail = match (self.role, trailers) {
             (Role::Client, _) => None,
             (Role::Server, Some(trailers)) => metadata::tail(&trailers)?,
-            (Role::Server, None) => return Err(Status::unknown("the reply ended without a status")),
+            (Role::Server, None) => {
+                return Err(Status::unknown("the reply ended without a status"));
+            }
         };
-        let is_error = tail.as_ref().is_some_and(|tail| metadata::code_of_tail(&tail.bytes) != tonic::Code::Ok);
+        let is_error = tail
+            .as_ref()
+            .is_some_and(|tail| metadata::code_of_tail(&tail.bytes) != tonic::Code::Ok);
         if !self.partial.is_empty() && !is_error {
             return Err(Status::internal("the body ended in the middle of a message"));
         }
@@ -106,7 +110,10 @@ mod tests {
         type Data = Bytes;
         type Error = Status;
 
-        fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        fn poll_frame(
+            mut self: Pin<&mut Self>,
+            _: &mut Context<'_>,
+        ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
             Poll::Ready(self.0.next().map(|piece| Ok(Frame::data(piece))))
         }
     }
@@ -122,14 +129,17 @@ mod tests {
         let body = b"\0\0\0\0\x03abc\0\0\0\0\0\x01\0\0\0\x07gzipped";
         for piece in 1..=body.len() {
             let items: Vec<_> = deframe(body, piece).into_iter().map(Result::unwrap).collect();
-            let seen: Vec<_> = items.iter().map(|item| (item.label.compressed, &item.bytes[..])).collect();
+            let seen: Vec<_> =
+                items.iter().map(|item| (item.label.compressed, &item.bytes[..])).collect();
             assert_eq!(seen, [(false, &b"abc"[..]), (false, b""), (true, b"gzipped")]);
         }
     }
 
     #[test]
     fn half_a_message_is_an_error() {
-        let [Err(status)] = &deframe(b"\0\0\0\0\x03ab", 4)[..] else { panic!("expected one error") };
+        let [Err(status)] = &deframe(b"\0\0\0\0\x03ab", 4)[..] else {
+            panic!("expected one error")
+        };
         assert!(status.message().contains("middle of a message"));
     }
 }

@@ -70,7 +70,11 @@ pub(in crate::rpc) struct GrpcHandler {
 }
 
 impl GrpcHandler {
-    pub(in crate::rpc) fn new(path: &str, service: Arc<dyn GrpcService>, restores_headers: bool) -> Self {
+    pub(in crate::rpc) fn new(
+        path: &str,
+        service: Arc<dyn GrpcService>,
+        restores_headers: bool,
+    ) -> Self {
         // A layer that guards by path must see the very path that is routed.
         let uri = path.parse().ok().filter(|uri: &Uri| uri.path() == path);
         Self { uri: uri.ok_or_else(|| router::unimplemented(path)), service, restores_headers }

@@ -5,8 +5,8 @@ use futures::{Stream, StreamExt};
 use tonic::{Request, Response, Status};
 use tracing::{Instrument, Span};
 
-use super::reply::{self, ReplyStream};
 use super::MessageLimits;
+use super::reply::{self, ReplyStream};
 use crate::codec::{Codec, Raw};
 use crate::rpc::inbound::Inbound;
 use crate::rpc::status::never_sent;
@@ -56,7 +56,10 @@ impl Client {
         method: &Method,
         request: Request<Req>,
     ) -> Result<Response<Res>, Status> {
-        let calling = async { reply::single::<C, Res>(self.send_one::<C, Req>(method, request).await?, self.limits).await };
+        let calling = async {
+            reply::single::<C, Res>(self.send_one::<C, Req>(method, request).await?, self.limits)
+                .await
+        };
         calling.instrument(span(method)).await
     }
 
@@ -66,7 +69,10 @@ impl Client {
         method: &Method,
         request: Request<Req>,
     ) -> Result<Response<ReplyStream<Res>>, Status> {
-        let calling = async { reply::streamed::<C, Res>(self.send_one::<C, Req>(method, request).await?, self.limits).await };
+        let calling = async {
+            reply::streamed::<C, Res>(self.send_one::<C, Req>(method, request).await?, self.limits)
+                .await
+        };
         calling.instrument(span(method)).await
     }
 
@@ -76,7 +82,10 @@ impl Client {
         method: &Method,
         request: Request<impl Stream<Item = Req> + Send + 'static>,
     ) -> Result<Response<Res>, Status> {
-        let calling = async { reply::single::<C, Res>(self.send_many::<C, Req>(method, request).await?, self.limits).await };
+        let calling = async {
+            reply::single::<C, Res>(self.send_many::<C, Req>(method, request).await?, self.limits)
+                .await
+        };
         calling.instrument(span(method)).await
     }
 
@@ -86,12 +95,19 @@ impl Client {
         method: &Method,
         request: Request<impl Stream<Item = Req> + Send + 'static>,
     ) -> Result<Response<ReplyStream<Res>>, Status> {
-        let calling = async { reply::streamed::<C, Res>(self.send_many::<C, Req>(method, request).await?, self.limits).await };
+        let calling = async {
+            reply::streamed::<C, Res>(self.send_many::<C, Req>(method, request).await?, self.limits)
+                .await
+        };
         calling.instrument(span(method)).await
     }
 
     #[inline]
-    async fn send_one<C: Codec<T>, T>(&self, method: &Method, request: Request<T>) -> Result<Inbound, Status> {
+    async fn send_one<C: Codec<T>, T>(
+        &self,
+        method: &Method,
+        request: Request<T>,
+    ) -> Result<Inbound, Status> {
         let (metadata, _, message) = request.into_parts();
         let mut item = self.limits.encode::<C, T>(message).map_err(never_sent)?;
         item.label.end = true;

@@ -22,7 +22,8 @@ use crate::rpc::metadata;
 use crate::rpc::outbound::Outbound;
 use crate::rpc::respond::{read_head, respond};
 
-pub(super) type Interceptor = dyn Fn(tonic::Request<()>) -> Result<tonic::Request<()>, Status> + Send + Sync;
+pub(super) type Interceptor =
+    dyn Fn(tonic::Request<()>) -> Result<tonic::Request<()>, Status> + Send + Sync;
 
 /// What all the methods of a service have in common.
 #[derive(Clone, Default)]
@@ -39,7 +40,10 @@ pub(super) struct One<C>(PhantomData<fn() -> C>);
 pub(super) struct Many<C>(PhantomData<fn() -> C>);
 
 pub(super) trait Takes<T>: 'static {
-    fn take(inbound: Inbound, limits: MessageLimits) -> impl Future<Output = Result<T, Status>> + Send;
+    fn take(
+        inbound: Inbound,
+        limits: MessageLimits,
+    ) -> impl Future<Output = Result<T, Status>> + Send;
 }
 
 pub(super) trait Gives<T>: 'static {
@@ -53,7 +57,8 @@ pub(super) trait Gives<T>: 'static {
 
 impl<C: Codec<T>, T: Send> Takes<T> for One<C> {
     async fn take(mut inbound: Inbound, limits: MessageLimits) -> Result<T, Status> {
-        let message = limits.decode::<C, T>(poll_fn(|cx| inbound.poll_part(cx, limits.decoding)).await?)?;
+        let message =
+            limits.decode::<C, T>(poll_fn(|cx| inbound.poll_part(cx, limits.decoding)).await?)?;
         match poll_fn(|cx| inbound.poll_part(cx, 0)).await? {
             Part::End(_) => Ok(message),
             _ => Err(Status::internal("the request has more than one message")),
@@ -81,7 +86,12 @@ impl<T> Decoder for Decoding<T> {
 }
 
 impl<C: Codec<T>, T: Send> Gives<T> for One<C> {
-    async fn give(call: &Call, head: Option<Item>, reply: T, limits: MessageLimits) -> Result<Code, Status> {
+    async fn give(
+        call: &Call,
+        head: Option<Item>,
+        reply: T,
+        limits: MessageLimits,
+    ) -> Result<Code, Status> {
         let mut item = limits.encode::<C, T>(reply)?;
         item.label.end = true;
         call.write(head.into_iter().chain([item]));
@@ -90,7 +100,12 @@ impl<C: Codec<T>, T: Send> Gives<T> for One<C> {
 }
 
 impl<C: Codec<T>, T, S: Stream<Item = Result<T, Status>> + Send> Gives<S> for Many<C> {
-    async fn give(call: &Call, head: Option<Item>, reply: S, limits: MessageLimits) -> Result<Code, Status> {
+    async fn give(
+        call: &Call,
+        head: Option<Item>,
+        reply: S,
+        limits: MessageLimits,
+    ) -> Result<Code, Status> {
         let items = pin!(reply.map(move |message| limits.encode::<C, T>(message?)));
         Ok(Outbound::new(items).reply(call, head).await)
     }
@@ -122,9 +137,11 @@ where
         respond!(request, async {
             let (call, limits) = (&request.call, self.settings.limits);
             let (headers, peeked) = read_head(&request).await?;
-            let (metadata, extensions) = self.settings.admit(call, MetadataMap::from_headers(headers))?;
+            let (metadata, extensions) =
+                self.settings.admit(call, MetadataMap::from_headers(headers))?;
             let message = I::take(Inbound::request(call, peeked), limits).await?;
-            let response = (self.function)(tonic::Request::from_parts(metadata, extensions, message));
+            let response =
+                (self.function)(tonic::Request::from_parts(metadata, extensions, message));
             let (metadata, reply, _) = response.await?.into_parts();
             O::give(call, metadata::head(metadata.as_ref())?, reply, limits).await
         })
@@ -138,7 +155,11 @@ where
 impl Settings {
     /// Runs the interceptors, before the request's message is fetched.
     #[inline]
-    fn admit(&self, call: &Call, metadata: MetadataMap) -> Result<(MetadataMap, Extensions), Status> {
+    fn admit(
+        &self,
+        call: &Call,
+        metadata: MetadataMap,
+    ) -> Result<(MetadataMap, Extensions), Status> {
         let mut extensions = Extensions::new();
         if metadata.is_empty() && !self.with_peer && self.interceptors.is_empty() {
             return Ok((metadata, extensions));
@@ -147,7 +168,8 @@ impl Settings {
             extensions.insert(route.peer);
         }
         let request = tonic::Request::from_parts(metadata, extensions, ());
-        let request = self.interceptors.iter().try_fold(request, |request, intercept| intercept(request))?;
+        let request =
+            self.interceptors.iter().try_fold(request, |request, intercept| intercept(request))?;
         if request.metadata().get("grpc-encoding").is_some_and(|encoding| encoding != "identity") {
             return Err(no_compression());
         }

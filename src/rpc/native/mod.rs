@@ -68,5 +68,7 @@ impl MessageLimits {
 }
 
 fn no_compression() -> Status {
-    Status::unimplemented("native stubs do not take compressed messages; use tonic's, or do not compress")
+    Status::unimplemented(
+        "native stubs do not take compressed messages; use tonic's, or do not compress",
+    )
 }

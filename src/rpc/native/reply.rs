@@ -35,22 +35,34 @@ fn conclude(tail: Option<Box<(Code, HeaderMap)>>) -> Result<Option<HeaderMap>, S
 
 /// Reads a reply that is one message. As in tonic, its trailers join its metadata.
 #[inline]
-pub(super) async fn single<C: Codec<T>, T>(mut inbound: Inbound, limits: MessageLimits) -> Result<Response<T>, Status> {
+pub(super) async fn single<C: Codec<T>, T>(
+    mut inbound: Inbound,
+    limits: MessageLimits,
+) -> Result<Response<T>, Status> {
     let mut headers = poll_fn(|cx| inbound.poll_head(cx)).await?;
     let mut message = None;
     loop {
         match poll_fn(|cx| inbound.poll_part(cx, limits.decoding)).await? {
             Part::End(tail) => {
                 if let Some(trailers) = conclude(tail)? {
-                    trailers.iter().for_each(|(name, value)| drop(headers.try_append(name, value.clone())));
+                    trailers
+                        .iter()
+                        .for_each(|(name, value)| drop(headers.try_append(name, value.clone())));
                 }
-                let message = message.ok_or_else(|| Status::internal("the reply has no message"))?;
-                return Ok(Response::from_parts(MetadataMap::from_headers(headers), message, Extensions::new()));
+                let message =
+                    message.ok_or_else(|| Status::internal("the reply has no message"))?;
+                return Ok(Response::from_parts(
+                    MetadataMap::from_headers(headers),
+                    message,
+                    Extensions::new(),
+                ));
             }
             _ if message.is_some() => {
                 return Err(inbound.fail(Status::internal("the reply has more than one message")));
             }
-            part => message = Some(limits.decode::<C, T>(part).map_err(|status| inbound.fail(status))?),
+            part => {
+                message = Some(limits.decode::<C, T>(part).map_err(|status| inbound.fail(status))?)
+            }
         }
     }
 }
@@ -62,7 +74,8 @@ pub(super) async fn streamed<C: Codec<T>, T>(
 ) -> Result<Response<ReplyStream<T>>, Status> {
     let headers = poll_fn(|cx| inbound.poll_head(cx)).await?;
     let is_trailers_only = inbound.is_trailers_only();
-    let mut stream = ReplyStream { inbound, limits, decode: MessageLimits::decode::<C, T>, trailers: None };
+    let mut stream =
+        ReplyStream { inbound, limits, decode: MessageLimits::decode::<C, T>, trailers: None };
     if is_trailers_only {
         stream.message().await?;
     }
@@ -87,7 +100,9 @@ impl<T> ReplyStream<T> {
                 self.trailers = conclude(tail)?.or(self.trailers.take());
                 Ok(None)
             }
-            part => (self.decode)(self.limits, part).map(Some).map_err(|status| self.inbound.fail(status)),
+            part => (self.decode)(self.limits, part)
+                .map(Some)
+                .map_err(|status| self.inbound.fail(status)),
         })
     }
 }

@@ -76,15 +76,25 @@ impl Service {
     }
 
     /// Adds a method from bytes to bytes.
-    pub fn raw<Fut>(self, name: &str, handler: impl Fn(Bytes) -> Fut + Send + Sync + 'static) -> Self
+    pub fn raw<Fut>(
+        self,
+        name: &str,
+        handler: impl Fn(Bytes) -> Fut + Send + Sync + 'static,
+    ) -> Self
     where
         Fut: Future<Output = Result<Bytes, Status>> + Send + 'static,
     {
-        self.unary::<Raw, _, _, _>(name, move |request| handler(request.into_inner()).map_ok(Response::new))
+        self.unary::<Raw, _, _, _>(name, move |request| {
+            handler(request.into_inner()).map_ok(Response::new)
+        })
     }
 
     /// Adds a method that takes one message and gives one.
-    pub fn unary<C, Req, Res, Fut>(self, name: &str, handler: impl Fn(Request<Req>) -> Fut + Send + Sync + 'static) -> Self
+    pub fn unary<C, Req, Res, Fut>(
+        self,
+        name: &str,
+        handler: impl Fn(Request<Req>) -> Fut + Send + Sync + 'static,
+    ) -> Self
     where
         C: Codec<Req> + Codec<Res>,
         Req: Send + 'static,
@@ -163,6 +173,9 @@ impl Service {
 
 impl fmt::Debug for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Service").field("name", &self.name).field("methods", &self.methods.keys()).finish_non_exhaustive()
+        f.debug_struct("Service")
+            .field("name", &self.name)
+            .field("methods", &self.methods.keys())
+            .finish_non_exhaustive()
     }
 }

@@ -1,0 +1,101 @@
+//! Services that are declared in `.proto` files.
+
+use std::path::{Path, PathBuf};
+
+use prost_build::{Config, ServiceGenerator};
+use quote::quote;
+
+use crate::Error;
+use crate::native::{self, Rpc};
+
+/// Compiles `.proto` files. See [`with`](crate::with).
+#[derive(Debug)]
+#[must_use]
+pub struct Builder {
+    tonic: tonic_prost_build::Builder,
+    prost: Config,
+}
+
+impl Builder {
+    pub(crate) fn new(tonic: tonic_prost_build::Builder) -> Self {
+        Self { tonic, prost: Config::new() }
+    }
+
+    /// Adds prost options that tonic's builder has no method for, as `compile_with_config` does.
+    pub fn prost_config(self, prost: Config) -> Self {
+        Self { prost, ..self }
+    }
+
+    /// Compiles `protos`, each of which lies in one of `includes`, as their imports do.
+    /// Google's well-known types are always found. Editions are not supported.
+    pub fn compile(
+        self,
+        protos: &[impl AsRef<Path>],
+        includes: &[impl AsRef<Path>],
+    ) -> Result<(), Error> {
+        let Self { tonic, mut prost } = self;
+        // Only its debug form has the file, line and column.
+        let located = |error: protox::Error| Error(format!("{error:?}"));
+        let mut compiler = protox::Compiler::new(includes).map_err(located)?;
+        compiler
+            .include_source_info(true)
+            .include_imports(true)
+            .open_files(protos)
+            .map_err(located)?;
+        for path in compiler.files().filter_map(|file| file.path()) {
+            println!("cargo:rerun-if-changed={}", path.display());
+        }
+        if let Some(path) = descriptor_set_path(&tonic) {
+            crate::write(&path, compiler.encode_file_descriptor_set())?;
+        }
+        // tonic's builder would replace our generator with its own, unless it has nothing to emit.
+        prost.service_generator(Box::new(BothStubs(tonic.clone().service_generator())));
+        let messages_only = tonic.build_client(false).build_server(false);
+        let compiled = messages_only.compile_fds_with_config(compiler.file_descriptor_set(), prost);
+        compiled.map_err(|error| Error(error.to_string()))
+    }
+}
+
+/// Where the user wants the descriptors, for reflection. It is `protoc` that writes them for
+/// tonic, whose builder shows the setting nowhere but in its debug form.
+fn descriptor_set_path(tonic: &tonic_prost_build::Builder) -> Option<PathBuf> {
+    let settings = format!("{tonic:#?}");
+    let (_, rest) = settings.split_once("\n    file_descriptor_set_path: Some(\n")?;
+    let literal = rest.lines().next()?.trim().strip_suffix(',')?;
+    Some(syn::parse_str::<syn::LitStr>(literal).ok()?.value().into())
+}
+
+struct BothStubs(Box<dyn ServiceGenerator>);
+
+impl ServiceGenerator for BothStubs {
+    fn generate(&mut self, service: prost_build::Service, out: &mut String) {
+        let full_name = match &service.package[..] {
+            "" => service.proto_name.clone(),
+            package => format!("{package}.{}", service.proto_name),
+        };
+        let rpc = |method: &prost_build::Method| Rpc {
+            rust_name: method.name.clone(),
+            wire_name: method.proto_name.clone(),
+            client_streams: method.client_streaming,
+            server_streams: method.server_streaming,
+        };
+        let rpcs: Vec<_> = service.methods.iter().map(rpc).collect();
+        let start = out.len();
+        self.0.generate(service, out);
+        let stubs = syn::parse_file(&out[start..]).expect("tonic generates valid Rust");
+        out.push_str(&native::generate(
+            &stubs,
+            &full_name,
+            &rpcs,
+            &quote!(::weir_rpc::codec::Prost),
+        ));
+    }
+
+    fn finalize(&mut self, out: &mut String) {
+        self.0.finalize(out);
+    }
+
+    fn finalize_package(&mut self, package: &str, out: &mut String) {
+        self.0.finalize_package(package, out);
+    }
+}

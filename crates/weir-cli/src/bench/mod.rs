@@ -1,0 +1,179 @@
+//! `weir bench`: measures echo calls.
+
+mod callers;
+mod load;
+pub(crate) mod process;
+mod report;
+
+use std::io::Write;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use clap::builder::RangedU64ValueParser;
+use indicatif::{ProgressBar, ProgressStyle};
+use weir_rpc::Channel;
+
+use self::load::{Caller, Figures, Load};
+use self::process::ServerProcess;
+use self::report::Report;
+use crate::echo::proto::UsageRequest;
+use crate::echo::proto::tonic_client::TonicClient;
+use crate::echo::{MAX_PAYLOAD_BYTES, process_cpu_time};
+use crate::quantity;
+use crate::transport::Transport;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Api {
+    /// The stubs that weir-build generates
+    Native,
+    /// tonic's stubs, unchanged
+    Tonic,
+    /// Bytes in, bytes out
+    Raw,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// A `weir serve` to call. Without it, a server is started on loopback with the same options
+    #[arg(value_name = "ADDR")]
+    address: Option<String>,
+
+    #[command(flatten)]
+    transport: Transport,
+
+    /// The stubs to use, at both ends
+    #[arg(long, default_value = "native")]
+    api: Api,
+
+    /// The payload of each request and reply, such as 4096, 4k or "4 KiB". Multiples are of 1024
+    #[arg(long, default_value = "32", value_parser = payload_size)]
+    size: usize,
+
+    /// How many calls to keep going, over all channels
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count())]
+    in_flight: usize,
+
+    /// How many channels to spread the calls over. They share one connection
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count())]
+    channels: usize,
+
+    /// How long to measure, after a warm-up of a tenth of that or 200ms
+    #[arg(long, default_value = "2s", value_parser = quantity::duration)]
+    duration: Duration,
+
+    /// Also keeps four echoes of this size going on the same connection
+    #[arg(long, value_name = "SIZE", value_parser = payload_size)]
+    bulk: Option<usize>,
+
+    /// Calls a handler that yields to the runtime once before it answers
+    #[arg(long)]
+    handler_awaits: bool,
+
+    /// Prints one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=1_000_000)
+}
+
+fn payload_size(text: &str) -> Result<usize, String> {
+    match quantity::size(text)? {
+        size @ ..=MAX_PAYLOAD_BYTES => Ok(size),
+        _ => Err(format!("the most is {}", quantity::display_size(MAX_PAYLOAD_BYTES))),
+    }
+}
+
+pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    let own_server =
+        arguments.address.is_none().then(|| start_server(&arguments.transport)).transpose()?;
+    let address = arguments.address.as_ref().or(own_server.as_ref().map(|server| &server.address));
+    let measuring = measure(&arguments, address.expect("there is one or the other"));
+    let mut report = arguments.transport.runtime()?.block_on(measuring)?;
+    report.pinned_cpus = own_server.and_then(|server| server.cpus);
+
+    let text =
+        if arguments.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
+    std::io::stdout().write_all(text.as_bytes())?;
+    match &report.figures.first_error {
+        Some(error) => {
+            Err(anyhow!("{} calls failed, the first with {error:?}", report.figures.errors))
+        }
+        None => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn start_server(transport: &Transport) -> anyhow::Result<ServerProcess> {
+    let mut command = Command::new(std::env::current_exe().context("cannot find this program")?);
+    command.args(["serve", "--listen=127.0.0.1:0", "--attended"]).args(transport.to_arguments());
+    ServerProcess::start(command, transport.threads == 1)
+}
+
+async fn measure(arguments: &Arguments, address: &str) -> anyhow::Result<Report> {
+    let &Arguments { ref transport, api, size, in_flight, bulk, duration, handler_awaits, .. } =
+        arguments;
+    let builder = Channel::builder(address).link(transport.link).endpoint(transport.endpoint()?);
+    let mut channels = Vec::new();
+    for _ in 0..arguments.channels {
+        channels.push(builder.connect().await?);
+    }
+    let load = Load { size, in_flight, bulk, duration };
+    let figures = match api {
+        Api::Native => {
+            apply(load, &channels, |channel| callers::native(channel, handler_awaits)).await
+        }
+        Api::Tonic => {
+            apply(load, &channels, |channel| callers::tonic(channel, handler_awaits)).await
+        }
+        Api::Raw => apply(load, &channels, |channel| callers::raw(channel, handler_awaits)).await,
+    };
+    let link = channels[0].link();
+    Ok(Report {
+        link: link.kind().unwrap_or_default().name(),
+        link_reason: link.reason().into(),
+        api,
+        wait: transport.wait.name(),
+        cc: transport.cc.clone(),
+        size,
+        in_flight,
+        channels: channels.len(),
+        threads: transport.threads,
+        bulk_size: bulk,
+        duration_s: duration.as_secs_f64(),
+        pinned_cpus: None,
+        figures,
+    })
+}
+
+async fn apply<C: Caller>(
+    load: Load,
+    channels: &[Channel],
+    caller: impl Fn(Channel) -> C,
+) -> Figures {
+    let callers: Vec<_> = channels.iter().cloned().map(caller).collect();
+    let mut server = TonicClient::new(channels[0].clone());
+    let cpu_time = async || {
+        let usage = server.get_usage(UsageRequest {}).await?.into_inner();
+        Ok(Duration::from_nanos(usage.cpu_nanos) + process_cpu_time())
+    };
+    let bar = ProgressBar::new((load.warm_up() + load.duration).as_millis() as u64);
+    let style = ProgressStyle::with_template("measuring {wide_bar} {percent:>3}%");
+    bar.set_style(style.expect("the template is valid"));
+    let figures = tokio::select! {
+        figures = load.run(&callers, cpu_time) => figures,
+        never = advance(&bar), if !bar.is_hidden() => match never {},
+    };
+    bar.finish_and_clear();
+    figures
+}
+
+/// Drawing holds up the calls for a moment, so it is done seldom.
+async fn advance(bar: &ProgressBar) -> std::convert::Infallible {
+    loop {
+        bar.set_position(bar.elapsed().as_millis() as u64);
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}

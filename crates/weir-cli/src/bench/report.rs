@@ -1,0 +1,77 @@
+//! What `bench` prints.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::Api;
+use super::load::Figures;
+use crate::quantity::display_size;
+
+/// The names are the keys of `--json`.
+#[derive(Debug, Serialize)]
+pub(super) struct Report {
+    pub(super) link: &'static str,
+    pub(super) link_reason: String,
+    pub(super) api: Api,
+    pub(super) wait: &'static str,
+    pub(super) cc: String,
+    pub(super) size: usize,
+    pub(super) in_flight: usize,
+    pub(super) channels: usize,
+    pub(super) threads: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) bulk_size: Option<usize>,
+    pub(super) duration_s: f64,
+    /// The client's processor and the server's, if they were pinned.
+    pub(super) pinned_cpus: Option<[usize; 2]>,
+    #[serde(flatten)]
+    pub(super) figures: Figures,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { link, link_reason, wait, cc, in_flight, channels, threads, figures, .. } = self;
+        let plural =
+            |count: usize, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let (size, api) = (display_size(self.size), format!("{:?}", self.api).to_lowercase());
+        writeln!(f, "link        {link} ({link_reason})")?;
+        writeln!(
+            f,
+            "load        {size} echoes, {api} API, {in_flight} in flight on {}",
+            plural(*channels, "channel")
+        )?;
+        write!(f, "settings    wait {wait}, cc {cc}, {}", plural(usize::from(*threads), "thread"))?;
+        if let Some([client, server]) = self.pinned_cpus {
+            write!(f, ", client on CPU {client}, server on CPU {server}")?;
+        }
+        writeln!(
+            f,
+            "\n\ncalls       {} in {} s, {} failed",
+            figures.calls, self.duration_s, figures.errors
+        )?;
+        if figures.calls > 0 {
+            writeln!(f, "rate        {:.0} calls/s", figures.calls_per_s)?;
+            let Figures { p50_us, p99_us, p999_us, max_us, .. } = figures;
+            writeln!(
+                f,
+                "round trip  p50 {p50_us:.2} µs   p99 {p99_us:.2} µs   p99.9 {p999_us:.2} µs   max {max_us:.2} µs"
+            )?;
+        }
+        if figures.cpu_us_per_call.is_finite() {
+            writeln!(
+                f,
+                "CPU         {:.2} µs a call, client and server together",
+                figures.cpu_us_per_call
+            )?;
+        }
+        if let (Some(size), Some(rate)) = (self.bulk_size, figures.bulk_gb_per_s) {
+            writeln!(
+                f,
+                "bulk        {rate:.3} GB/s each way, in four echoes of {}",
+                display_size(size)
+            )?;
+        }
+        Ok(())
+    }
+}

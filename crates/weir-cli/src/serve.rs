@@ -1,0 +1,64 @@
+//! `weir serve`: an echo server.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use weir_rpc::{Server, native};
+
+use crate::echo::proto::{native_native, tonic_server::TonicServer};
+use crate::echo::{Echo, MAX_MESSAGE_BYTES, later};
+use crate::transport::Transport;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// The address to listen on. Port 0 picks a free one
+    #[arg(long, default_value = "127.0.0.1:50051", value_name = "ADDR")]
+    listen: String,
+
+    #[command(flatten)]
+    transport: Transport,
+
+    /// Stops when standard input closes, so that a server which `bench` starts cannot outlive it
+    #[arg(long, hide = true)]
+    pub(crate) attended: bool,
+}
+
+pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    if arguments.attended {
+        crate::bench::process::exit_with_parent();
+    }
+    arguments.transport.runtime()?.block_on(serve(&arguments))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn serve(Arguments { listen, transport, .. }: &Arguments) -> anyhow::Result<()> {
+    let raw = native::Service::new("weir.echo.Raw")
+        .raw("Echo", |bytes| async { Ok(bytes) })
+        .raw("EchoLater", later);
+    let server = Server::builder()
+        .endpoint(transport.endpoint()?)
+        .link(transport.link)
+        .shutdown_timeout(Duration::from_secs(5))
+        .add_service(TonicServer::new(Echo).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_native_service(
+            native_native::service(Echo).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_native_service(raw.max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .bind(listen.trim_start_matches("http://"))
+        .await?;
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    };
+    writeln!(std::io::stdout(), "listening on {}", server.local_addr())?;
+    let endpoint = server.endpoint();
+    server.serve_with_shutdown(stop).await?;
+    eprintln!("{}", endpoint.stats());
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! The options that `serve` and `bench` share.
+
+use anyhow::Context;
+use tokio::runtime::{Builder, Runtime};
+use weir_rpc::{LinkKind, LocalEndpoint, Wait};
+
+#[derive(Clone, Debug, clap::Args)]
+pub(crate) struct Transport {
+    /// The link to require: rdma, shm or tcp. With auto, the first that works of shm, rdma and tcp
+    #[arg(long, default_value = "auto", value_name = "LINK")]
+    pub(crate) link: LinkKind,
+
+    /// The congestion controller, as `weir cc` lists them
+    #[arg(long, default_value = "shaped-quota", value_name = "NAME")]
+    pub(crate) cc: String,
+
+    /// How to wait for traffic: adaptive, spin or event
+    #[arg(long, default_value = "adaptive", value_name = "MODE")]
+    pub(crate) wait: Wait,
+
+    /// Worker threads. More than one takes tokio's multi-thread runtime
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub(crate) threads: u16,
+}
+
+impl Transport {
+    pub(crate) fn runtime(&self) -> anyhow::Result<Runtime> {
+        let runtime = match self.threads {
+            1 => Builder::new_current_thread().enable_all().build(),
+            threads => {
+                Builder::new_multi_thread().worker_threads(threads.into()).enable_all().build()
+            }
+        };
+        runtime.context("cannot start the runtime")
+    }
+
+    pub(crate) fn endpoint(&self) -> Result<LocalEndpoint, weir_rpc::Error> {
+        LocalEndpoint::builder().congestion(&self.cc).wait(self.wait).build()
+    }
+
+    /// The same options, for another process.
+    pub(crate) fn to_arguments(&self) -> [String; 4] {
+        let Self { link, cc, wait, threads } = self;
+        [
+            format!("--link={link}"),
+            format!("--cc={cc}"),
+            format!("--wait={wait}"),
+            format!("--threads={threads}"),
+        ]
+    }
+}
