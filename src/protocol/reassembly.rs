@@ -118,6 +118,16 @@ impl Reassembly {
         self.transfers.iter().filter(|(_, t)| reserved(t)).map(|(_, t)| t.size).sum()
     }
 
+    #[cfg(test)]
+    pub(super) fn is_empty(&self) -> bool {
+        let is_unused =
+            |b: &Budget| b.arriving + b.prefetched + b.wanted.len() == 0 && !b.oversized_arriving;
+        self.transfers.is_empty()
+            && self.peers.is_empty()
+            && !self.needs_grants()
+            && self.budgets.iter().all(is_unused)
+    }
+
     pub(super) fn get(&self, key: TransferKey) -> Option<&Transfer> {
         self.transfers.get(key.index).filter(|transfer| transfer.serial == key.serial)
     }

@@ -120,12 +120,13 @@ impl Cursor {
 /// Asks for the doorbell. The reader must then look at its rings once more before it sleeps:
 /// either it sees a writer's packet, or that writer sees the request.
 pub(super) fn request_doorbell<W: Word>(flag: &W) {
-    flag.store(1, Ordering::Relaxed);
+    // Every write to the flag is a swap, because loom orders those more exactly than stores.
+    flag.swap(1, Ordering::Relaxed);
     W::fence(Ordering::SeqCst);
 }
 
 pub(super) fn cancel_doorbell(flag: &impl Word) {
-    flag.store(0, Ordering::Relaxed);
+    flag.swap(0, Ordering::Relaxed);
 }
 
 /// Whether a writer that has pushed packets must ring. One ring answers one request.

@@ -1,0 +1,203 @@
+//! How calls begin and end.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::fabric::*;
+use crate::protocol::allowance::MIN_SLOTS;
+use crate::protocol::*;
+
+const CLIENT: usize = 1;
+
+#[test]
+fn a_connection_is_not_ready_until_a_full_packet_has_crossed_each_lane_both_ways() {
+    for (dead_sender, dead_lane) in
+        [SERVER, CLIENT].into_iter().flat_map(|node| Lane::BOTH.map(|lane| (node, lane)))
+    {
+        let mut fabric = Fabric::unprobed(&Setup::default());
+        fabric.at(CLIENT).start_probing(ONLY, 1);
+        for _ in 0..20 {
+            for sender in [CLIENT, SERVER] {
+                fabric.transmit(sender);
+                // As a path whose MTU is too small does, which also stops what is behind.
+                let is_too_large = |fabric: &Fabric, lane: Lane| {
+                    let next = fabric.nodes[sender].pipes[0].packets[lane.index()].front();
+                    (sender, lane) == (dead_sender, dead_lane)
+                        && next.is_some_and(|packet| packet.len() >= 4096)
+                };
+                for lane in Lane::BOTH {
+                    if !is_too_large(&fabric, lane) {
+                        fabric.deliver(sender, 0, lane);
+                    }
+                }
+            }
+        }
+        assert!(!fabric.at(CLIENT).accepts_calls(ONLY), "{dead_sender} {dead_lane}");
+        fabric.settle();
+        assert!(fabric.at(CLIENT).accepts_calls(ONLY));
+    }
+}
+
+/// The fabric fails any test that sends an empty packet.
+#[test]
+fn empty_messages_need_no_empty_packets() {
+    let mut fabric = Fabric::new(&Setup::default());
+    let call = fabric.call(CLIENT, message(Bytes::new(), true), None);
+    fabric.settle();
+    let served = fabric.accept().unwrap();
+    assert_eq!(fabric.fetch(SERVER, served), Ok(message(Bytes::new(), true)));
+    fabric.write(SERVER, served, message(Bytes::new(), true));
+    assert_eq!(fabric.fetch(CLIENT, call), Ok(message(Bytes::new(), true)));
+}
+
+#[test]
+fn a_path_crosses_once_unless_the_identifiers_have_run_out() {
+    let mut fabric = Fabric::new(&Setup::default());
+    for (id, path) in [(0, "/a/A"), (0, "/a/A"), (9999, "/b/B"), (9999, "/c/C"), (9999, "/b/B")] {
+        let key = fabric.at(CLIENT).start_call(
+            ONLY,
+            MethodName { id: MethodId::nth(id), path: path.into() },
+            None,
+        );
+        fabric.write(CLIENT, key, message(pattern(0, MAX_INLINE_BYTES), true));
+    }
+    fabric.settle();
+    assert_eq!(fabric.nodes[SERVER].paths, ["/a/A", "/b/B", "/c/C", "/b/B"].map(Box::from));
+}
+
+#[test]
+fn a_deadline_that_passes_while_waiting_for_quota_leaves_the_call_unsent() {
+    let mut fabric = Fabric::new(&Setup { slots: [MIN_SLOTS, 1], ..Setup::default() });
+    fabric.nodes[SERVER].pipes[0].is_stuck = true;
+    let timeout = Some(Duration::from_secs(1));
+    let calls = [(); 4].map(|()| fabric.call(CLIENT, message(pattern(0, 4000), true), timeout));
+    fabric.settle();
+    let arrived = fabric.nodes[SERVER].incoming.len();
+    fabric.advance(Duration::from_secs(1));
+    fabric.nodes[SERVER].pipes[0].is_stuck = false;
+    fabric.settle();
+
+    let expired = |may_have_run| CallError {
+        cause: Cause::Reset(ResetCause::DeadlineExceeded),
+        may_have_run,
+    };
+    assert_eq!(fabric.at(CLIENT).failure(calls[0]), Some(&expired(true)));
+    assert_eq!(fabric.at(CLIENT).failure(calls[3]), Some(&expired(false)));
+    assert_eq!(fabric.nodes[SERVER].incoming.len(), arrived);
+}
+
+#[test]
+fn going_away_finishes_accepted_calls_and_tells_the_rest_that_they_never_ran() {
+    let mut fabric = Fabric::new(&Setup::default());
+    let accepted = fabric.call(CLIENT, message(pattern(0, 8), true), None);
+    fabric.settle();
+    fabric.at(SERVER).go_away(ONLY);
+    let crossing = fabric.call(CLIENT, message(pattern(1, 8), true), None);
+    fabric.settle();
+    assert_eq!(
+        fabric.fetch(CLIENT, crossing),
+        Err(CallError { cause: Cause::GoingAway, may_have_run: false })
+    );
+
+    let served = fabric.accept().unwrap();
+    assert_eq!(fabric.accept(), None);
+    fabric.write(SERVER, served, message(pattern(2, 100_000), true));
+    fabric.settle();
+    assert!(fabric.nodes[SERVER].closed[0].is_some());
+    assert_eq!(fabric.fetch(CLIENT, accepted).unwrap().bytes, pattern(2, 100_000));
+}
+
+#[test]
+fn streams_that_nobody_reads_take_bounded_memory_and_stall_only_themselves() {
+    const BUDGET: usize = 4 << 20;
+    let limits = Limits { reassembly_bytes: BUDGET, ..Limits::default() };
+    let mut fabric = Fabric::new(&Setup { limits, ..Setup::default() });
+    for stream in 0..100 {
+        fabric.call(CLIENT, Item::empty(Label::NOTHING.ending(true)), None);
+        fabric.settle();
+        let served = fabric.accept().unwrap();
+        while fabric.at(SERVER).writable(served) == Writable::Yes {
+            fabric.write(SERVER, served, message(pattern(0, [4000, 500_000][stream % 2]), false));
+            fabric.settle();
+        }
+    }
+    let windows = 50 * (call::STREAM_WINDOW as usize + MAX_INLINE_BYTES);
+    assert!(fabric.at(CLIENT).counters().buffered_bytes <= windows + BUDGET / 4);
+
+    let call = fabric.call(CLIENT, Item::empty(Label::NOTHING.ending(true)), None);
+    fabric.settle();
+    let served = fabric.accept().unwrap();
+    fabric.write(SERVER, served, message(pattern(1, 1_500_000), true));
+    assert_eq!(fabric.fetch(CLIENT, call).unwrap().bytes, pattern(1, 1_500_000));
+}
+
+#[test]
+fn a_message_that_its_reader_refuses_takes_no_memory() {
+    let limits = Limits { reassembly_bytes: 64 << 10, ..Limits::default() };
+    let mut fabric = Fabric::new(&Setup { limits, ..Setup::default() });
+    fabric.call(CLIENT, message(pattern(0, 1 << 20), true), None);
+    fabric.settle();
+    let served = fabric.accept().unwrap();
+    assert!(matches!(
+        fabric.at(SERVER).read(served, 1000),
+        Ok(Read::Announced { size: 0x10_0000, .. })
+    ));
+    fabric.settle();
+    assert_eq!(fabric.at(SERVER).counters().buffered_bytes, 0);
+}
+
+#[test]
+fn calls_that_hoard_unread_messages_are_shed_and_others_go_on() {
+    let limits = Limits { reassembly_bytes: 64 << 20, ..Limits::default() };
+    let mut fabric = Fabric::new(&Setup { clients: 2, limits, ..Setup::default() });
+    let mut shed = 0;
+    for _ in 0..300 {
+        let call = fabric.call(1, Item::empty(Label::NOTHING), None);
+        while fabric.at(1).writable(call) == Writable::Yes {
+            fabric.write(1, call, message(pattern(0, 4000), false));
+        }
+        fabric.settle();
+        let failure = fabric.at(1).failure(call);
+        shed += usize::from(
+            failure.is_some_and(|error| error.cause == Cause::Reset(ResetCause::Overloaded)),
+        );
+    }
+    assert!((1..100).contains(&shed), "{shed}");
+    assert!(fabric.at(SERVER).counters().buffered_bytes <= 32 << 20);
+
+    let call = fabric.call(2, message(pattern(0, 4000), true), None);
+    fabric.settle();
+    assert_eq!(fabric.at(2).failure(call), None);
+}
+
+#[test]
+fn a_hundred_thousand_cancellations_leave_nothing_behind() {
+    let limits = Limits { max_calls: 16, ..Limits::default() };
+    let mut fabric = Fabric::new(&Setup { limits, ..Setup::default() });
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut held = Vec::new();
+    for _ in 0..100_000 {
+        let size = |random: &mut fastrand::Rng| if random.u8(..16) == 0 { 40_000 } else { 16 };
+        held.push(fabric.call(CLIENT, message(pattern(0, size(&mut random)), true), None));
+        if random.u8(..4) == 0 {
+            fabric.step();
+        }
+        while let Some(served) = fabric.accept() {
+            fabric.write(SERVER, served, message(pattern(1, size(&mut random)), true));
+            fabric.at(SERVER).release(served);
+        }
+        if held.len() > 24 {
+            let cancelled = held.swap_remove(random.usize(..held.len()));
+            fabric.at(CLIENT).release(cancelled);
+        }
+        fabric.nodes.iter_mut().for_each(|node| node.woken.clear());
+    }
+    assert!(held.into_iter().all(|key| fabric.at(CLIENT).release(key)));
+    fabric.settle();
+    while let Some(served) = fabric.accept() {
+        fabric.at(SERVER).release(served);
+    }
+    assert_eq!(fabric.nodes[CLIENT].closed[0], None);
+    fabric.assert_all_is_back();
+}

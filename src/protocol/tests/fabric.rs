@@ -1,0 +1,309 @@
+//! One server and its clients, joined by pipes whose every step a test can control.
+//!
+//! Each node's receive buffers are shared, as on verbs. Every send asserts that one is posted for
+//! it even if the receiver never takes another packet, and that it is not empty, since some
+//! fabrics discard those.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::congestion::{self, Controller, Path, Rate};
+use crate::link::Geometry;
+use crate::protocol::*;
+use crate::units::SHORT_SLOT_BYTES;
+
+pub(super) const SERVER: usize = 0;
+pub(super) const BULK_SLOT_BYTES: usize = 8 << 10;
+
+#[derive(Clone, Debug)]
+pub(super) struct Setup {
+    pub(super) clients: usize,
+    pub(super) slots: [u32; 2],
+    pub(super) limits: Limits,
+    pub(super) controller: Arc<dyn Controller>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        let controller = congestion::lookup("none").unwrap();
+        Self { clients: 1, slots: [64, 8], limits: Limits::default(), controller }
+    }
+}
+
+/// One direction of one connection.
+#[derive(Default)]
+pub(super) struct Pipe {
+    pub(super) packets: [VecDeque<Vec<u8>>; 2],
+    /// The link takes no more packets.
+    pub(super) is_full: bool,
+    /// Nothing in it is delivered.
+    pub(super) is_stuck: bool,
+}
+
+pub(super) struct Node {
+    pub(super) protocol: Protocol,
+    /// What it has sent, by its own connection.
+    pub(super) pipes: Vec<Pipe>,
+    pub(super) closed: Vec<Option<Arc<CloseReason>>>,
+    pub(super) incoming: VecDeque<CallKey>,
+    /// Every event about a call, for tests that wait as tasks do.
+    pub(super) woken: Vec<Event>,
+    pub(super) paths: Vec<Box<str>>,
+}
+
+impl Wire for Vec<Pipe> {
+    fn can_send(&mut self, connection: ConnectionId, _: Lane) -> bool {
+        !self[connection.index()].is_full
+    }
+
+    fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
+        let packet = [head, body].concat();
+        assert!((1..=[SHORT_SLOT_BYTES, BULK_SLOT_BYTES][lane.index()]).contains(&packet.len()));
+        self[connection.index()].packets[lane.index()].push_back(packet);
+    }
+
+    fn flush(&mut self, _: ConnectionId) {}
+}
+
+pub(super) struct Fabric {
+    pub(super) nodes: Vec<Node>,
+    pub(super) now: Time,
+    pub(super) delivered: u64,
+    slots: [u32; 2],
+}
+
+pub(super) const ONLY: ConnectionId = ConnectionId::new(0);
+
+pub(super) fn method() -> MethodName {
+    MethodName { id: MethodId::nth(0), path: "/test.Service/Method".into() }
+}
+
+/// Bytes that differ by `seed` and by position.
+pub(super) fn pattern(seed: usize, size: usize) -> Bytes {
+    static NOISE: std::sync::LazyLock<Bytes> = std::sync::LazyLock::new(|| {
+        let mut noise = vec![0; 2 << 20];
+        fastrand::Rng::with_seed(7).fill(&mut noise);
+        noise.into()
+    });
+    NOISE.slice(seed % 65_521..).slice(..size)
+}
+
+pub(super) fn message(bytes: Bytes, end: bool) -> Item {
+    Item { label: Label::MESSAGE.ending(end), bytes }
+}
+
+impl Fabric {
+    /// Admits every connection, but sends nothing yet.
+    pub(super) fn unprobed(setup: &Setup) -> Self {
+        let geometry = Geometry {
+            path: Path::new(Rate::from_gbps(100.0), Duration::from_micros(10), 1024),
+            bulk_slot_bytes: BULK_SLOT_BYTES as u32,
+            connection_slots: [32, 8],
+            batch_frames: 16,
+        };
+        let node = |(role, connections)| {
+            let mut protocol = Protocol::new(geometry, setup.limits, setup.controller.clone());
+            Lane::BOTH
+                .into_iter()
+                .for_each(|lane| protocol.set_slots(lane, setup.slots[lane.index()]));
+            let pipes =
+                (0..connections).map(|_| protocol.admit(role).map(|_| Pipe::default()).unwrap());
+            let (pipes, closed) = (pipes.collect(), vec![None; connections]);
+            Node {
+                protocol,
+                pipes,
+                closed,
+                incoming: VecDeque::new(),
+                woken: Vec::new(),
+                paths: Vec::new(),
+            }
+        };
+        let clients = std::iter::repeat_n((Role::Client, 1), setup.clients);
+        let nodes = [(Role::Server, setup.clients)].into_iter().chain(clients).map(node).collect();
+        Self { nodes, now: Time::ZERO, delivered: 0, slots: setup.slots }
+    }
+
+    pub(super) fn new(setup: &Setup) -> Self {
+        let mut fabric = Self::unprobed(setup);
+        for client in &mut fabric.nodes[1..] {
+            client.protocol.start_probing(ONLY, setup.limits.max_calls);
+        }
+        fabric.settle();
+        assert!(fabric.nodes[1..].iter().all(|client| client.protocol.accepts_calls(ONLY)));
+        fabric
+    }
+
+    pub(super) fn at(&mut self, node: usize) -> &mut Protocol {
+        &mut self.nodes[node].protocol
+    }
+
+    pub(super) fn write(&mut self, node: usize, key: CallKey, item: Item) {
+        self.nodes[node].protocol.write(self.now, key, item);
+    }
+
+    pub(super) fn call(
+        &mut self,
+        client: usize,
+        first: Item,
+        timeout: Option<Duration>,
+    ) -> CallKey {
+        let deadline = timeout.map(|timeout| self.now + timeout);
+        let key = self.at(client).start_call(ONLY, method(), deadline);
+        self.write(client, key, first);
+        key
+    }
+
+    pub(super) fn accept(&mut self) -> Option<CallKey> {
+        self.nodes[SERVER].incoming.pop_front()
+    }
+
+    /// Reads an item, running the fabric if that is what it takes.
+    pub(super) fn fetch(&mut self, node: usize, key: CallKey) -> Result<Item, CallError> {
+        for _ in 0..3 {
+            if let Read::Item(item) = self.at(node).read(key, usize::MAX)? {
+                return Ok(item);
+            }
+            self.settle();
+        }
+        panic!("the item never came");
+    }
+
+    /// The node and connection at the other end of one.
+    fn far_end(node: usize, connection: usize) -> (usize, usize) {
+        if node == SERVER { (connection + 1, 0) } else { (SERVER, node - 1) }
+    }
+
+    pub(super) fn transmit(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        node.protocol.transmit(self.now, &mut node.pipes);
+        self.collect_events(index);
+        for connection in 0..self.nodes[index].pipes.len() {
+            self.assert_backed(Self::far_end(index, connection).0);
+        }
+    }
+
+    fn assert_backed(&self, receiver: usize) {
+        for lane in Lane::BOTH {
+            let senders = (0..self.nodes[receiver].pipes.len()).map(|c| Self::far_end(receiver, c));
+            let pipes = senders.map(|(node, connection)| &self.nodes[node].pipes[connection]);
+            let in_flight: usize = pipes.map(|pipe| pipe.packets[lane.index()].len()).sum();
+            let posted = self.slots[lane.index()] as usize;
+            assert!(in_flight <= posted, "{in_flight} packets for {posted} {lane} buffers");
+        }
+    }
+
+    pub(super) fn collect_events(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        while let Some(event) = node.protocol.poll_event() {
+            match event {
+                Event::Incoming { call, .. } => node.incoming.push_back(call),
+                Event::Closed(id, reason) => node.closed[id.index()] = Some(reason),
+                Event::Method { path, .. } => node.paths.push(path),
+                Event::Ready(_) => {}
+                _ => node.woken.push(event),
+            }
+        }
+    }
+
+    /// Delivers the next packet that `sender` has sent on a lane. Returns whether there was one.
+    pub(super) fn deliver(&mut self, sender: usize, connection: usize, lane: Lane) -> bool {
+        let pipe = &mut self.nodes[sender].pipes[connection];
+        let Some(packet) =
+            (!pipe.is_stuck).then(|| pipe.packets[lane.index()].pop_front()).flatten()
+        else {
+            return false;
+        };
+        let (receiver, connection) = Self::far_end(sender, connection);
+        self.inject(receiver, connection, lane, &packet);
+        self.delivered += 1;
+        true
+    }
+
+    pub(super) fn inject(&mut self, receiver: usize, connection: usize, lane: Lane, bytes: &[u8]) {
+        let packet =
+            Inbound { connection: ConnectionId::new(connection), lane, bytes, marked: false };
+        self.nodes[receiver].protocol.handle_packet(self.now, packet);
+        self.collect_events(receiver);
+    }
+
+    /// Every node sends, and then every lane delivers one packet. Returns whether anything moved.
+    pub(super) fn step(&mut self) -> bool {
+        let mut moved = false;
+        (0..self.nodes.len()).for_each(|node| self.transmit(node));
+        for node in 0..self.nodes.len() {
+            for connection in 0..self.nodes[node].pipes.len() {
+                for lane in Lane::BOTH {
+                    moved |= self.deliver(node, connection, lane);
+                }
+            }
+        }
+        moved || self.nodes.iter().any(|node| node.protocol.wants_transmit())
+    }
+
+    pub(super) fn steps(&mut self, count: u8) {
+        for _ in 0..count {
+            self.step();
+        }
+    }
+
+    /// Runs until all is quiet, passing only such time as pacers ask for.
+    pub(super) fn settle(&mut self) {
+        for _ in 0..1_000_000 {
+            if self.step() {
+                continue;
+            }
+            match self.nodes.iter().filter_map(|node| node.protocol.next_pacing()).min() {
+                Some(time) => self.advance(time.since(self.now)),
+                None => return,
+            }
+        }
+        panic!("the nodes never stop talking");
+    }
+
+    pub(super) fn advance(&mut self, time: Duration) {
+        self.now += time;
+        for node in 0..self.nodes.len() {
+            self.nodes[node].protocol.handle_timeout(self.now);
+            self.collect_events(node);
+        }
+    }
+
+    pub(super) fn tick(&mut self, after: Duration) {
+        self.advance(after);
+        self.nodes.iter_mut().for_each(|node| node.protocol.handle_tick(self.now));
+    }
+
+    pub(super) fn set_full(&mut self, node: usize, connection: usize, is_full: bool) {
+        self.nodes[node].pipes[connection].is_full = is_full;
+        self.at(node).handle_writable(ConnectionId::new(connection));
+    }
+
+    /// The link fails at both ends of a client's connection.
+    pub(super) fn cut(&mut self, client: usize) {
+        for (node, connection) in [(client, 0), (SERVER, client - 1)] {
+            self.at(node).close(ConnectionId::new(connection), CloseReason::Link("cut".into()));
+            self.transmit(node);
+        }
+    }
+
+    /// Checks that no call, buffer or quota is left once the nodes have been idle for a while.
+    pub(super) fn assert_all_is_back(mut self) {
+        self.settle();
+        self.tick(Duration::from_secs(1));
+        self.settle();
+        for node in &mut self.nodes {
+            let closed = (0..node.closed.len()).filter(|&index| node.closed[index].is_some());
+            closed.for_each(|index| node.protocol.handle_released(ConnectionId::new(index)));
+            let (counters, open) =
+                (node.protocol.counters(), node.protocol.connection_count() as u32);
+            assert_eq!(node.protocol.call_count(), 0);
+            assert_eq!(counters.buffered_bytes, 0);
+            assert_eq!(counters.lent_slots, [open * allowance::MIN_SLOTS, 0]);
+            assert_eq!(node.protocol.next_timeout(), None);
+            assert!(node.protocol.reassembly.is_empty());
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Whatever a peer sends can close its own connection, and do nothing else.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use super::fabric::*;
+use crate::protocol::error::Violation;
+use crate::protocol::wire::*;
+use crate::protocol::*;
+
+const HOSTILE: usize = 1;
+const HONEST: usize = 2;
+const FIRST_CALL: CallId = CallId { slot: 0, generation: 0 };
+
+/// A server with a call open from each of two clients.
+fn two_clients() -> Fabric {
+    let mut fabric = Fabric::new(&Setup { clients: 2, ..Setup::default() });
+    for client in [HOSTILE, HONEST] {
+        fabric.call(client, Item::empty(Label::NOTHING), None);
+    }
+    fabric.settle();
+    fabric
+}
+
+/// A packet with a header that an honest client could send next.
+fn packet(fabric: &mut Fabric, frames: &[Frame<'_>]) -> Vec<u8> {
+    let connection = &mut fabric.at(HOSTILE).connections[ONLY];
+    let mut packet =
+        connection.credit.send_frames(connection.share.allowance(), true).encode().to_vec();
+    assert!(frames.iter().all(|frame| frame.append_to(&mut packet)));
+    packet
+}
+
+fn item(
+    call: CallId,
+    position: Position,
+    label: Label,
+    content: Content<'static>,
+) -> Frame<'static> {
+    Frame::Item(ItemFrame { call, position, label, content })
+}
+
+fn assert_honest_client_is_served(fabric: &mut Fabric) {
+    fabric.settle();
+    fabric.nodes[SERVER].incoming.clear();
+    fabric.call(HONEST, message(pattern(5, 50_000), true), None);
+    fabric.settle();
+    let served = fabric.accept().unwrap();
+    assert_eq!(fabric.fetch(SERVER, served).unwrap().bytes, pattern(5, 50_000));
+    assert_eq!(fabric.nodes[SERVER].closed[1], None);
+}
+
+#[track_caller]
+fn assert_closed_for(mut fabric: Fabric, violation: Violation) {
+    assert_honest_client_is_served(&mut fabric);
+    assert_eq!(fabric.nodes[SERVER].closed[0].as_deref(), Some(&violation.into()));
+    let told = fabric.nodes[HOSTILE].closed[0].as_ref().unwrap().to_string();
+    assert!(told.contains(&violation.to_string()), "{told}");
+}
+
+#[test]
+fn each_breach_closes_its_connection_with_its_own_error() {
+    let open = |method| Position::Open { method: MethodId::nth(method), timeout: None };
+    let (second, empty) = (Position::Sequence(1), Content::Inline(&[]));
+    let large = |sequence| {
+        item(FIRST_CALL, Position::Sequence(sequence), Label::MESSAGE, Content::Large(1 << 30))
+    };
+    let breaches = [
+        (vec![item(FIRST_CALL, open(0), Label::MESSAGE, empty)], Violation::BadCallSlot),
+        (vec![item(CallId::PROBE, open(0), Label::MESSAGE, empty)], Violation::BadCallSlot),
+        (
+            vec![item(CallId { slot: 1, generation: 0 }, open(7), Label::MESSAGE, empty)],
+            Violation::UnknownMethod(7),
+        ),
+        (
+            vec![item(FIRST_CALL, Position::Sequence(2), Label::MESSAGE, empty)],
+            Violation::MisplacedItem,
+        ),
+        (vec![item(FIRST_CALL, second, Label::HEAD, empty)], Violation::MisplacedItem),
+        (
+            vec![item(FIRST_CALL, second, Label::MESSAGE, Content::Large(0))],
+            Violation::MisplacedItem,
+        ),
+        ((1..20).map(large).collect(), Violation::WindowExceeded),
+        (
+            vec![Frame::Control(Control::Window { call: FIRST_CALL, bytes: 1 })],
+            Violation::BadCredit,
+        ),
+        (
+            vec![Frame::Control(Control::Return { credits: 1 })],
+            Violation::OutOfTurn("a return of credit"),
+        ),
+        (vec![Frame::Control(Control::Probe)], Violation::OutOfTurn("a probe")),
+        (
+            vec![Frame::Control(Control::GoAway { accepted_calls: 0 })],
+            Violation::OutOfTurn("a go-away"),
+        ),
+    ];
+    for (frames, violation) in breaches {
+        let mut fabric = two_clients();
+        let packet = packet(&mut fabric, &frames);
+        fabric.inject(SERVER, 0, Lane::Short, &packet);
+        assert_closed_for(fabric, violation);
+    }
+}
+
+#[test]
+fn unknown_frames_are_skipped_if_optional_and_fatal_if_not() {
+    let cases: [(&[u8], _); 5] = [
+        (&[0xc3, 0, 2, 0, 9, 9], None),
+        (&[0x43, 0, 2, 0, 9, 9], Some(Violation::UnknownFrame(0x43))),
+        (&[0xc3, 0, 3, 0, 9, 9], Some(Violation::Truncated)),
+        (&[14, 0, 4, 0, 1, 0, 0, 0], Some(Violation::NotAgreed("sessions"))),
+        (&[2, 0, 3, 0, 1, 0, 0xff], Some(Violation::BadText)),
+    ];
+    for (frame, violation) in cases {
+        let mut fabric = two_clients();
+        let packet = [&packet(&mut fabric, &[])[..], frame].concat();
+        fabric.inject(SERVER, 0, Lane::Short, &packet);
+        match violation {
+            Some(violation) => assert_closed_for(fabric, violation),
+            None => assert!(fabric.at(SERVER).accepts_calls(ONLY)),
+        }
+    }
+}
+
+#[test]
+fn a_peer_that_exceeds_its_quota_is_closed() {
+    let mut fabric = two_clients();
+    let packet = packet(&mut fabric, &[]);
+    (0..40).for_each(|_| fabric.inject(SERVER, 0, Lane::Short, &packet));
+    assert_closed_for(fabric, Violation::QuotaExceeded);
+
+    let mut fabric = two_clients();
+    fabric.inject(SERVER, 0, Lane::Bulk, &[0; 100]);
+    assert_closed_for(fabric, Violation::QuotaExceeded);
+}
+
+/// Version 1 is a promise, so these bytes may never change.
+#[test]
+fn a_small_call_has_the_bytes_that_the_manual_shows() {
+    let mut packet =
+        PacketHeader { has_data: true, credits_seen: 1, limit: 9, ..PacketHeader::default() }
+            .encode()
+            .to_vec();
+    let position = Position::Open { method: MethodId::nth(3), timeout: None };
+    item(
+        CallId { slot: 2, generation: 5 },
+        position,
+        Label::MESSAGE.ending(true),
+        Content::Inline(b"hi"),
+    )
+    .append_to(&mut packet);
+    assert_eq!(packet, [2, 0, 1, 0, 9, 0, 0, 0, 1, 0x16, 8, 0, 2, 0, 5, 0, 3, 0, b'h', b'i']);
+}
+
+proptest! {
+    #![proptest_config(super::seeded(400))]
+
+    /// Changing real traffic reaches far more states than random bytes would.
+    #[test]
+    fn corrupted_traffic_harms_no_other_connection(
+        corruptions in prop::collection::vec((0..24usize, any::<bool>(), any::<bool>(), 0..64usize, any::<u8>()), 1..6),
+    ) {
+        let mut fabric = two_clients();
+        for size in [0, 30, 30_000, 5000] {
+            let call = fabric.call(HOSTILE, message(pattern(0, size), false), Some(Duration::from_secs(9)));
+            fabric.write(HOSTILE, call, message(pattern(1, size), true));
+        }
+        for round in 0..24 {
+            while let Some(served) = fabric.accept() {
+                fabric.write(SERVER, served, message(pattern(2, 20_000), round % 2 == 0));
+            }
+            for &(_, from_server, bulk, offset, byte) in corruptions.iter().filter(|c| c.0 == round) {
+                let sender = if from_server { SERVER } else { HOSTILE };
+                fabric.transmit(sender);
+                if let Some(packet) = fabric.nodes[sender].pipes[0].packets[usize::from(bulk)].back_mut() {
+                    match packet.get_mut(offset) {
+                        Some(target) => *target = byte,
+                        None => packet.truncate(usize::from(byte) % 16),
+                    }
+                }
+            }
+            fabric.step();
+        }
+        fabric.cut(HOSTILE);
+        assert_honest_client_is_served(&mut fabric);
+    }
+
+    #[test]
+    fn whatever_decodes_as_a_frame_encodes_to_the_same_frame(
+        kind in 0..16u8,
+        flags in any::<u8>(),
+        body in prop::collection::vec(prop_oneof![0..2u8, any::<u8>()], 0..24),
+    ) {
+        let bytes = [&[kind, flags, body.len() as u8, 0][..], &body].concat();
+        if let Ok(frame) = Frame::decode(&mut &bytes[..]) {
+            let mut again = Vec::new();
+            prop_assert!(frame.append_to(&mut again));
+            prop_assert_eq!(Frame::decode(&mut &again[..]), Ok(frame));
+        }
+    }
+}
