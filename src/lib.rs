@@ -2,4 +2,6 @@
 
 pub mod congestion;
 mod link;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod units;

@@ -28,14 +28,45 @@
 //! congestion::register("one-gigabit", FixedRate(Rate::from_gbps(1.0)))?;
 //! # Ok::<(), congestion::RegistryError>(())
 //! ```
+//!
+//! A controller is chosen by a *spec*: its name, then any parameters, as in
+//! `dcqcn:g=0.004,min-rate=100Mbps`. Code can register typed settings under a name instead:
+//!
+//! ```
+//! use weir_rpc::congestion::{self, Dcqcn, Rate};
+//!
+//! congestion::register("gentle", Dcqcn::default().g(0.004).min_rate(Rate::from_gbps(0.1)))?;
+//! # Ok::<(), congestion::RegistryError>(())
+//! ```
 
+mod dcqcn;
+mod hpcc;
 mod none;
+mod pacc;
+mod parameters;
+pub(crate) mod quantity;
 mod registry;
+mod rtt_dcqcn;
 mod seam;
 mod shaped_quota;
+mod signals;
+mod swift;
+#[cfg(test)]
+mod tests;
+mod timely;
+mod tuning;
 
-pub(crate) use registry::{DEFAULT, lookup};
-pub use registry::{RegistryError, names, register};
-pub use seam::{Arrival, Controller, Demand, Feedback, Grant, Pace, Path, Receiver, Sender};
+pub use dcqcn::Dcqcn;
+pub use hpcc::Hpcc;
+pub use pacc::Pacc;
+pub use parameters::{Parameter, ParameterError};
+pub use registry::{DEFAULT, RegistryError, lookup, names, register};
+pub use rtt_dcqcn::RttDcqcn;
+pub use seam::{
+    Arrival, Controller, Demand, Feedback, Grant, Hop, Loss, Pace, Path, Receiver, Sender,
+};
+pub use signals::{PairingError, Signals};
+pub use swift::Swift;
+pub use timely::Timely;
 
 pub use crate::units::{ConnectionId, Lane, Rate, Time};

@@ -5,7 +5,11 @@ use super::{Controller, Pace, Receiver, Sender, Time};
 #[derive(Debug)]
 pub(super) struct Unrestrained;
 
-impl Controller for Unrestrained {}
+impl Controller for Unrestrained {
+    fn summary(&self) -> &str {
+        "Quota alone limits the traffic"
+    }
+}
 
 impl Sender for Unrestrained {
     fn pace(&mut self, _: Time) -> Pace {

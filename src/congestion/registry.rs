@@ -4,11 +4,12 @@ use std::sync::{Arc, LazyLock};
 
 use parking_lot::RwLock;
 
-use super::Controller;
 use super::none::Unrestrained;
 use super::shaped_quota::ShapedQuota;
+use super::{Controller, Dcqcn, Hpcc, Pacc, ParameterError, RttDcqcn, Swift, Timely};
 
-pub(crate) const DEFAULT: &str = "shaped-quota";
+/// The controller of an endpoint that names none.
+pub const DEFAULT: &str = "shaped-quota";
 const MAX_NAME_BYTES: usize = 64;
 
 type Entry = (String, Arc<dyn Controller>);
@@ -16,6 +17,12 @@ type Entry = (String, Arc<dyn Controller>);
 static CONTROLLERS: LazyLock<RwLock<Vec<Entry>>> = LazyLock::new(|| {
     RwLock::new(vec![
         (DEFAULT.into(), Arc::new(ShapedQuota)),
+        ("dcqcn".into(), Arc::new(Dcqcn::default())),
+        ("rtt-dcqcn".into(), Arc::new(RttDcqcn::default())),
+        ("pacc".into(), Arc::new(Pacc::default())),
+        ("timely".into(), Arc::new(Timely::default())),
+        ("swift".into(), Arc::new(Swift::default())),
+        ("hpcc".into(), Arc::new(Hpcc::default())),
         ("none".into(), Arc::new(Unrestrained)),
     ])
 });
@@ -33,6 +40,9 @@ pub enum RegistryError {
     /// The name would not be safe in a command line or a metric label.
     #[error("controller name {0:?} must be 1 to {MAX_NAME_BYTES} of a-z, 0-9, '-' and '_'")]
     BadName(String),
+    /// The controller refused one of its parameters.
+    #[error("congestion controller {0}: {1}")]
+    Parameter(String, ParameterError),
 }
 
 /// Makes a controller available to every endpoint of this process.
@@ -41,6 +51,7 @@ pub fn register(name: &str, controller: impl Controller) -> Result<(), RegistryE
     if name.is_empty() || name.len() > MAX_NAME_BYTES || !name.bytes().all(allowed) {
         return Err(RegistryError::BadName(name.into()));
     }
+    controller.validate().map_err(|error| RegistryError::Parameter(name.into(), error))?;
     let mut controllers = CONTROLLERS.write();
     if controllers.iter().any(|(taken, _)| taken == name) {
         return Err(RegistryError::Taken(name.into()));
@@ -54,7 +65,34 @@ pub fn names() -> Vec<String> {
     CONTROLLERS.read().iter().map(|(name, _)| name.clone()).collect()
 }
 
-pub(crate) fn lookup(name: &str) -> Result<Arc<dyn Controller>, RegistryError> {
+/// The controller that `spec` describes: `name`, or `name:parameter=value,parameter=value`.
+pub fn lookup(spec: &str) -> Result<Arc<dyn Controller>, RegistryError> {
+    let (name, settings) = spec.split_once(':').unwrap_or((spec, ""));
+    let name = name.trim();
+    configure(find(name)?, settings).map_err(|error| RegistryError::Parameter(name.into(), error))
+}
+
+fn configure(
+    mut controller: Arc<dyn Controller>,
+    settings: &str,
+) -> Result<Arc<dyn Controller>, ParameterError> {
+    let mut seen = Vec::new();
+    for setting in settings.split(',').map(str::trim).filter(|setting| !setting.is_empty()) {
+        let Some((name, value)) = setting.split_once('=') else {
+            return Err(ParameterError::invalid(setting, "has no value; write parameter=value"));
+        };
+        let name = name.trim();
+        if seen.contains(&name) {
+            return Err(ParameterError::invalid(name, "is set twice"));
+        }
+        seen.push(name);
+        controller = controller.with_parameter(name, value.trim())?.into();
+    }
+    controller.validate()?;
+    Ok(controller)
+}
+
+fn find(name: &str) -> Result<Arc<dyn Controller>, RegistryError> {
     let controllers = CONTROLLERS.read();
     let entry = controllers.iter().find(|(known, _)| known == name);
     entry

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use super::none::Unrestrained;
+use super::{Parameter, ParameterError, Signals};
 use crate::units::{ConnectionId, Lane, Rate, Time};
 
 /// A congestion control algorithm with its parameters. A half left out restrains nothing.
@@ -19,6 +20,44 @@ pub trait Controller: Debug + Send + Sync + 'static {
         let _ = path;
         Box::new(Unrestrained)
     }
+
+    /// Makes a half for one egress port of a simulated switch, if the algorithm has one.
+    ///
+    /// It sees each packet join the port's queue, and its notices go straight to the sender.
+    fn switch_port(&self, path: &Path) -> Option<Box<dyn Receiver>> {
+        let _ = path;
+        None
+    }
+
+    /// What a link must supply for this controller to have its effect.
+    fn needs(&self) -> Signals {
+        Signals::NONE
+    }
+
+    /// One line for listings.
+    fn summary(&self) -> &str {
+        ""
+    }
+
+    /// The parameters that [`with_parameter`](Self::with_parameter) accepts.
+    fn parameters(&self) -> Vec<Parameter> {
+        Vec::new()
+    }
+
+    /// A copy with one parameter set from text, as in the spec `name:parameter=value`.
+    fn with_parameter(
+        &self,
+        name: &str,
+        value: &str,
+    ) -> Result<Box<dyn Controller>, ParameterError> {
+        let _ = value;
+        Err(ParameterError::unknown(name, &self.parameters()))
+    }
+
+    /// Checks the parameters. The registry hands out no controller that fails this.
+    fn validate(&self) -> Result<(), ParameterError> {
+        Ok(())
+    }
 }
 
 /// Decides how fast one connection sends.
@@ -33,6 +72,11 @@ pub trait Sender: Send {
     /// The peer has reported on earlier data.
     fn on_feedback(&mut self, now: Time, feedback: &Feedback) {
         let _ = (now, feedback);
+    }
+
+    /// Data was lost and will be sent again. Links that hide their losses never call this.
+    fn on_loss(&mut self, now: Time, loss: Loss) {
+        let _ = (now, loss);
     }
 
     /// The limits that hold now.
@@ -77,12 +121,18 @@ pub struct Path {
     pub base_rtt: Duration,
     /// The payload of a full packet on the wire, in bytes.
     pub mtu: u32,
+    /// The switches on the way, or zero if that is not known.
+    pub hops: u32,
+    /// Whether the figures above are exact and every packet is reported on, as in a simulated NIC.
+    ///
+    /// Otherwise the bottleneck may be far below `line_rate`, and reports may be far apart.
+    pub exact: bool,
 }
 
 impl Path {
-    /// Describes a path.
+    /// Describes a path by estimates.
     pub fn new(line_rate: Rate, base_rtt: Duration, mtu: u32) -> Self {
-        Self { line_rate, base_rtt, mtu }
+        Self { line_rate, base_rtt, mtu, hops: 0, exact: false }
     }
 }
 
@@ -96,6 +146,32 @@ pub struct Feedback {
     pub rtt: Option<Duration>,
     /// Whether the receiver gave notice of congestion.
     pub congested: bool,
+    /// What the newest data met at each switch, in order. Empty without [`Signals::TELEMETRY`].
+    pub telemetry: Vec<Hop>,
+}
+
+/// The state of a switch's egress port as a packet left it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Hop {
+    /// The switch's clock.
+    pub time: Time,
+    /// All the bytes that the port has sent.
+    pub sent_bytes: u64,
+    /// The bytes that stayed behind in its queues.
+    pub queued_bytes: u64,
+    /// The port's rate.
+    pub rate: Rate,
+}
+
+/// How a sender learnt of a loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Loss {
+    /// The receiver saw a gap.
+    Gap,
+    /// No acknowledgement came in time.
+    Timeout,
 }
 
 /// A sender's limits. Control frames are exempt from both.
@@ -137,6 +213,8 @@ pub struct Arrival {
     pub rtt: Option<Duration>,
     /// Whether it met a queue that was long enough to mark it.
     pub marked: bool,
+    /// The bytes that were waiting with it in the receiver's inbound queue, from all connections.
+    pub backlog_bytes: u64,
 }
 
 /// The chunk that is next in line for a grant.

@@ -3,7 +3,7 @@
 //! After Gong et al., "How to Adapt RDMA Congestion Control Algorithm Based on Local Conditions"
 //! (IPCCC 2023). The formulas here are Weir's own.
 
-use super::{Controller, Demand, Grant, Path, Rate, Receiver, Time};
+use super::{Controller, Demand, Grant, Path, Rate, Receiver, Signals, Time};
 use crate::units::SHORT_SLOT_BYTES;
 
 /// What the network is trusted to queue when every active sender bursts at once.
@@ -17,6 +17,14 @@ const OVERCOMMITMENT: u64 = 2;
 pub(super) struct ShapedQuota;
 
 impl Controller for ShapedQuota {
+    fn needs(&self) -> Signals {
+        Signals::GRANTS
+    }
+
+    fn summary(&self) -> &str {
+        "The receiver bounds bursts of short messages and shapes its grants"
+    }
+
     fn receiver(&self, path: &Path) -> Box<dyn Receiver> {
         Box::new(Shaper {
             rate: Rate::from_bits_per_second(path.line_rate.bits_per_second() * (1.0 - RESERVE)),

@@ -1,12 +1,23 @@
 //! The `weir` command.
 
+mod cc;
+mod sim;
+
+use std::process::ExitCode;
+
 use clap::Parser;
 
 /// RPC over RDMA, shared memory and TCP.
 #[derive(Debug, Parser)]
 #[command(name = "weir", version)]
-struct Arguments {}
+enum Command {
+    Cc(cc::Arguments),
+    Sim(sim::Arguments),
+}
 
-fn main() {
-    Arguments::parse();
+fn main() -> anyhow::Result<ExitCode> {
+    match Command::parse() {
+        Command::Cc(arguments) => cc::run(arguments),
+        Command::Sim(arguments) => sim::run(arguments),
+    }
 }

@@ -1,0 +1,138 @@
+//! `pacc`: the congested queue itself decides how many notices to send, and to whom.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::parameters::{parameter_methods, parameters};
+use super::{Arrival, ConnectionId, Controller, Dcqcn, Path, Receiver, Sender, Signals, Time};
+
+/// Flows this close under the mean count as at their fair share, since packets come whole.
+const FAIR_SHARE_TOLERANCE: f64 = 0.9;
+/// A live receiver holds a few chunks at a time without being behind.
+const LIVE_QUEUE_BYTES: u64 = 256 << 10;
+
+parameters! {
+    /// A PI controller on a queue's length that notifies plain DCQCN senders.
+    ///
+    /// It runs on every port of a simulated switch. On a live link it runs on the receiver's
+    /// inbound queue, and so measures that receiver's backlog, not the fabric's.
+    ///
+    /// After Zhong et al., "PACC: Proactive and Accurate Congestion Feedback for RDMA Congestion
+    /// Control" (INFOCOM 2022). The formulas are Weir's own.
+    pub struct Pacc for path extends dcqcn: Dcqcn {
+        /// How often the number of notices is worked out.
+        period: Duration where interval = "2 x base RTT" => 2 * path.base_rtt,
+        /// The queue length to hold, in bytes.
+        queue: u64 where any = "2 x line rate x base RTT; live, 256KiB" =>
+            if path.exact { path.line_rate.bytes_in(2 * path.base_rtt) } else { LIVE_QUEUE_BYTES },
+        /// Notices added per period, for each target length by which the queue is too long.
+        a: f64 where positive = "0.05" => 0.05,
+        /// Notices added per period, for each target length by which the queue has grown.
+        b: f64 where positive = "2" => 2.0,
+    }
+}
+
+impl Controller for Pacc {
+    parameter_methods!();
+
+    fn sender(&self, path: &Path) -> Box<dyn Sender> {
+        self.dcqcn.sender(path)
+    }
+
+    fn receiver(&self, path: &Path) -> Box<dyn Receiver> {
+        let settings = self.resolve(path);
+        Box::new(Generator {
+            settings: Settings { queue: settings.queue.max(path.mtu.max(1).into()), ..settings },
+            spacing: self.dcqcn.time_between_cuts(path),
+            period_start: Time::ZERO,
+            previous_backlog: 0.0,
+            notices: 0.0,
+            flows: BTreeMap::new(),
+        })
+    }
+
+    fn switch_port(&self, path: &Path) -> Option<Box<dyn Receiver>> {
+        Some(self.receiver(path))
+    }
+
+    fn needs(&self) -> Signals {
+        Signals::MARKS
+    }
+
+    fn summary(&self) -> &str {
+        "A PI controller at the queue notifies the DCQCN senders that fill it"
+    }
+}
+
+struct Generator {
+    settings: Settings,
+    /// A sender would ignore notices closer together than this.
+    spacing: Duration,
+    period_start: Time,
+    previous_backlog: f64,
+    /// Notices per period: the PI controller's output.
+    notices: f64,
+    flows: BTreeMap<ConnectionId, Flow>,
+}
+
+#[derive(Default)]
+struct Flow {
+    /// Bytes that it has queued in this period.
+    bytes: u64,
+    /// Notices owed, with the fraction carried forward. One leaves with the flow's next packet.
+    owed: f64,
+    quiet_until: Time,
+}
+
+impl Generator {
+    fn end_period(&mut self, now: Time, backlog_bytes: u64) {
+        let Settings { queue, a, b, .. } = self.settings;
+        let backlog = backlog_bytes as f64 / queue as f64;
+        let change = a * (backlog - 1.0) + b * (backlog - self.previous_backlog);
+        self.period_start = now;
+        self.previous_backlog = backlog;
+
+        let sizes = || self.flows.values().map(|flow| flow.bytes as f64).filter(|&size| size > 0.0);
+        let active = sizes().count() as f64;
+        // Output that cannot be delivered would wind up, and go on cutting after the queue is gone.
+        self.notices = (self.notices + change).clamp(0.0, active);
+        // Growth below the target is a queue finding its level, not congestion.
+        if self.notices == 0.0 || backlog < 1.0 && change <= 0.0 {
+            self.flows.retain(|_, flow| flow.quiet_until > now);
+            self.flows.values_mut().for_each(|flow| flow.bytes = 0);
+            return;
+        }
+
+        let threshold = FAIR_SHARE_TOLERANCE * sizes().sum::<f64>() / active;
+        let congesting: f64 = sizes().filter(|&size| size >= threshold).sum();
+        for flow in self.flows.values_mut() {
+            let size = std::mem::take(&mut flow.bytes) as f64;
+            if size >= threshold {
+                flow.owed = flow.owed.min(1.0) + self.notices * size / congesting;
+            }
+        }
+    }
+}
+
+impl Receiver for Generator {
+    fn on_arrival(&mut self, now: Time, arrival: &Arrival) -> bool {
+        if now.since(self.period_start) >= self.settings.period {
+            self.end_period(now, arrival.backlog_bytes);
+        }
+        if arrival.backlog_bytes == 0 {
+            return false;
+        }
+        let flow = self.flows.entry(arrival.connection).or_default();
+        flow.bytes += arrival.bytes;
+        let notify = flow.owed >= 1.0 && now >= flow.quiet_until;
+        if notify {
+            flow.owed -= 1.0;
+            flow.quiet_until = now + self.spacing;
+        }
+        notify
+    }
+
+    fn on_close(&mut self, connection: ConnectionId) {
+        self.flows.remove(&connection);
+    }
+}

@@ -1,0 +1,115 @@
+//! Numbers with units, as people type them.
+
+use std::time::Duration;
+
+use super::Rate;
+
+/// A value that can be read from text.
+pub(crate) trait Quantity: Sized {
+    /// What a valid one looks like, to follow the word "expected".
+    const EXPECTED: &str;
+
+    fn from_text(text: &str) -> Option<Self>;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Self::from_text(text.trim()).ok_or_else(|| {
+            let shown: String = text.chars().take(40).collect();
+            format!("expected {}, found {shown:?}", Self::EXPECTED)
+        })
+    }
+}
+
+/// Splits text into a finite number that is not negative, and the unit after it.
+pub(crate) fn split_unit(text: &str) -> Option<(f64, &str)> {
+    let number = text.trim_end_matches(|c: char| c.is_alphabetic() || c == '/');
+    let value: f64 = number.trim().parse().ok()?;
+    (value.is_finite() && value >= 0.0).then(|| (value, &text[number.len()..]))
+}
+
+impl Quantity for Rate {
+    const EXPECTED: &str = "a rate such as 100Mbps or 25Gbps";
+
+    fn from_text(text: &str) -> Option<Self> {
+        let (value, unit) = split_unit(text)?;
+        // These mean bytes, and to read them as bits would be silently wrong.
+        if unit.ends_with("Bps") || unit.ends_with("B/s") {
+            return None;
+        }
+        let unit = unit.to_ascii_lowercase();
+        let suffixes = ["bit/s", "b/s", "bps", "bit"];
+        let bits = value
+            * match suffixes.iter().find_map(|suffix| unit.strip_suffix(suffix))? {
+                "" => 1.0,
+                "k" => 1e3,
+                "m" => 1e6,
+                "g" => 1e9,
+                "t" => 1e12,
+                _ => return None,
+            };
+        (bits >= 1.0 && bits.is_finite()).then(|| Self::from_bits_per_second(bits))
+    }
+}
+
+impl Quantity for Duration {
+    const EXPECTED: &str = "a time such as 500ns, 4us or 1.5ms";
+
+    fn from_text(text: &str) -> Option<Self> {
+        let (value, unit) = split_unit(text)?;
+        let nanos = match unit.to_lowercase().as_str() {
+            "ns" => 1.0,
+            "us" | "\u{b5}s" | "\u{3bc}s" => 1e3,
+            "ms" => 1e6,
+            "s" => 1e9,
+            "" if value == 0.0 => 0.0,
+            _ => return None,
+        };
+        Some(Self::from_nanos((value * nanos).round() as u64))
+    }
+}
+
+/// A size in bytes.
+impl Quantity for u64 {
+    const EXPECTED: &str = "a whole number of bytes such as 4096, 100KB or 8MiB";
+
+    fn from_text(text: &str) -> Option<Self> {
+        let (value, unit) = split_unit(text)?;
+        let scale: u32 = match unit.to_ascii_lowercase().as_str() {
+            "" | "b" if value.fract() == 0.0 => 1,
+            "kb" => 1_000,
+            "mb" => 1_000_000,
+            "gb" => 1_000_000_000,
+            "kib" => 1 << 10,
+            "mib" => 1 << 20,
+            "gib" => 1 << 30,
+            _ => return None,
+        };
+        Some((value * f64::from(scale)).round() as u64)
+    }
+}
+
+/// A count or an index.
+impl Quantity for u32 {
+    const EXPECTED: &str = "a whole number from 0 to 4294967295";
+
+    fn from_text(text: &str) -> Option<Self> {
+        text.parse().ok()
+    }
+}
+
+impl Quantity for f64 {
+    const EXPECTED: &str = "a number such as 0.25 or 1/256";
+
+    fn from_text(text: &str) -> Option<Self> {
+        let (numerator, denominator) = text.split_once('/').unwrap_or((text, "1"));
+        let value = numerator.parse::<Self>().ok()? / denominator.parse::<Self>().ok()?;
+        value.is_finite().then_some(value)
+    }
+}
+
+impl Quantity for bool {
+    const EXPECTED: &str = "true or false";
+
+    fn from_text(text: &str) -> Option<Self> {
+        text.parse().ok()
+    }
+}

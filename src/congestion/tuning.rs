@@ -1,0 +1,74 @@
+//! What the senders share, and how published constants carry over to paths that are estimates.
+
+use std::time::Duration;
+
+use super::{Path, Rate, Time};
+
+/// The longest unloaded round trip for which the published timers and thresholds were chosen.
+const DATACENTRE_RTT: Duration = Duration::from_micros(20);
+/// On an estimated path, the most that one step adds, as a share of the current rate.
+const MAX_STEP_SHARE: f64 = 0.125;
+
+/// A published time. On a live path it grows in proportion to a round trip beyond 20 µs.
+pub(super) fn stretched(path: &Path, micros: u64) -> Duration {
+    let published = Duration::from_micros(micros);
+    if path.exact {
+        return published;
+    }
+    let base_rtt = path.base_rtt.clamp(DATACENTRE_RTT, Duration::from_secs(1));
+    published.mul_f64(base_rtt.div_duration_f64(DATACENTRE_RTT))
+}
+
+/// One part in `parts` of the line rate.
+pub(super) fn line_over(path: &Path, parts: f64) -> Rate {
+    Rate::from_bits_per_second(path.line_rate.bits_per_second() / parts)
+}
+
+/// The published 1 Gbit/s, or a NIC's 1 Mbit/s where the bottleneck is unknown. Less on slow lines.
+pub(super) fn min_rate(path: &Path) -> Rate {
+    let (floor, parts) = if path.exact { (1e9, 10.0) } else { (1e6, 2500.0) };
+    Rate::from_bits_per_second(line_over(path, parts).bits_per_second().min(floor))
+}
+
+/// The range in which a sender's rate moves, in bits per second.
+#[derive(Clone, Copy)]
+pub(super) struct RateRange {
+    min: f64,
+    pub(super) line: f64,
+    exact: bool,
+}
+
+impl RateRange {
+    pub(super) fn new(path: &Path, min: Rate) -> Self {
+        let line = path.line_rate.bits_per_second();
+        Self { min: min.bits_per_second().min(line), line, exact: path.exact }
+    }
+
+    pub(super) fn clamp(self, rate: f64) -> f64 {
+        rate.max(self.min).min(self.line)
+    }
+
+    /// An additive step from `rate`. Steps follow the line rate, so where that overstates the
+    /// bottleneck a single one could flood it.
+    pub(super) fn step(self, rate: f64, step: Rate) -> f64 {
+        let step = step.bits_per_second();
+        if self.exact { step } else { step.min(rate * MAX_STEP_SHARE) }
+    }
+}
+
+/// Lets something happen once a round trip: again only for data sent since it last did.
+#[derive(Default)]
+pub(super) struct OncePerRtt {
+    last: Option<Time>,
+}
+
+impl OncePerRtt {
+    /// Whether a report that took `rtt` may act. If so, the next round starts now.
+    pub(super) fn take(&mut self, now: Time, rtt: Duration) -> bool {
+        let due = self.last.is_none_or(|last| now.since(last) >= rtt);
+        if due {
+            self.last = Some(now);
+        }
+        due
+    }
+}

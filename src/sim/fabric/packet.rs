@@ -1,0 +1,110 @@
+//! What travels on links.
+
+use super::QpId;
+use crate::congestion::Signals;
+use crate::sim::topology::PortId;
+use crate::units::Time;
+
+/// Ethernet's smallest frame, less its checksum.
+pub(super) const MIN_FRAME_BYTES: u32 = 60;
+
+/// A traffic class: one of a port's queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::sim) struct Class(u8);
+
+impl Class {
+    pub(super) const COUNT: usize = 8;
+    /// Has strict priority, and is never charged for, paused or marked.
+    pub(super) const CONTROL: Self = Self(0);
+    /// The class that S-PFC keeps lossless.
+    pub(super) const SHORT: Self = Self(1);
+    pub(in crate::sim) const DATA: Self = Self(3);
+
+    pub(in crate::sim) fn new(number: u32) -> Option<Self> {
+        (number < Self::COUNT as u32).then_some(Self(number as u8))
+    }
+
+    pub(super) fn index(self) -> usize {
+        usize::from(self.0) % Self::COUNT
+    }
+
+    pub(super) fn bit(self) -> u8 {
+        1 << self.0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct PacketId(pub(super) u32);
+
+impl PacketId {
+    pub(super) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Data,
+    Ack,
+    Nack,
+    /// A switch's notice of congestion, which retraces the data's route.
+    Notice,
+    Pause(Class),
+    Resume(Class),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Packet {
+    pub(super) kind: Kind,
+    pub(super) class: Class,
+    pub(super) qp: QpId,
+    pub(super) wire_bytes: u32,
+    /// Where data starts in its queue pair's bytes, or the first byte that a receiver lacks.
+    pub(super) offset: u64,
+    /// When the data left its sender.
+    pub(super) sent: Time,
+    /// The position in its route of the port that it last took.
+    pub(super) hop: u16,
+    pub(super) marked: bool,
+    /// The ingress port that is charged for it, if it is queued as lossless.
+    pub(super) ingress: Option<PortId>,
+}
+
+impl Packet {
+    pub(super) fn control(kind: Kind, qp: QpId) -> Self {
+        Self {
+            kind,
+            class: Class::CONTROL,
+            qp,
+            wire_bytes: MIN_FRAME_BYTES,
+            offset: 0,
+            sent: Time::ZERO,
+            hop: 0,
+            marked: false,
+            ingress: None,
+        }
+    }
+}
+
+/// Sizes on the wire, which grow with the signals that packets carry.
+#[derive(Clone, Copy)]
+pub(super) struct Framing {
+    pub(super) header_bytes: u32,
+    pub(super) ack_bytes: u32,
+    pub(super) telemetry: bool,
+}
+
+impl Framing {
+    pub(super) fn new(needs: Signals) -> Self {
+        const DATA_HEADER: u32 = 48;
+        const ACK_HEADER: u32 = 46;
+        const TIMESTAMP: u32 = 8;
+        /// A count, and room for five hops.
+        const TELEMETRY: u32 = 2 + 5 * 8;
+        let telemetry = needs.contains(Signals::TELEMETRY);
+        let extra = u32::from(needs.contains(Signals::DELAY)) * TIMESTAMP
+            + u32::from(telemetry) * TELEMETRY;
+        let ack_bytes = (ACK_HEADER + extra).max(MIN_FRAME_BYTES);
+        Self { header_bytes: DATA_HEADER + extra, ack_bytes, telemetry }
+    }
+}

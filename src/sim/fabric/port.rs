@@ -1,0 +1,126 @@
+//! One end of a link: its queues, its pauses and its transmitter.
+
+use std::collections::VecDeque;
+
+use super::packet::{Class, PacketId};
+use super::{Event, Fabric};
+use crate::sim::topology::{Link, NodeId, PortId};
+use crate::units::{Rate, Time, saturating_nanos};
+
+pub(super) struct Port {
+    pub(super) node: NodeId,
+    pub(super) on_switch: bool,
+    pub(super) link: Link,
+    /// The classes for which this port obeys pauses, a bit each.
+    pub(super) lossless: u8,
+    pub(super) paused: u8,
+    pub(super) queued_bytes: u64,
+    pub(super) class_bytes: [u64; Class::COUNT],
+    pub(super) sent_bytes: u64,
+    delay_nanos: u64,
+    occupied: u8,
+    last_served: u32,
+    busy_until: Time,
+    /// Whether an event will fire at `busy_until`. Most packets find a port idle and need none.
+    wake_scheduled: bool,
+    queues: [VecDeque<(PacketId, u32)>; Class::COUNT],
+}
+
+/// Truncated to whole nanoseconds, as in ns-3, so that results can be compared.
+pub(super) fn serialisation_nanos(rate: Rate, bytes: u32) -> u64 {
+    (f64::from(bytes) * 8e9 / rate.bits_per_second()) as u64
+}
+
+impl Port {
+    pub(super) fn new(node: NodeId, on_switch: bool, link: Link, lossless: u8) -> Self {
+        Self {
+            node,
+            on_switch,
+            link,
+            lossless,
+            paused: 0,
+            queued_bytes: 0,
+            class_bytes: [0; Class::COUNT],
+            sent_bytes: 0,
+            delay_nanos: saturating_nanos(link.delay),
+            occupied: 0,
+            last_served: 0,
+            busy_until: Time::ZERO,
+            wake_scheduled: false,
+            queues: Default::default(),
+        }
+    }
+
+    pub(super) fn push(&mut self, class: Class, packet: PacketId, bytes: u32) {
+        self.queues[class.index()].push_back((packet, bytes));
+        self.occupied |= class.bit();
+        self.class_bytes[class.index()] += u64::from(bytes);
+        self.queued_bytes += u64::from(bytes);
+    }
+
+    pub(super) fn is_held_by_pause(&self) -> bool {
+        self.occupied & self.paused != 0
+    }
+
+    /// Control first, then the other classes in turn.
+    fn pop(&mut self) -> Option<PacketId> {
+        let ready = self.occupied & !self.paused;
+        if ready == 0 {
+            return None;
+        }
+        let class = if ready & Class::CONTROL.bit() != 0 {
+            Class::CONTROL.index()
+        } else {
+            let next = self.last_served + 1;
+            self.last_served = (next + ready.rotate_right(next).trailing_zeros()) % u8::BITS;
+            self.last_served as usize
+        };
+        let (packet, bytes) = self.queues[class].pop_front()?;
+        self.occupied &= !(u8::from(self.queues[class].is_empty()) << class);
+        self.class_bytes[class] -= u64::from(bytes);
+        self.queued_bytes -= u64::from(bytes);
+        Some(packet)
+    }
+}
+
+impl Fabric {
+    pub(super) fn on_port_free(&mut self, id: PortId) {
+        self.ports[id.index()].wake_scheduled = false;
+        self.serve(id);
+    }
+
+    /// Sends the port's next packet now, or as soon as the port is free.
+    pub(super) fn serve(&mut self, id: PortId) {
+        let now = self.now();
+        let port = &mut self.ports[id.index()];
+        if port.wake_scheduled {
+            return;
+        }
+        if port.busy_until <= now {
+            let (node, on_switch) = (port.node, port.on_switch);
+            let next = port.pop().or_else(|| if on_switch { None } else { self.next_data(node) });
+            let Some(packet) = next else { return };
+            self.transmit(id, packet);
+            if on_switch {
+                self.on_departure(id, packet);
+            }
+        }
+        let port = &mut self.ports[id.index()];
+        let waiting = port.occupied & !port.paused != 0
+            || !port.on_switch && self.nics[port.node.index()].has_work();
+        if waiting && !port.wake_scheduled {
+            port.wake_scheduled = true;
+            self.calendar.schedule(port.busy_until, Event::PortFree(id));
+        }
+    }
+
+    fn transmit(&mut self, id: PortId, packet: PacketId) {
+        let bytes = self.packets[packet.index()].wire_bytes;
+        let port = &mut self.ports[id.index()];
+        let done =
+            self.calendar.now().as_nanos() + serialisation_nanos(port.link.rate, bytes).max(1);
+        port.busy_until = Time::from_nanos(done);
+        let arrival = Time::from_nanos(done + port.delay_nanos);
+        self.calendar.schedule(arrival, Event::Arrival(id.peer(), packet));
+    }
+}

@@ -1,0 +1,241 @@
+//! The TOML scenario format.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, de};
+use toml::Value;
+
+use super::shapes::Shape;
+use super::traffic::{Burst, Poisson, Sizes, Traffic};
+use super::{Scenario, text};
+use crate::congestion::quantity::Quantity;
+use crate::sim::fabric::{Config, Tier};
+use crate::sim::topology::{Link, NodeId, Topology};
+use crate::sim::{Error, Result, ensure};
+use crate::units::Rate;
+
+const VERSION: i64 = 1;
+const MAX_DOCUMENT_BYTES: usize = 1 << 20;
+const MAX_GROUPS: usize = 1000;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+struct Document {
+    #[serde(rename = "version")]
+    _version: i64,
+    #[serde(default)]
+    description: String,
+    #[serde(default)]
+    cc: Vec<Value>,
+    #[serde(default)]
+    pfc: Vec<String>,
+    flows: Option<PathBuf>,
+    topology: Shape,
+    #[serde(default)]
+    fabric: FabricTable,
+    #[serde(default)]
+    burst: Vec<BurstTable>,
+    #[serde(default)]
+    poisson: Vec<PoissonTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+struct FabricTable {
+    host_rate: Option<Typed<Rate>>,
+    switch_rate: Option<Typed<Rate>>,
+    delay: Option<Typed<Duration>>,
+    error_rate: Option<Typed<f64>>,
+    mtu: Option<u32>,
+    buffer: Option<Typed<u64>>,
+    ecn: Option<(Typed<u64>, Typed<u64>)>,
+    ecn_probability: Option<Typed<f64>>,
+    timeout: Option<Typed<Duration>>,
+    short_flow: Option<Typed<u64>>,
+    lossless_tier: Option<Tier>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BurstTable {
+    name: Option<String>,
+    from: Value,
+    to: Value,
+    size: Typed<u64>,
+    start: Option<Typed<Duration>>,
+    stagger: Option<Typed<Duration>>,
+    jitter: Option<Typed<Duration>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+struct PoissonTable {
+    name: Option<String>,
+    from: Option<Value>,
+    to: Option<Value>,
+    sizes: Option<Vec<(Typed<u64>, f64)>>,
+    sizes_file: Option<PathBuf>,
+    load: f64,
+    count: u32,
+}
+
+/// A quantity, written as a number or as a string with its unit.
+struct Typed<T>(T);
+
+impl<'de, T: Quantity> Deserialize<'de> for Typed<T> {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> std::result::Result<Self, D::Error> {
+        T::parse(&scalar(&Value::deserialize(source)?)).map(Self).map_err(de::Error::custom)
+    }
+}
+
+fn or<T>(typed: Option<Typed<T>>, default: T) -> T {
+    typed.map_or(default, |typed| typed.0)
+}
+
+/// A value as it would be typed on a command line. Anything else gives its type, to be refused.
+fn scalar(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Integer(number) => number.to_string(),
+        Value::Float(number) => number.to_string(),
+        Value::Boolean(flag) => flag.to_string(),
+        other => other.type_str().into(),
+    }
+}
+
+/// A controller's spec, from a string or from a table of its name and parameters.
+fn spec(value: &Value) -> Result<String> {
+    let Some(table) = value.as_table() else { return Ok(scalar(value)) };
+    let name = table.get("name").ok_or_else(|| Error::new("a table in cc needs a name"))?;
+    let settings = table.iter().filter(|(key, _)| *key != "name");
+    let settings: Vec<_> =
+        settings.map(|(key, value)| format!("{key}={}", scalar(value))).collect();
+    Ok(format!("{}:{}", scalar(name), settings.join(",")).trim_end_matches(':').into())
+}
+
+/// Hosts written as `3` or `"0-7,12"`, or all of them.
+fn hosts(value: Option<&Value>, topology: &Topology) -> Result<Vec<NodeId>> {
+    let Some(value) = value else { return Ok(topology.hosts().collect()) };
+    let id = |text| u32::parse(text).map_err(|cause| Error::new(cause).within("hosts"));
+    let (list, most) = (scalar(value), topology.hosts().count());
+    let mut hosts = Vec::new();
+    for range in list.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        ensure!(id(first)? <= id(last)?, "the range of hosts {range:?} runs backwards");
+        for host in id(first)?..=id(last)? {
+            hosts.push(topology.host(host)?);
+        }
+        ensure!(hosts.len() <= most, "a list names more than the {most} hosts that there are");
+    }
+    Ok(hosts)
+}
+
+impl FabricTable {
+    /// The settings, a host's link, and a link between switches.
+    fn resolve(self) -> Result<(Config, Link, Link)> {
+        let default = Config::default();
+        let config = Config {
+            mtu: self.mtu.unwrap_or(default.mtu),
+            buffer: self.buffer.map(|bytes| bytes.0),
+            ecn: self.ecn.map(|(low, high)| (low.0, high.0)),
+            ecn_probability: or(self.ecn_probability, default.ecn_probability),
+            timeout: self.timeout.map(|time| time.0),
+            short_flow: or(self.short_flow, default.short_flow),
+            lossless_tier: self.lossless_tier.unwrap_or_default(),
+        };
+        ensure!((64..=9000).contains(&config.mtu), "mtu must be from 64 to 9000");
+        ensure!(config.buffer.is_none_or(|bytes| bytes <= 4 << 30), "buffer must be at most 4GiB");
+        ensure!(
+            config.ecn.is_none_or(|(low, high)| low <= high),
+            "ecn must give the lower length first"
+        );
+        ensure!(
+            (0.0..=1.0).contains(&config.ecn_probability),
+            "ecn-probability must be from 0 to 1"
+        );
+        let timeouts = Duration::from_micros(1)..=Duration::from_secs(10);
+        ensure!(
+            config.timeout.is_none_or(|time| timeouts.contains(&time)),
+            "timeout must be from 1us to 10s"
+        );
+        let host = Link {
+            rate: or(self.host_rate, Rate::from_gbps(100.0)),
+            delay: or(self.delay, Duration::from_micros(1)),
+            loss: or(self.error_rate, 0.0),
+        };
+        Ok((config, host, Link { rate: or(self.switch_rate, host.rate), ..host }))
+    }
+}
+
+impl BurstTable {
+    fn resolve(self, topology: &Topology) -> Result<Traffic> {
+        Ok(Traffic::Burst(Burst {
+            group: self.name.as_deref().unwrap_or("burst").into(),
+            from: hosts(Some(&self.from), topology)?,
+            to: hosts(Some(&self.to), topology)?,
+            bytes: self.size.0,
+            start: or(self.start, Duration::ZERO),
+            stagger: or(self.stagger, Duration::ZERO),
+            jitter: or(self.jitter, Duration::ZERO),
+        }))
+    }
+}
+
+impl PoissonTable {
+    fn resolve(self, topology: &Topology, folder: &Path) -> Result<Traffic> {
+        let sizes = match (self.sizes, self.sizes_file) {
+            (Some(points), None) => {
+                let mut sizes = Sizes::default();
+                points
+                    .iter()
+                    .try_for_each(|(bytes, percent)| sizes.push(bytes.0 as f64, *percent))?;
+                sizes.complete()?
+            }
+            (None, Some(path)) => text::read(&folder.join(path), text::sizes)?,
+            _ => return Err(Error::new("give exactly one of sizes and sizes-file")),
+        };
+        let (from, to) = (hosts(self.from.as_ref(), topology)?, hosts(self.to.as_ref(), topology)?);
+        let name = self.name.as_deref().unwrap_or("poisson");
+        Poisson::new(name, from, to, sizes, self.load, self.count).map(Traffic::Poisson)
+    }
+}
+
+pub(super) fn parse(name: &str, source: &str, folder: &Path) -> Result<Scenario> {
+    ensure!(source.len() <= MAX_DOCUMENT_BYTES, "a TOML scenario must be at most 1 MiB");
+    // The version comes first, since a later format's keys would be refused less helpfully.
+    let table: toml::Table = toml::from_str(source).map_err(Error::new)?;
+    let version = table.get("version").and_then(Value::as_integer);
+    ensure!(version == Some(VERSION), "this Weir reads scenarios that say `version = {VERSION}`");
+    let document: Document = toml::from_str(source).map_err(Error::new)?;
+    let groups = document.burst.len() + document.poisson.len();
+    ensure!(groups <= MAX_GROUPS, "{groups} traffic tables are past the limit of {MAX_GROUPS}");
+
+    let (config, host, fabric) =
+        document.fabric.resolve().map_err(|error| error.within("[fabric]"))?;
+    let topology = document.topology.build(host, fabric, folder)?;
+    let mut traffic = Vec::new();
+    if let Some(path) = document.flows {
+        traffic.push(Traffic::Listed(text::read(&folder.join(path), |text| {
+            text::flows(text, &topology)
+        })?));
+    }
+    for (number, table) in (1..).zip(document.burst) {
+        let burst = table.resolve(&topology);
+        traffic.push(burst.map_err(|error| error.within(format!("[[burst]] {number}")))?);
+    }
+    for (number, table) in (1..).zip(document.poisson) {
+        let poisson = table.resolve(&topology, folder);
+        traffic.push(poisson.map_err(|error| error.within(format!("[[poisson]] {number}")))?);
+    }
+
+    let mut scenario = Scenario::new(name, topology, config, traffic);
+    scenario.description = document.description;
+    if !document.cc.is_empty() {
+        scenario.controllers = document.cc.iter().map(spec).collect::<Result<_>>()?;
+    }
+    if !document.pfc.is_empty() {
+        scenario.pfc_modes = document.pfc.iter().map(|mode| mode.parse()).collect::<Result<_>>()?;
+    }
+    Ok(scenario)
+}
