@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::parameters::{parameter_methods, parameters};
+use super::tuning::stretched;
 use super::{Arrival, ConnectionId, Controller, Dcqcn, Path, Receiver, Sender, Signals, Time};
 
 /// Flows this close under the mean count as at their fair share, since packets come whole.
@@ -21,14 +22,14 @@ parameters! {
     /// Control" (INFOCOM 2022). The formulas are Weir's own.
     pub struct Pacc for path extends dcqcn: Dcqcn {
         /// How often the number of notices is worked out.
-        period: Duration where interval = "2 x base RTT" => 2 * path.base_rtt,
+        period: Duration where interval = "4us, stretched" => stretched(path, 4),
         /// The queue length to hold, in bytes.
         queue: u64 where any = "2 x line rate x base RTT; live, 256KiB" =>
             if path.exact { path.line_rate.bytes_in(2 * path.base_rtt) } else { LIVE_QUEUE_BYTES },
         /// Notices added per period, for each target length by which the queue is too long.
-        a: f64 where positive = "0.05" => 0.05,
+        a: f64 where positive = "0.02" => 0.02,
         /// Notices added per period, for each target length by which the queue has grown.
-        b: f64 where positive = "2" => 2.0,
+        b: f64 where positive = "10" => 10.0,
     }
 }
 
@@ -96,7 +97,7 @@ impl Generator {
         let active = sizes().count() as f64;
         // Output that cannot be delivered would wind up, and go on cutting after the queue is gone.
         self.notices = (self.notices + change).clamp(0.0, active);
-        // Growth below the target is a queue finding its level, not congestion.
+        // A short queue that has stopped growing needs nothing more.
         if self.notices == 0.0 || backlog < 1.0 && change <= 0.0 {
             self.flows.retain(|_, flow| flow.quiet_until > now);
             self.flows.values_mut().for_each(|flow| flow.bytes = 0);

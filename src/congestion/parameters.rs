@@ -149,7 +149,10 @@ macro_rules! parameters {
                     $words,
                     $about.trim(),
                 ),)+];
-                [own $(, self.$base.parameters())?].concat()
+                let mut all = [own $(, self.$base.parameters())?].concat();
+                let mut seen = std::collections::HashSet::new();
+                all.retain(|parameter| seen.insert(parameter.name.clone()));
+                all
             }
 
             fn check(&self) -> Result<(), super::ParameterError> {

@@ -20,7 +20,7 @@ pub(crate) trait Quantity: Sized {
 }
 
 /// Splits text into a finite number that is not negative, and the unit after it.
-pub(crate) fn split_unit(text: &str) -> Option<(f64, &str)> {
+fn split_unit(text: &str) -> Option<(f64, &str)> {
     let number = text.trim_end_matches(|c: char| c.is_alphabetic() || c == '/');
     let value: f64 = number.trim().parse().ok()?;
     (value.is_finite() && value >= 0.0).then(|| (value, &text[number.len()..]))

@@ -23,11 +23,15 @@ parameters! {
         t_low: Duration where interval = "2 x base RTT; live, 50us stretched" =>
             if path.exact { 2 * path.base_rtt } else { stretched(path, 50) },
         /// The round trip from which cuts are whole, steps stop, and delay alone cuts the rate.
-        t_high: Duration where interval = "5 x t-low" => 5 * t_low,
+        t_high: Duration where interval = "2 x t-low" => 2 * t_low,
         /// The depth of a cut for delay alone.
-        beta: f64 where fraction = "0.8" => 0.8,
+        beta: f64 where fraction = "0.3" => 0.3,
         /// The time between notices when few packets are marked. It shrinks to 0 when all are.
-        notice_interval: Duration where span = "50us, stretched" => stretched(path, 50),
+        notice_interval: Duration where span = "4us, stretched" => stretched(path, 4),
+        /// The time without a cut after which the rate rises. It replaces DCQCN's.
+        increase_interval: Duration where interval = "20us, stretched" => stretched(path, 20),
+        /// Whether every cut resets the target rate. It replaces DCQCN's.
+        clamp: bool where any = "true" => true,
     }
     ordered t_low < t_high;
 }
@@ -36,9 +40,12 @@ impl Controller for RttDcqcn {
     parameter_methods!();
 
     fn sender(&self, path: &Path) -> Box<dyn Sender> {
+        let settings = self.resolve(path);
+        // Delay holds the steps back as a queue forms, so they can come far more often.
+        let dcqcn = self.dcqcn.increase_interval(settings.increase_interval).clamp(settings.clamp);
         Box::new(DelayWeighted {
-            settings: self.resolve(path),
-            dcqcn: self.dcqcn.reaction_point(path),
+            settings,
+            dcqcn: dcqcn.reaction_point(path),
             round: OncePerRtt::default(),
             noticed_in_round: false,
         })

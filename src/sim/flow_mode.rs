@@ -30,6 +30,7 @@ pub struct Simulation {
     sample_interval: Duration,
     finished: usize,
     failed: usize,
+    first_failed: Option<usize>,
     outcome: Outcome,
 }
 
@@ -64,6 +65,7 @@ impl Simulation {
             sample_interval: Duration::from_micros(1),
             finished: 0,
             failed: 0,
+            first_failed: None,
             outcome: Outcome {
                 flows: flows.into_iter().map(unstarted).collect(),
                 samples: Vec::new(),
@@ -72,7 +74,6 @@ impl Simulation {
                 drops: 0,
                 timeouts: 0,
                 peak_queue_bytes: 0,
-                peak_queue_time: Duration::ZERO,
                 failure: None,
             },
         }
@@ -93,7 +94,7 @@ impl Simulation {
                 Some(Completion::Timer(_)) => self.sample(),
                 Some(Completion::Acknowledged { tag }) => self.finish(tag as usize),
                 Some(Completion::Failed { tag }) => {
-                    self.fabric.close(self.qps[tag as usize]);
+                    self.first_failed.get_or_insert(tag as usize);
                     self.failed += 1;
                 }
                 Some(Completion::Delivered { .. } | Completion::Busy) => {}
@@ -177,7 +178,9 @@ impl Simulation {
     }
 
     fn conclude(mut self, cause: Option<String>) -> Outcome {
-        if let Some(first) = self.outcome.flows.iter().find(|flow| flow.completion.is_none()) {
+        let unfinished = || self.outcome.flows.iter().position(|flow| flow.completion.is_none());
+        if let Some(index) = self.first_failed.or_else(unfinished) {
+            let first = &self.outcome.flows[index];
             let cause = cause.or_else(|| self.deadlock());
             self.outcome.failure = Some(format!(
                 "{} of {} flows never finished, the first from host {} to {}: {}",
@@ -194,7 +197,6 @@ impl Simulation {
             drops: counters.drops,
             timeouts: counters.timeouts,
             peak_queue_bytes: counters.peak_queue_bytes,
-            peak_queue_time: counters.peak_queue_time.since(Time::ZERO),
             ..self.outcome
         }
     }

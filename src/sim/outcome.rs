@@ -21,8 +21,6 @@ pub struct Outcome {
     pub timeouts: u64,
     /// The longest that any switch port's queue grew, in bytes.
     pub peak_queue_bytes: u64,
-    /// When it first reached that length.
-    pub peak_queue_time: Duration,
     /// Why some flows did not finish, if any did not.
     pub failure: Option<String>,
 }

@@ -48,8 +48,8 @@ impl FromStr for Pfc {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(in crate::sim) enum Tier {
-    #[default]
     Edge,
+    #[default]
     Core,
 }
 

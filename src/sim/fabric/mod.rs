@@ -51,6 +51,7 @@ enum Event {
 /// What a workload hears. A tag is the one that its message was posted with.
 pub(super) enum Completion {
     /// The receiver has the whole message. `marked` tells whether any of it carried an ECN mark.
+    #[expect(dead_code, reason = "flow mode times a flow by its acknowledgement")]
     Delivered {
         tag: u64,
         marked: bool,
@@ -76,7 +77,6 @@ pub(super) struct Counters {
     pub(super) drops: u64,
     pub(super) timeouts: u64,
     pub(super) peak_queue_bytes: u64,
-    pub(super) peak_queue_time: Time,
 }
 
 pub(super) struct Fabric {

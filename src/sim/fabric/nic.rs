@@ -111,7 +111,9 @@ impl Fabric {
             qp.send.waiting_since = now;
         }
         if !std::mem::replace(&mut qp.send.timer_scheduled, true) {
-            self.calendar.schedule(now + self.timeout, Event::AckTimeout(id));
+            // NICs' timers are coarse. Exact ones would make senders collide on every retry.
+            let slack = self.timeout.mul_f64(self.random.f64() / 4.0);
+            self.calendar.schedule(now + self.timeout + slack, Event::AckTimeout(id));
         }
         qp.send.next += payload;
         (qp.send.last_sent, qp.send.last_wire_bytes) = (now, wire_bytes);

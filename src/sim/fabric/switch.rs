@@ -31,10 +31,7 @@ impl Fabric {
         }
         let port = &mut self.ports[egress.index()];
         port.push(packet.class, id, packet.wire_bytes);
-        if port.queued_bytes > self.counters.peak_queue_bytes {
-            self.counters.peak_queue_bytes = port.queued_bytes;
-            self.counters.peak_queue_time = self.calendar.now();
-        }
+        self.counters.peak_queue_bytes = self.counters.peak_queue_bytes.max(port.queued_bytes);
         if packet.kind == Kind::Data {
             self.consult_notifier(ingress, egress, &packet);
         }

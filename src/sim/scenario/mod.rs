@@ -17,9 +17,10 @@ use crate::congestion;
 
 const MAX_DATA_PACKETS: u64 = 2_000_000_000;
 
-const BUILT_IN: [(&str, &str); 6] = [
+const BUILT_IN: [(&str, &str); 7] = [
     ("incast", include_str!("built_in/incast.toml")),
     ("fairness", include_str!("built_in/fairness.toml")),
+    ("few-flows", include_str!("built_in/few-flows.toml")),
     ("burst", include_str!("built_in/burst.toml")),
     ("victim", include_str!("built_in/victim.toml")),
     ("leaf-spine", include_str!("built_in/leaf-spine.toml")),

@@ -42,7 +42,6 @@ pub(super) struct Details {
     pub(super) queue_mean_kb: Option<f64>,
     pub(super) queue_deviation_kb: Option<f64>,
     pub(super) queue_peak_kb: f64,
-    pub(super) queue_peak_at_us: f64,
     pub(super) groups: BTreeMap<String, Group>,
 }
 
@@ -161,7 +160,6 @@ impl Details {
             queue_mean_kb: mean(&queue),
             queue_deviation_kb: mean(&queue).and_then(deviation),
             queue_peak_kb: outcome.peak_queue_bytes as f64 / 1e3,
-            queue_peak_at_us: micros(outcome.peak_queue_time),
             groups,
         }
     }

@@ -50,7 +50,6 @@ pub(super) fn rows(cases: &[Case]) -> Vec<Vec<String>> {
     row("queue, mean (KB)", 0, &|run| run.details.queue_mean_kb);
     row("queue, deviation (KB)", 0, &|run| run.details.queue_deviation_kb);
     row("queue, peak (KB)", 0, &|run| Some(run.details.queue_peak_kb));
-    row("queue, peak at (µs)", 0, &|run| Some(run.details.queue_peak_at_us));
     row("pauses", 0, &|run| Some(run.pfc_pauses as f64));
     row("drops", 0, &|run| Some(run.details.drops as f64));
     rows

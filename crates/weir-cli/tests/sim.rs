@@ -1,0 +1,195 @@
+//! `weir sim`, as a user runs it.
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+const PAIR: &str = "3 1 2\n2\n0 2 40Gbps 2us 0\n1 2 40Gbps 0.002ms 0\n";
+const ONE_FLOW: &str = "1\n0 1 3 100 50000 2.0\n";
+const STAR: &str = "version = 1\ntopology.star = { hosts = 5 }\n";
+const BURST: &str = "[[burst]]\nfrom = '1-4'\nto = 0\nsize = '200KB'\njitter = '2us'\n";
+
+fn folder(files: &[(&str, &str)]) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for (name, text) in files {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    folder
+}
+
+fn sim(folder: &TempDir, arguments: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
+    command.current_dir(folder).arg("sim").args(arguments.split(' ')).output().unwrap()
+}
+
+fn from_files(topology: &str, flows: &str, cc: &str) -> Output {
+    let folder = folder(&[("t.txt", topology), ("f.txt", flows)]);
+    sim(&folder, &format!("--topology t.txt --flows f.txt --json --cc {cc}"))
+}
+
+fn from_toml(text: &str, arguments: &str) -> Output {
+    sim(&folder(&[("s.toml", text)]), &format!("s.toml --json {arguments}"))
+}
+
+#[track_caller]
+fn runs(output: Output) -> Vec<Value> {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect()
+}
+
+#[track_caller]
+fn assert_fails(output: Output, cause: &str) {
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && message.contains(cause), "{cause}: {message}");
+}
+
+/// Runs a built-in scenario, and returns the mean over seeds of a case's figure.
+fn compare(arguments: &str, seeds: usize) -> impl Fn(usize, &str) -> f64 {
+    let runs = runs(sim(&folder(&[]), &format!("{arguments} --json --seeds {seeds}")));
+    move |case, figure| {
+        let values = runs[case * seeds..][..seeds].iter();
+        values.map(|run| run.pointer(figure).unwrap().as_f64().unwrap()).sum::<f64>() / seeds as f64
+    }
+}
+
+#[test]
+fn a_lone_flow_takes_its_serialisation_and_propagation_times() {
+    // 50 frames of 209 ns, the last of them stored once more, then a 12 ns ACK on two links.
+    let nanos = 51 * 209 + 2 * 12 + 4 * 2000;
+    assert_eq!(runs(from_files(PAIR, ONE_FLOW, "dcqcn"))[0]["mean_fct_us"], f64::from(nanos) / 1e3);
+}
+
+#[test]
+fn files_read_the_same_however_they_were_saved() {
+    let saved = |text: &str| {
+        format!(
+            "\u{feff}{}First line: counts",
+            text.replace(' ', "\t ").replace('\n', " a note\r\n\r\n")
+        )
+    };
+    let plain = runs(from_files(PAIR, ONE_FLOW, "hpcc"));
+    assert_eq!(runs(from_files(&saved(PAIR), &saved(ONE_FLOW), "hpcc")), plain);
+}
+
+#[test]
+fn a_bad_line_is_named_with_its_cause() {
+    for (flows, cause) in [
+        ("1\n\n0 2 3 100 5 0", "f.txt: line 3: node 2 is a switch"),
+        ("1\n0 1 3 100 1,000 0", "line 2: size: expected"),
+        ("1\n0 1 3 100 5 -1", "line 2: a flow must start"),
+        ("2\n0 1 3 100 5 0", "ends before flow 2 of 2"),
+        ("1\n0 1 3 100 5 0\n1 0 3 100 5 0", "line 3: this is beyond"),
+        ("4000000000", "past the limit"),
+    ] {
+        assert_fails(from_files(PAIR, flows, "none"), cause);
+    }
+    assert_fails(from_files(&PAIR.replace("2us", "2"), ONE_FLOW, "none"), "t.txt: line 3: delay");
+    assert_fails(from_files(PAIR, ONE_FLOW, "shaped-quota"), "needs receiver grants");
+}
+
+#[test]
+fn a_bad_scenario_is_refused_at_once() {
+    let good = format!("{STAR}{BURST}");
+    for (from, to, cause) in [
+        ("version = 1", "version = 2", "version = 1"),
+        ("hosts = 5", "hosts = 60000", "past the limit"),
+        ("200KB", "900GB", "past the limit"),
+        ("1-4", "0-4", "sends to itself"),
+        ("jitter", "jiter", "line 7"),
+    ] {
+        assert_fails(from_toml(&good.replace(from, to), "--cc none"), cause);
+    }
+}
+
+#[test]
+fn the_seed_alone_decides_the_result() {
+    let run = |seed| runs(from_toml(&format!("{STAR}{BURST}"), &format!("--seed {seed}")));
+    assert_eq!(run(1), run(1));
+    assert_ne!(run(1), run(2));
+}
+
+#[test]
+fn toml_and_the_command_line_set_the_same_parameters() {
+    let text = format!("cc = [{{ name = 'hpcc', eta = 0.5, step = '1Gbps' }}]\n{STAR}{BURST}");
+    let flags = runs(from_toml(&text, "--seed 1 --cc hpcc:eta=0.5,step=1Gbps,hpcc"));
+    assert_eq!(runs(from_toml(&text, "--seed 1"))[0], flags[0]);
+    assert!(flags[0]["mean_fct_us"].as_f64() > flags[1]["mean_fct_us"].as_f64());
+}
+
+#[test]
+fn a_full_buffer_pauses_with_pfc_and_drops_without() {
+    let text = format!("{STAR}fabric.buffer = '500KB'\n{BURST}");
+    let runs = runs(from_toml(&text, "--cc none --pfc on,off"));
+    assert!(runs[0]["pfc_pauses"] != 0 && runs[0]["drops"] == 0);
+    assert!(runs[1]["pfc_pauses"] == 0 && runs[1]["drops"] != 0);
+}
+
+#[test]
+fn a_dead_link_is_reported() {
+    assert_fails(from_files(&PAIR.replace("2us 0", "2us 1"), ONE_FLOW, "none"), "out of retries");
+}
+
+#[test]
+fn a_pfc_deadlock_on_a_ring_is_reported() {
+    let (mut topology, mut flows) = (String::from("10 5 10\n5 6 7 8 9\n"), String::from("5\n"));
+    for host in 0..5 {
+        let (switch, next) = (5 + host, 5 + (host + 1) % 5);
+        topology += &format!("{host} {switch} 10Gbps 1us 0\n{switch} {next} 10Gbps 1us 0\n");
+        flows += &format!("{host} {} 3 100 20000000 0\n", (host + 2) % 5);
+    }
+    assert_fails(from_files(&topology, &flows, "none"), "PFC deadlock on links 5 -> 6");
+}
+
+#[test]
+fn random_flows_cross_a_fat_tree() {
+    let text = "version = 1
+        [topology.fat-tree]
+        pods = 2
+        racks-per-pod = 2
+        spines-per-pod = 2
+        cores-per-spine = 2
+        hosts-per-rack = 2
+        [[poisson]]
+        sizes-file = 'sizes.txt'
+        load = 0.001
+        count = 200";
+    let folder = folder(&[("s.toml", text), ("sizes.txt", "1000 0\n1000 100\n")]);
+    let run = &runs(sim(&folder, "s.toml --cc none --json"))[0];
+    // Most pairs are six links apart: 1 µs each way, 83 ns of data and 4 ns of ACK on each.
+    assert_eq!(run["p50_fct_us"], 12.522);
+}
+
+#[test]
+fn the_report_keeps_a_users_text_as_text() {
+    let text = format!("description = '<script>'\n{STAR}{BURST}{BURST}name = '<script>'");
+    let folder = folder(&[("s.toml", &text)]);
+    assert!(sim(&folder, "s.toml --cc swift --report r.html").status.success());
+    let page = std::fs::read_to_string(folder.path().join("r.html")).unwrap();
+    assert!(page.contains("&lt;script&gt;, mean") && !page.contains("<script"));
+    assert_eq!(page.matches("<svg").count(), 8);
+}
+
+#[test]
+fn rtt_dcqcn_is_steadier_and_fairer_than_dcqcn_at_no_less_throughput() {
+    let figure = compare("fairness --cc dcqcn,rtt-dcqcn", 2);
+    assert!(figure(1, "/queue_deviation_kb") < figure(0, "/queue_deviation_kb"));
+    assert!(figure(1, "/fairness") > figure(0, "/fairness"));
+    assert!(figure(1, "/goodput_gbps") >= figure(0, "/goodput_gbps"));
+}
+
+#[test]
+fn pacc_stops_a_burst_sooner_and_lowers_the_mean_completion_time() {
+    let figure = compare("burst --cc pacc,dcqcn,timely", 3);
+    for baseline in [1, 2] {
+        assert!(figure(0, "/queue_peak_kb") < figure(baseline, "/queue_peak_kb"));
+        assert!(figure(0, "/mean_fct_us") < figure(baseline, "/mean_fct_us"));
+    }
+}
+
+#[test]
+fn selective_pfc_spares_the_victim_and_the_short_flows() {
+    let figure = compare("victim --pfc selective,on,off", 3);
+    assert!(figure(0, "/groups/victim/mean_fct_us") < figure(1, "/groups/victim/mean_fct_us"));
+    assert!(figure(0, "/groups/short/p99_fct_us") < figure(2, "/groups/short/p99_fct_us"));
+}
