@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::parameters::{parameter_methods, parameters};
-use super::tuning::{self, RateRange, line_over, stretched};
+use super::tuning::{self, OncePerRtt, RateRange, line_over, stretched};
 use super::{Controller, Feedback, Pace, Path, Rate, Sender, Signals, Time};
 use crate::units::saturating_nanos;
 
@@ -49,6 +49,7 @@ impl Dcqcn {
             stage: 0,
             noticed_for_alpha: false,
             cut_pending: false,
+            round: OncePerRtt::default(),
             alpha_timer: Timer::stopped(settings.alpha_interval),
             decrease_timer: Timer::stopped(settings.decrease_interval),
             increase_timer: Timer::stopped(settings.increase_interval),
@@ -117,6 +118,7 @@ pub(super) struct ReactionPoint {
     stage: u32,
     noticed_for_alpha: bool,
     cut_pending: bool,
+    round: OncePerRtt,
     alpha_timer: Timer,
     decrease_timer: Timer,
     increase_timer: Timer,
@@ -137,14 +139,20 @@ impl ReactionPoint {
         self.increase_timer.restart(now);
     }
 
-    fn on_notice(&mut self, now: Time) {
+    fn on_notice(&mut self, now: Time, rtt: Option<Duration>) {
         if self.alpha_timer.next == Timer::NEVER {
             self.alpha_timer.restart(now);
             self.decrease_timer.restart(now);
         } else {
             self.noticed_for_alpha = true;
         }
-        self.cut_pending = true;
+        if self.report_driven {
+            // Behind a slow bottleneck, notices about old data would cut all the way to the floor.
+            self.cut_pending |= self.round.take(now, rtt.unwrap_or_default());
+            self.increase_timer.restart(now);
+        } else {
+            self.cut_pending = true;
+        }
     }
 
     /// Applies, in order, what the timers would have done by `now`.
@@ -200,7 +208,7 @@ impl Sender for ReactionPoint {
             self.catch_up(now);
         }
         if feedback.congested {
-            self.on_notice(now);
+            self.on_notice(now, feedback.rtt);
         }
         if self.report_driven {
             self.catch_up(now);

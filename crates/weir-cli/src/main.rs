@@ -15,9 +15,13 @@ enum Command {
     Sim(sim::Arguments),
 }
 
-fn main() -> anyhow::Result<ExitCode> {
-    match Command::parse() {
+fn main() -> ExitCode {
+    let result = match Command::parse() {
         Command::Cc(arguments) => cc::run(arguments),
         Command::Sim(arguments) => sim::run(arguments),
-    }
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -97,7 +97,7 @@ enum Axes {
 fn draw(curves: &[(&str, &Curve)], axes: Axes) -> anyhow::Result<String> {
     let points = || curves.iter().flat_map(|(_, curve)| curve.iter());
     let right = points().map(|point| point.0).fold(1.0, f64::max);
-    let top = points().map(|point| point.1).fold(1.0, f64::max) * 1.05;
+    let top = points().map(|point| point.1 * 1.05).fold(1.0, f64::max);
     let (x_range, y_range, x_name, y_name) = match axes {
         Axes::OverTime(unit) => (0.0..right, 0.0..top, "time (µs)", unit),
         Axes::SlowdownBySize => {
