@@ -34,7 +34,7 @@ pub use self::config::{EndpointBuilder, Wait};
 pub(crate) use self::remote::{Address, Remote};
 pub(crate) use self::route::{Handler, Placement, Request, Routes};
 use self::state::State;
-use crate::congestion::{self, Controller};
+use crate::congestion::{self, Controller, Signals};
 use crate::units::Time;
 use crate::{Error, Stats};
 
@@ -85,8 +85,12 @@ impl LocalEndpoint {
 
     fn start(config: Config) -> Result<Self, Error> {
         let runtime = current_runtime()?;
+        let controller = congestion::lookup(&config.congestion)?;
+        Signals::LIVE
+            .check("a live link", &config.congestion, &*controller)
+            .map_err(Error::config)?;
         let endpoint = Arc::new(Endpoint {
-            controller: congestion::lookup(&config.congestion)?,
+            controller,
             state: Mutex::new(State::default()),
             is_single_threaded: runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
             origin: Instant::now(),

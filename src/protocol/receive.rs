@@ -28,6 +28,8 @@ pub(crate) struct Inbound<'a> {
     pub(crate) bytes: &'a [u8],
     /// It met a queue that was long enough to mark it.
     pub(crate) marked: bool,
+    /// What was waiting with it in this end's inbound queue.
+    pub(crate) backlog_bytes: u64,
 }
 
 impl Protocol {
@@ -87,8 +89,8 @@ impl Protocol {
         bytes: usize,
         rtt: Option<std::time::Duration>,
     ) {
-        let Inbound { connection, lane, marked, .. } = packet;
-        let arrival = Arrival { connection, lane, bytes: bytes as u64, rtt, marked };
+        let Inbound { connection, lane, marked, backlog_bytes, .. } = packet;
+        let arrival = Arrival { connection, lane, bytes: bytes as u64, rtt, marked, backlog_bytes };
         let congested = self.receiver.on_arrival(now, &arrival);
         self.connections[connection].reporter.on_data(lane, bytes, congested);
         self.grantor.due = true;

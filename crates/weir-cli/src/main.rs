@@ -1,9 +1,11 @@
 //! The `weir` command.
 
 mod bench;
+mod cc;
 mod echo;
 mod quantity;
 mod serve;
+mod sim;
 mod transport;
 
 use std::process::ExitCode;
@@ -25,6 +27,8 @@ enum Command {
     Serve(serve::Arguments),
     /// Measures the round trips of echo calls, and checks every reply
     Bench(bench::Arguments),
+    Cc(cc::Arguments),
+    Sim(sim::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +44,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
+        Command::Cc(arguments) => cc::run(arguments),
+        Command::Sim(arguments) => sim::run(arguments),
     }
 }
 

@@ -223,8 +223,13 @@ impl Fabric {
     }
 
     pub(super) fn inject(&mut self, receiver: usize, connection: usize, lane: Lane, bytes: &[u8]) {
-        let packet =
-            Inbound { connection: ConnectionId::new(connection), lane, bytes, marked: false };
+        let packet = Inbound {
+            connection: ConnectionId::new(connection),
+            lane,
+            bytes,
+            marked: false,
+            backlog_bytes: 0,
+        };
         self.nodes[receiver].protocol.handle_packet(self.now, packet);
         self.collect_events(receiver);
     }
