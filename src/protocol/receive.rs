@@ -58,13 +58,15 @@ impl Protocol {
         if header.has_data {
             self.on_arrival(now, packet, packet.bytes.len(), None);
         }
-        let mut is_busy = false;
+        let (mut serves_calls, mut winds_down) = (false, false);
         while !frames.is_empty() && self.connections[id].close_reason().is_none() {
             let frame = Frame::decode(&mut frames)?;
-            is_busy |= frame.serves_calls();
+            serves_calls |= frame.serves_calls();
+            winds_down |= matches!(frame, Frame::Control(Control::Recall | Control::Return { .. }));
             self.handle_frame(now, id, frame)?;
         }
-        if is_busy {
+        // A report that has waited for a recall to ride on is old news.
+        if header.has_data || serves_calls && !winds_down {
             let connection = &mut self.connections[id];
             connection.last_busy = now;
             self.short_slots.earn(&mut connection.share, header.exhausted);
