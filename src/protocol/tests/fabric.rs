@@ -72,6 +72,8 @@ pub(super) struct Fabric {
     pub(super) nodes: Vec<Node>,
     pub(super) now: Time,
     pub(super) delivered: u64,
+    /// By client.
+    pub(super) is_cut: Vec<bool>,
     slots: [u32; 2],
 }
 
@@ -123,7 +125,13 @@ impl Fabric {
         };
         let clients = std::iter::repeat_n((Role::Client, 1), setup.clients);
         let nodes = [(Role::Server, setup.clients)].into_iter().chain(clients).map(node).collect();
-        Self { nodes, now: Time::ZERO, delivered: 0, slots: setup.slots }
+        Self {
+            nodes,
+            now: Time::ZERO,
+            delivered: 0,
+            is_cut: vec![false; setup.clients + 1],
+            slots: setup.slots,
+        }
     }
 
     pub(super) fn new(setup: &Setup) -> Self {
@@ -282,15 +290,22 @@ impl Fabric {
     }
 
     pub(super) fn set_full(&mut self, node: usize, connection: usize, is_full: bool) {
-        self.nodes[node].pipes[connection].is_full = is_full;
-        self.at(node).handle_writable(ConnectionId::new(connection));
+        if !self.is_cut[node.max(Self::far_end(node, connection).0)] {
+            self.nodes[node].pipes[connection].is_full = is_full;
+            self.at(node).handle_writable(ConnectionId::new(connection));
+        }
     }
 
-    /// The link fails at both ends of a client's connection.
+    /// The link fails at both ends of a client's connection, and lets go of it.
     pub(super) fn cut(&mut self, client: usize) {
+        if std::mem::replace(&mut self.is_cut[client], true) {
+            return;
+        }
         for (node, connection) in [(client, 0), (SERVER, client - 1)] {
             self.at(node).close(ConnectionId::new(connection), CloseReason::Link("cut".into()));
             self.transmit(node);
+            self.nodes[node].pipes[connection] = Pipe::default();
+            self.at(node).handle_released(ConnectionId::new(connection));
         }
     }
 
@@ -300,8 +315,6 @@ impl Fabric {
         self.tick(Duration::from_secs(1));
         self.settle();
         for node in &mut self.nodes {
-            let closed = (0..node.closed.len()).filter(|&index| node.closed[index].is_some());
-            closed.for_each(|index| node.protocol.handle_released(ConnectionId::new(index)));
             let (counters, open) =
                 (node.protocol.counters(), node.protocol.connection_count() as u32);
             assert_eq!(node.protocol.call_count(), 0);

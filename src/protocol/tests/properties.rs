@@ -132,6 +132,7 @@ impl Run {
                 self.is_disturbed = true;
                 self.fabric.cut(client % clients + 1);
             }
+            Step::GoAway(client) if self.fabric.is_cut[client % clients + 1] => {}
             Step::GoAway(client) => {
                 self.is_disturbed = true;
                 self.fabric.at(SERVER).go_away(ConnectionId::new(client % clients));
@@ -142,7 +143,7 @@ impl Run {
 
     /// The head tells the server which plan this is.
     fn start(&mut self, plan: Plan) {
-        if self.fabric.at(plan.client).accepts_calls(ONLY) {
+        if !self.fabric.is_cut[plan.client] && self.fabric.at(plan.client).accepts_calls(ONLY) {
             let head =
                 Item { label: Label::HEAD, bytes: self.calls.len().to_le_bytes().to_vec().into() };
             let key = Some(self.fabric.call(plan.client, head, plan.timeout));
@@ -258,8 +259,9 @@ impl Run {
             self.fabric.settle();
             // An end that closed while its link was full could not say so. The link would.
             for client in 1..self.fabric.nodes.len() {
-                if self.fabric.nodes[client].closed[0].is_some() {
+                if self.fabric.nodes[client].closed[0].is_some() && !self.fabric.is_cut[client] {
                     self.fabric.cut(client);
+                    worked = true;
                 }
             }
             self.dispatch();
@@ -274,7 +276,10 @@ impl Run {
             assert!(self.is_disturbed && !reason.blames_peer(), "honest peers fell out: {reason}");
         }
         for (index, (plan, [client, server])) in self.calls.iter().enumerate() {
-            assert!(client.key.is_none() && server.key.is_none(), "call {index} hangs");
+            for (node, task) in [(plan.client, client), (SERVER, server)] {
+                let held = task.key.map(|key| &self.fabric.nodes[node].protocol.calls[key].stage);
+                assert!(held.is_none(), "call {index} hangs: {held:?}");
+            }
             if let Some(Err(error)) = &client.outcome {
                 assert!(self.is_disturbed || plan.timeout.is_some(), "call {index}: {error:?}");
                 let has_run = server.outcome.is_some() || server.read + server.written > 0;

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use hdrhistogram::Histogram;
-use serde::Serialize;
 use tokio::task::JoinSet;
 use tonic::Status;
 
@@ -33,7 +32,7 @@ pub(crate) struct Load {
 }
 
 /// The figures of one run. The names are the keys of `--json`.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub(crate) struct Figures {
     pub(crate) calls: u64,
     pub(crate) errors: u64,
