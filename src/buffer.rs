@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::collections::TryReserveError;
-use std::convert::Infallible;
 
 use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
@@ -73,25 +72,40 @@ impl Arena {
         expected: usize,
         fill: impl FnOnce(&mut BytesMut) -> Result<(), E>,
     ) -> Result<Bytes, E> {
-        if !self.0.try_reclaim(expected) {
-            self.0 = BytesMut::with_capacity(ARENA_PAGE_BYTES.max(expected));
-        }
+        self.make_room(expected);
         let outcome = fill(&mut self.0);
         let outgrew_page = self.0.capacity() > ARENA_PAGE_BYTES;
         let bytes = if outgrew_page { std::mem::take(&mut self.0) } else { self.0.split() };
         outcome.map(|()| bytes.freeze())
     }
 
+    #[inline]
     pub(crate) fn copy(&mut self, bytes: &[u8]) -> Bytes {
         if bytes.is_empty() {
             return Bytes::new();
         }
-        let Ok(copy) = self.build(bytes.len(), |page| {
-            page.extend_from_slice(bytes);
-            Ok::<_, Infallible>(())
-        });
-        copy
+        self.make_room(bytes.len());
+        self.0.extend_from_slice(bytes);
+        self.0.split().freeze()
     }
+
+    #[inline]
+    fn make_room(&mut self, bytes: usize) {
+        if !self.0.try_reclaim(bytes) {
+            self.0 = BytesMut::with_capacity(ARENA_PAGE_BYTES.max(bytes));
+        }
+    }
+}
+
+/// Lends an empty buffer for bytes that are about to be copied elsewhere.
+#[inline]
+pub(crate) fn with_scratch<T>(borrower: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+    scratch.clear();
+    let result = borrower(&mut scratch);
+    let _ = SCRATCH.try_with(|slot| slot.set(scratch));
+    result
 }
 
 /// Lends this thread's arena. `borrower` may be user code that panics or comes back here.

@@ -1,22 +1,18 @@
 //! A task's handle on one call.
 
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::task::{Context, Poll};
 
 use tonic::Code;
 
-use super::driver::yield_to_runtime;
+use super::Endpoint;
 use super::port::{CallWaiters, Incoming};
 use super::route::Route;
 use super::state::State;
-use super::{Endpoint, Wait};
+use super::waiting::Place;
 use crate::protocol::{CallError, CallKey, Item, MethodId, MethodName, Read, ResetCause, Writable};
 use crate::stats::OTHER_METHODS;
 use crate::units::Time;
-
-/// How long lone callers poll the links, in all, before one lets the runtime's other tasks run.
-const POLLING_SLICE: Duration = Duration::from_micros(200);
 
 enum Subject {
     Client { stats_row: usize },
@@ -40,19 +36,8 @@ pub(crate) struct Call {
     is_primary: bool,
 }
 
-enum Attempt {
-    Done(Poll<Result<Read, CallError>>),
-    PollLinks,
-    Yield,
-}
-
-fn register(slot: &mut Option<Waker>, cx: &Context<'_>) {
-    if !slot.as_ref().is_some_and(|waker| waker.will_wake(cx.waker())) {
-        *slot = Some(cx.waker().clone());
-    }
-}
-
 impl State {
+    #[inline]
     pub(super) fn client_row(&mut self, method: &MethodName) -> usize {
         let index = method.id.index();
         if self.client_rows.len() <= index {
@@ -62,21 +47,10 @@ impl State {
         *self.client_rows[index].get_or_insert_with(|| self.client_stats.row(path))
     }
 
+    #[inline]
     pub(super) fn settle_call(&mut self, port: usize, key: CallKey) {
         self.driver.call_operations += 1;
         self.settle(port, self.ports[port].protocol.is_worth_transmitting(key));
-    }
-
-    fn wait_for(
-        &mut self,
-        call: &Call,
-        cx: &Context<'_>,
-        slot: fn(&mut CallWaiters) -> &mut Option<Waker>,
-    ) {
-        register(slot(self.ports[call.port].waiters(call.key)), cx);
-        if self.driver.is_relieved() {
-            self.wake_driver();
-        }
     }
 }
 
@@ -138,7 +112,7 @@ impl Call {
             Writable::Yes => Poll::Ready(true),
             Writable::Never => Poll::Ready(false),
             Writable::NotYet => {
-                state.wait_for(self, cx, |waiters| &mut waiters.writer);
+                state.wait_for(self.place(), cx, |waiters| &mut waiters.writer);
                 Poll::Pending
             }
         })
@@ -150,7 +124,7 @@ impl Call {
             if state.ports[self.port].protocol.writable(self.key) == Writable::Never {
                 return Poll::Ready(());
             }
-            state.wait_for(self, cx, |waiters| &mut waiters.writer);
+            state.wait_for(self.place(), cx, |waiters| &mut waiters.writer);
             Poll::Pending
         })
     }
@@ -159,7 +133,7 @@ impl Call {
         self.endpoint.with(|state| match state.ports[self.port].protocol.failure(self.key) {
             Some(error) => Poll::Ready(error.clone()),
             None => {
-                state.wait_for(self, cx, |waiters| &mut waiters.watcher);
+                state.wait_for(self.place(), cx, |waiters| &mut waiters.watcher);
                 Poll::Pending
             }
         })
@@ -175,64 +149,24 @@ impl Call {
     }
 
     /// Waits for the next item. A large one above `fetch_limit` is only announced.
-    ///
-    /// An endpoint's only call polls the links itself, which saves two task switches and, from
-    /// `block_on` or another thread, two system calls.
     pub(crate) fn poll_read(
         &self,
         cx: &mut Context<'_>,
         fetch_limit: usize,
     ) -> Poll<Result<Read, CallError>> {
-        let mut turn_at = None;
-        loop {
-            let attempt = self.endpoint.with(|state| {
-                if let Some(now) = turn_at {
-                    state.driver.caller_polled += Time::since(now, state.now).min(POLLING_SLICE);
-                    state.turn(now);
-                }
-                self.try_read(state, cx, fetch_limit)
-            });
-            match attempt {
-                Attempt::Done(outcome) => return outcome,
-                Attempt::PollLinks => turn_at = Some(self.endpoint.now()),
-                Attempt::Yield => {
-                    yield_to_runtime(cx);
-                    return Poll::Pending;
-                }
+        self.endpoint.poll_call(self.place(), cx, |state| {
+            let read = state.ports[self.port].protocol.read(self.key, fetch_limit);
+            if read == Ok(Read::Pending) {
+                return None;
             }
-        }
+            state.settle_call(self.port, self.key);
+            let is_coming = matches!(read, Ok(Read::Announced { size, .. }) if size <= fetch_limit);
+            (!is_coming).then_some(read)
+        })
     }
 
-    fn try_read(&self, state: &mut State, cx: &Context<'_>, fetch_limit: usize) -> Attempt {
-        match state.ports[self.port].protocol.read(self.key, fetch_limit) {
-            Ok(Read::Pending) => {}
-            Ok(Read::Announced { size, .. }) if size <= fetch_limit => {
-                state.settle_call(self.port, self.key);
-            }
-            outcome => {
-                state.driver.caller_spinner.on_arrival();
-                state.settle_call(self.port, self.key);
-                return Attempt::Done(Poll::Ready(outcome));
-            }
-        }
-        let wait = self.endpoint.config.wait;
-        let is_alone = wait != Wait::Event
-            && state.serving == 0
-            && state.call_count() == 1
-            && state.ports[self.port].protocol.awaits_small_reply(self.key);
-        if !is_alone {
-            state.driver.caller_spinner.interrupt();
-        } else if state.driver.caller_spinner.keeps_polling(wait, state.now) {
-            state.driver.relieve();
-            state.ports[self.port].link.stay_awake();
-            if state.driver.caller_polled < POLLING_SLICE {
-                return Attempt::PollLinks;
-            }
-            state.driver.caller_polled = Duration::ZERO;
-            return Attempt::Yield;
-        }
-        state.wait_for(self, cx, |waiters| &mut waiters.reader);
-        Attempt::Done(Poll::Pending)
+    fn place(&self) -> Place {
+        Place { port: self.port, key: self.key }
     }
 
     /// Gives the call up, for every handle.
@@ -253,21 +187,12 @@ impl Call {
 
 impl Meter {
     fn record(&self, state: &mut State) {
-        let (latency, succeeded) = (state.now.since(self.started), self.outcome == Some(Code::Ok));
+        let latency = state.now.since(self.started);
         match &self.subject {
             Subject::Client { stats_row } => {
-                state.client_stats.record(*stats_row, latency, succeeded)
+                state.client_stats.record(*stats_row, latency, self.outcome == Some(Code::Ok));
             }
-            Subject::Server(route) => {
-                let table = &mut state.server_stats;
-                // Only a method that has proved to exist gets a histogram.
-                let row = match (route.stats_row.get(), self.outcome) {
-                    (Some(&row), _) => row,
-                    (None, Some(Code::Unimplemented)) => table.row(OTHER_METHODS),
-                    (None, _) => *route.stats_row.get_or_init(|| table.row(&route.path)),
-                };
-                table.record(row, latency, succeeded);
-            }
+            Subject::Server(route) => route.record(&mut state.server_stats, latency, self.outcome),
         }
     }
 }

@@ -95,7 +95,7 @@ impl EndpointBuilder {
     }
 
     /// Limits the calls that each client may have open here. Further ones wait at the client.
-    /// The default is 4,096. Each can hold up to 128 KiB of unread messages.
+    /// The default is 4,096. Each can hold up to 128 KiB of unread small messages.
     pub fn max_concurrent_calls(mut self, calls: u16) -> Self {
         self.0.limits.max_calls = calls;
         self

@@ -1,6 +1,5 @@
 //! The task that polls an endpoint's links, starts handlers, and keeps its timers.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -8,10 +7,10 @@ use std::time::Duration;
 
 use tokio::time::Sleep;
 
-use super::port::Incoming;
+use super::dispatch::Dispatcher;
 use super::spin::Spinner;
 use super::state::State;
-use super::{Call, Endpoint, Placement, Request, Wait};
+use super::{Endpoint, Wait};
 use crate::units::Time;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -69,7 +68,7 @@ impl DriverState {
     }
 
     pub(super) fn has_stalled(&self, now: Time) -> bool {
-        now.since(self.next_tick) > STALLED_AFTER
+        now > self.next_tick + STALLED_AFTER
     }
 
     pub(super) fn sleeps_past(&self, time: Time) -> bool {
@@ -89,6 +88,10 @@ impl DriverState {
         }
         self.mode = Mode::Running;
         self.waker.take()
+    }
+
+    pub(super) fn tick_at(&mut self, time: Time) {
+        self.next_tick = time;
     }
 
     /// The first connection should not wait out the long tick of an unused endpoint.
@@ -122,7 +125,7 @@ enum Step {
 pub(super) struct Driver {
     endpoint: Arc<Endpoint>,
     timer: Option<(Time, Pin<Box<Sleep>>)>,
-    incoming: Vec<Incoming>,
+    dispatcher: Dispatcher,
     spinner: Spinner,
     /// There has been traffic since the driver last slept, so more may follow.
     expects_traffic: bool,
@@ -132,8 +135,8 @@ pub(super) struct Driver {
 
 impl Driver {
     pub(super) fn new(endpoint: Arc<Endpoint>) -> Self {
-        let (timer, incoming, spinner, expects_traffic, handed_over_at) = Default::default();
-        Self { endpoint, timer, incoming, spinner, expects_traffic, handed_over_at }
+        let (timer, dispatcher, spinner, expects_traffic, handed_over_at) = Default::default();
+        Self { endpoint, timer, dispatcher, spinner, expects_traffic, handed_over_at }
     }
 
     fn step(
@@ -167,7 +170,7 @@ impl Driver {
         self.expects_traffic |= progress || sends;
         let tasks_have_run = self.handed_over_at.take() != Some(state.driver.call_operations);
         if !state.incoming.is_empty() {
-            std::mem::swap(&mut self.incoming, &mut state.incoming);
+            std::mem::swap(&mut self.dispatcher.incoming, &mut state.incoming);
             return Step::Again { progress: true };
         }
 
@@ -202,32 +205,6 @@ impl Driver {
         }
     }
 
-    /// Starts the handlers of new calls. Returns whether any became a task.
-    fn dispatch(&mut self) -> bool {
-        let endpoint = &self.endpoint;
-        let mut spawned = false;
-        for incoming in self.incoming.drain(..) {
-            let (handler, deadline) = (incoming.route.handler.clone(), incoming.deadline);
-            let in_place = match handler.placement() {
-                Placement::InPlace => true,
-                Placement::Parallel => endpoint.is_single_threaded,
-                Placement::Spawned => false,
-            };
-            let call = Call::incoming(endpoint.clone(), incoming);
-            let mut work = handler.respond(Request { call, deadline });
-            // A future that is pending is polled again as a task, and registers its real waker.
-            let mut poll_once = || work.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-            if !in_place
-                || matches!(catch_unwind(AssertUnwindSafe(&mut poll_once)), Ok(Poll::Pending))
-            {
-                endpoint.runtime.spawn(work);
-                spawned = true;
-            }
-        }
-        endpoint.with(|state| (0..state.ports.len()).for_each(|port| state.settle(port, true)));
-        spawned
-    }
-
     fn hand_over(&self, cx: &mut Context<'_>) {
         // Waking oneself makes no system call, but on a multi-thread runtime it rouses a worker.
         if self.endpoint.is_single_threaded {
@@ -238,7 +215,7 @@ impl Driver {
     }
 
     fn poll_timer(&mut self, alarm: Time, now: Time, cx: &mut Context<'_>) -> Poll<()> {
-        let instant = (self.endpoint.origin + alarm.since(Time::ZERO)).into();
+        let instant = tokio::time::Instant::now() + alarm.since(now);
         let (set_for, sleep) =
             self.timer.get_or_insert_with(|| (alarm, Box::pin(tokio::time::sleep_until(instant))));
         // Moving a timer takes the runtime's lock, and one that rings early does no harm.
@@ -288,7 +265,7 @@ impl Future for Driver {
                 Step::Park(_) => return Poll::Pending,
                 Step::Exit => return Poll::Ready(()),
             }
-            if !self.incoming.is_empty() && self.dispatch() {
+            if !self.dispatcher.incoming.is_empty() && self.dispatcher.run(&endpoint) {
                 self.hand_over(cx);
                 return Poll::Pending;
             }

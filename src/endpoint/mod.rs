@@ -10,6 +10,7 @@ mod choice;
 mod config;
 mod connection;
 mod dial;
+mod dispatch;
 mod driver;
 mod handshake;
 mod port;
@@ -17,13 +18,15 @@ mod remote;
 mod route;
 mod spin;
 mod state;
+mod unary;
+mod waiting;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
 
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::{self, Handle, RuntimeFlavor};
 
 pub(crate) use self::accept::Acceptor;
@@ -32,8 +35,11 @@ pub use self::choice::{LinkChoice, LinkKind, Peer};
 pub(crate) use self::config::Config;
 pub use self::config::{EndpointBuilder, Wait};
 pub(crate) use self::remote::{Address, Remote};
-pub(crate) use self::route::{Handler, Placement, Request, Routes};
+pub(crate) use self::route::{
+    Answer, Handler, Placement, Request, Resume, Routes, Shortcut, WholeRequest,
+};
 use self::state::State;
+pub(crate) use self::unary::UnaryCall;
 use crate::congestion::{self, Controller, Signals};
 use crate::units::Time;
 use crate::{Error, Stats};
@@ -93,10 +99,10 @@ impl LocalEndpoint {
             controller,
             state: Mutex::new(State::default()),
             is_single_threaded: runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
-            origin: Instant::now(),
             runtime,
             config,
         });
+        endpoint.with(|state| state.driver.tick_at(endpoint.now()));
         endpoint.runtime.spawn(driver::Driver::new(endpoint.clone()));
         Ok(Self(endpoint))
     }
@@ -108,6 +114,12 @@ impl fmt::Debug for LocalEndpoint {
     }
 }
 
+/// Whether any subscriber wants calls' spans, which the shortcuts for unary calls do not make.
+#[inline]
+pub(crate) fn traces_calls() -> bool {
+    tracing::level_filters::LevelFilter::current() >= tracing::Level::DEBUG
+}
+
 fn current_runtime() -> Result<Handle, Error> {
     Handle::try_current().map_err(|_| Error::config("Weir must be used inside a tokio runtime"))
 }
@@ -117,13 +129,15 @@ pub(crate) struct Endpoint {
     controller: Arc<dyn Controller>,
     runtime: Handle,
     is_single_threaded: bool,
-    origin: Instant,
     state: Mutex<State>,
 }
 
 impl Endpoint {
+    #[inline]
     pub(crate) fn now(&self) -> Time {
-        Time::ZERO + self.origin.elapsed()
+        // Not `Instant`, whose checked arithmetic costs half as much again as the reading.
+        let now = clock_gettime(ClockId::Monotonic);
+        Time::from_nanos(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
     }
 
     /// Works on the state, and then wakes the tasks that this has made ready.

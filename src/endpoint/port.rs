@@ -4,6 +4,8 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::Waker;
 
+use bytes::Bytes;
+
 use super::route::{Route, Serving};
 use super::state::Wakers;
 use crate::link::{ByConnection, Link, Sink};
@@ -17,6 +19,8 @@ pub(super) struct Incoming {
     pub(super) route: Arc<Route>,
     pub(super) arrived: Time,
     pub(super) deadline: Option<Time>,
+    /// The whole request, if the route's shortcut is to have it.
+    pub(super) message: Option<Bytes>,
 }
 
 #[derive(Default)]
@@ -219,6 +223,8 @@ impl Port {
             self.protocol.limit_deadline(key, now + timeout);
         }
         let deadline = self.protocol.deadline(key);
-        Some(Incoming { port: self.index, key, route, arrived: now, deadline })
+        let takes_shortcut = route.shortcut.is_some() && !super::traces_calls();
+        let message = takes_shortcut.then(|| self.protocol.read_whole(key)).flatten();
+        Some(Incoming { port: self.index, key, route, arrived: now, deadline, message })
     }
 }

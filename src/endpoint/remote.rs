@@ -11,6 +11,7 @@ use slab::Slab;
 use tokio::sync::oneshot;
 
 use super::state::State;
+use super::waiting::Place;
 use super::{Call, Endpoint, LinkChoice, LinkKind, dial};
 use crate::protocol::{CloseReason, Item, MethodName};
 use crate::units::{ConnectionId, Time};
@@ -60,6 +61,25 @@ impl State {
     fn usable_connection(&self, remote: usize) -> Option<(usize, ConnectionId)> {
         let connection = self.remotes.entries[remote].connection;
         connection.filter(|&(port, id)| self.ports[port].protocol.accepts_calls(id))
+    }
+
+    /// Starts a call if there is a connection. Its first item must be written under this lock.
+    #[inline]
+    pub(super) fn start_call(
+        &mut self,
+        remote: usize,
+        method: &MethodName,
+        now: Time,
+        timeout: Option<Duration>,
+    ) -> Option<Place> {
+        self.advance(now);
+        let (port, id) =
+            self.usable_connection(remote).filter(|_| !self.driver.has_stalled(now))?;
+        let deadline = timeout.map(|timeout| now + timeout);
+        Some(Place {
+            port,
+            key: self.ports[port].protocol.start_call(id, method.clone(), deadline),
+        })
     }
 
     pub(super) fn close_idle_remotes(&mut self, now: Time, timeout: Duration) {
@@ -128,19 +148,13 @@ impl Remote {
         items: &mut [Option<Item>],
     ) -> Option<Call> {
         let now = self.endpoint.now();
-        let (port, key, row) = self.endpoint.with(|state| {
-            let now = state.advance(now);
-            let (port, id) = state.usable_connection(self.index)?;
-            if state.driver.has_stalled(now) {
-                return None;
-            }
-            let protocol = &mut state.ports[port].protocol;
-            let key = protocol.start_call(id, method.clone(), timeout.map(|timeout| now + timeout));
+        let (Place { port, key }, row) = self.endpoint.with(|state| {
+            let place = state.start_call(self.index, method, now, timeout)?;
             for item in items.iter_mut().filter_map(Option::take) {
-                protocol.write(now, key, item);
+                state.ports[place.port].protocol.write(state.now, place.key, item);
             }
-            state.settle_call(port, key);
-            Some((port, key, state.client_row(method)))
+            state.settle_call(place.port, place.key);
+            Some((place, state.client_row(method)))
         })?;
         Some(Call::outgoing(self.endpoint.clone(), port, key, row, now))
     }

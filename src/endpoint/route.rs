@@ -3,10 +3,13 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::future::BoxFuture;
+use tonic::Code;
 
 use super::{Call, Peer};
 use crate::protocol::MethodId;
+use crate::stats::{MethodTable, OTHER_METHODS};
 use crate::units::Time;
 
 /// A server's methods.
@@ -19,7 +22,36 @@ pub(crate) trait Handler: Send + Sync {
     /// The whole of a call's work. It must catch the panics of user code.
     fn respond(self: Arc<Self>, request: Request) -> BoxFuture<'static, ()>;
     fn placement(&self) -> Placement;
+
+    /// The handler's way round `respond` for the commonest call, if it has one.
+    fn shortcut(&self) -> Option<Arc<dyn Shortcut>> {
+        None
+    }
 }
+
+/// Answers a request that is one small message, in the driver, with no [`Call`] and no lock.
+pub(crate) trait Shortcut: Send + Sync {
+    /// It must catch the panics of user code.
+    fn answer(&self, request: WholeRequest<'_>, reply: &mut Vec<u8>) -> Answer;
+}
+
+pub(crate) struct WholeRequest<'a> {
+    pub(crate) message: Bytes,
+    pub(crate) peer: &'a Peer,
+    pub(crate) time_left: Option<Duration>,
+}
+
+pub(crate) enum Answer {
+    /// The reply is one small message, which has been appended.
+    Written,
+    /// The handler has finished, but its reply is more than that.
+    Unfinished(Resume),
+    /// The handler has to wait.
+    Waiting(Resume),
+}
+
+/// Goes on in the general way from where a shortcut has stopped.
+pub(crate) type Resume = Box<dyn FnOnce(Request) -> BoxFuture<'static, ()>>;
 
 /// Where a handler is first polled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +80,21 @@ pub(crate) struct Route {
     pub(crate) path: Box<str>,
     pub(crate) peer: Peer,
     pub(super) handler: Arc<dyn Handler>,
+    pub(super) shortcut: Option<Arc<dyn Shortcut>>,
     pub(super) stats_row: OnceLock<usize>,
+}
+
+impl Route {
+    /// Only a method that has proved to exist gets a histogram.
+    #[inline]
+    pub(super) fn record(&self, table: &mut MethodTable, latency: Duration, outcome: Option<Code>) {
+        let row = match (self.stats_row.get(), outcome) {
+            (Some(&row), _) => row,
+            (None, Some(Code::Unimplemented)) => table.row(OTHER_METHODS),
+            (None, _) => *self.stats_row.get_or_init(|| table.row(&self.path)),
+        };
+        table.record(row, latency, outcome == Some(Code::Ok));
+    }
 }
 
 /// What a server's connection needs to dispatch calls.
@@ -69,7 +115,8 @@ impl Serving {
             self.by_id.resize(id.index() + 1, None);
         }
         let handler = self.routes.resolve(&path);
-        let route = Route { path, peer: self.peer, handler, stats_row: OnceLock::new() };
+        let shortcut = handler.shortcut();
+        let route = Route { path, peer: self.peer, handler, shortcut, stats_row: OnceLock::new() };
         self.by_id[id.index()] = Some(Arc::new(route));
     }
 

@@ -47,7 +47,9 @@ impl State {
                 port.transmit(now);
             }
             progress |= port.receive(now);
-            port.handle_events(now, &mut self.wakers, &mut self.incoming);
+            if port.protocol.has_events() {
+                port.handle_events(now, &mut self.wakers, &mut self.incoming);
+            }
             // With calls to answer, their replies will carry the credit.
             if port.protocol.wants_transmit() && self.incoming.is_empty() {
                 port.transmit(now);
@@ -65,7 +67,8 @@ impl State {
         if transmit && port.protocol.wants_transmit() {
             port.transmit(self.now);
         }
-        let link_has_work = port.handle_events(self.now, &mut self.wakers, &mut self.incoming);
+        let link_has_work = port.protocol.has_events()
+            && port.handle_events(self.now, &mut self.wakers, &mut self.incoming);
         if self.driver.is_running() {
             return;
         }
@@ -80,6 +83,7 @@ impl State {
         self.wakers.extend(self.driver.summon());
     }
 
+    #[inline]
     pub(super) fn call_count(&self) -> usize {
         self.ports.iter().map(|port| port.protocol.call_count()).sum()
     }

@@ -111,10 +111,13 @@ impl Outbox {
         self.closed && self.queue.is_empty() && self.unsent.is_empty()
     }
 
+    #[inline]
     pub(super) fn abandon(&mut self) {
         self.closed = true;
-        self.queue.clear();
-        self.unsent.clear();
+        if !self.is_drained() {
+            self.queue.clear();
+            self.unsent.clear();
+        }
     }
 }
 
@@ -188,6 +191,7 @@ pub(super) struct Calls {
 }
 
 impl Calls {
+    #[inline]
     pub(super) fn insert(&mut self, connection: ConnectionId, role: Role, stage: Stage) -> CallKey {
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(Call {
@@ -208,15 +212,19 @@ impl Calls {
     }
 
     /// Removes a call that is over, and whose queues are empty.
+    #[inline]
     pub(super) fn remove(&mut self, key: CallKey) {
         let call = &mut self[key];
         call.serial = call.serial.wrapping_add(1);
         call.stage = Stage::Complete;
         let (outbox, inbox) = (&mut call.outbox, &mut call.inbox);
-        outbox.queue.shrink_to(KEPT_QUEUE_ENTRIES);
-        inbox.queue.shrink_to(KEPT_QUEUE_ENTRIES);
+        if outbox.queue.capacity().max(inbox.queue.capacity()) > KEPT_QUEUE_ENTRIES {
+            outbox.queue.shrink_to(KEPT_QUEUE_ENTRIES);
+            inbox.queue.shrink_to(KEPT_QUEUE_ENTRIES);
+        }
         (outbox.next_sequence, outbox.window_used, outbox.closed) = (0, 0, false);
-        *inbox = Inbox { queue: std::mem::take(&mut inbox.queue), ..Inbox::default() };
+        (inbox.next_sequence, inbox.window_used, inbox.window_freed) = (0, 0, 0);
+        (inbox.started, inbox.ended) = (false, false);
         self.vacant.push(key.index);
     }
 

@@ -1,9 +1,11 @@
 //! What the application does to calls, and how calls end.
 
+use bytes::Bytes;
+
 use super::call::{CallKey, Stage, Stored, window_cost};
 use super::connection::Phase;
 use super::error::{CallError, Cause};
-use super::item::{Item, MAX_ITEM_BYTES, Read};
+use super::item::{Item, Label, MAX_ITEM_BYTES, Read};
 use super::method::MethodName;
 use super::wire::{Control, MAX_INLINE_BYTES, ResetCause};
 use super::{Event, Protocol, Role};
@@ -21,6 +23,7 @@ pub(crate) enum Writable {
 impl Protocol {
     /// Starts a call on a connection that accepts calls. The caller holds it, and must `write` its
     /// first item before anything else happens to the connection.
+    #[inline]
     pub(crate) fn start_call(
         &mut self,
         id: ConnectionId,
@@ -77,32 +80,84 @@ impl Protocol {
 
     /// Sends an item, or drops it if nobody would read it.
     pub(crate) fn write(&mut self, now: Time, key: CallKey, item: Item) {
-        let (label, size) = (item.label, item.bytes.len());
-        debug_assert!(size <= MAX_ITEM_BYTES);
+        if !self.write_at_once(now, key, item.label, &item.bytes) {
+            self.enqueue(key, item);
+        }
+    }
+
+    /// Sends a small message as the whole of its direction. It is copied only if it has to wait.
+    #[inline]
+    pub(crate) fn write_whole(&mut self, now: Time, key: CallKey, message: &[u8]) {
+        let label = Label::MESSAGE.ending(true);
+        if !self.write_at_once(now, key, label, message) {
+            let bytes = self.arena.copy(message);
+            self.enqueue(key, Item { label, bytes });
+        }
+    }
+
+    /// Accounts for an item. Returns whether that is all, or else it has to be queued.
+    #[inline]
+    fn write_at_once(&mut self, now: Time, key: CallKey, label: Label, bytes: &[u8]) -> bool {
+        debug_assert!(bytes.len() <= MAX_ITEM_BYTES);
         let call = &mut self.calls[key];
         if call.outbox.closed {
-            return;
+            return true;
         }
-        call.outbox.window_used += window_cost(label.kind, size);
+        call.outbox.window_used += window_cost(label.kind, bytes.len());
         call.outbox.closed = label.end;
-        let (id, was_queued) = (call.connection, !call.outbox.queue.is_empty());
-        let connection = self.connections.touch(id);
-        let is_next = !was_queued && connection.backlog.is_empty() && connection.control.is_empty();
-        let jumps_queue = call.id().is_none() && !connection.unslotted.is_empty();
-        if is_next
-            && !jumps_queue
-            && size <= MAX_INLINE_BYTES
-            && self.draft_item(now, key, label, &item.bytes).is_ok()
-        {
-            return self.after_drafting(key, label);
+        let connection = self.connections.touch(call.connection);
+        let is_next = call.outbox.queue.is_empty()
+            && connection.backlog.is_empty()
+            && connection.control.is_empty()
+            && (connection.unslotted.is_empty() || call.id().is_some());
+        let is_drafted = is_next
+            && bytes.len() <= MAX_INLINE_BYTES
+            && self.draft_item(now, key, label, bytes).is_ok();
+        if is_drafted {
+            self.after_drafting(key, label);
         }
-        self.calls[key].outbox.queue.push_back(item);
-        if !was_queued {
-            let connection = &mut self.connections[id];
+        is_drafted
+    }
+
+    fn enqueue(&mut self, key: CallKey, item: Item) {
+        let call = &mut self.calls[key];
+        if call.outbox.queue.is_empty() {
+            let connection = &mut self.connections[call.connection];
+            let needs_slot = call.id().is_none() && !connection.unslotted.is_empty();
             let queue =
-                if jumps_queue { &mut connection.unslotted } else { &mut connection.backlog };
+                if needs_slot { &mut connection.unslotted } else { &mut connection.backlog };
             queue.push_back(key);
         }
+        call.outbox.queue.push_back(item);
+    }
+
+    /// Takes what the peer has sent, if all of it is one small message. Otherwise use `read`.
+    #[inline]
+    pub(crate) fn read_whole(&mut self, key: CallKey) -> Option<Bytes> {
+        let call = &mut self.calls[key];
+        let is_whole = call.inbox.ended && call.inbox.queue.len() == 1;
+        let bytes = match call.inbox.queue.front_mut() {
+            Some((label, Stored::Inline(bytes)))
+                if is_whole && label.ending(false) == Label::MESSAGE =>
+            {
+                std::mem::take(bytes)
+            }
+            _ => return None,
+        };
+        call.inbox.queue.clear();
+        call.inbox.inline_bytes = 0;
+        if !call.is_over() {
+            self.connections[call.connection].unread_bytes -= bytes.len();
+            self.unread_bytes -= bytes.len();
+        }
+        Some(bytes)
+    }
+
+    /// Whether a client's `read` would find nothing.
+    #[inline]
+    pub(crate) fn is_unanswered(&self, key: CallKey) -> bool {
+        let call = &self.calls[key];
+        call.inbox.queue.is_empty() && !call.is_over()
     }
 
     /// Takes the call's next item. If that is a large one of at most `fetch_limit` bytes that is
@@ -178,9 +233,10 @@ impl Protocol {
     }
 
     /// Lets go of a call, which its last holder abandons. Returns whether this was the last.
+    #[inline]
     pub(crate) fn release(&mut self, key: CallKey) -> bool {
         let is_last = self.calls[key].holders == 1;
-        if is_last {
+        if is_last && !self.calls[key].is_over() {
             self.abandon(key);
         }
         self.calls[key].holders -= 1;
@@ -228,9 +284,16 @@ impl Protocol {
         call.stage = outcome;
         let id = call.connection;
         self.remove_if_unused(key);
-        // Calls that end while they queue leave their keys behind. That must not add up.
-        if waiting > 2 * self.connections[id].live_calls as usize + 64 {
-            let connection = &mut self.connections[id];
+        if waiting > 0 {
+            self.sweep_queues(id, waiting);
+        }
+    }
+
+    /// Calls that end while they queue leave their keys behind. That must not add up.
+    #[cold]
+    fn sweep_queues(&mut self, id: ConnectionId, waiting: usize) {
+        let connection = &mut self.connections[id];
+        if waiting > 2 * connection.live_calls as usize + 64 {
             let mut is_live =
                 |key: &CallKey| self.calls.get_mut(*key).is_some_and(|call| !call.is_over());
             connection.backlog.retain(&mut is_live);
@@ -238,10 +301,13 @@ impl Protocol {
         }
     }
 
+    #[inline]
     fn remove_if_unused(&mut self, key: CallKey) {
         let call = &self.calls[key];
         if call.holders == 0 && call.is_over() {
-            self.discard_inbox(key);
+            if !call.inbox.queue.is_empty() {
+                self.discard_inbox(key);
+            }
             self.calls.remove(key);
         }
     }

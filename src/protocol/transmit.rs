@@ -257,7 +257,7 @@ impl Protocol {
             ..=MAX_INLINE_BYTES => Content::Inline(bytes),
             size => Content::Large(size as u32),
         };
-        let frame = Frame::Item(ItemFrame { call: id, position, label, content });
+        let frame = ItemFrame { call: id, position, label, content };
         if !frame.append_to(connection.draft.packet()) {
             return Err(Obstacle::DraftFull);
         }

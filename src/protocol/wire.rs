@@ -30,8 +30,8 @@ impl CallId {
     /// Stands for the bulk lane's probe in a grant or a chunk.
     pub(super) const PROBE: Self = Self { slot: u16::MAX, generation: u16::MAX };
 
-    fn put(self, out: &mut impl BufMut) {
-        out.put_u32_le(u32::from(self.generation) << 16 | u32::from(self.slot));
+    fn encode(self) -> [u8; 4] {
+        (u32::from(self.generation) << 16 | u32::from(self.slot)).to_le_bytes()
     }
 
     fn get(bytes: &mut &[u8]) -> Result<Self, Violation> {
@@ -53,8 +53,8 @@ impl Stamp {
     }
 }
 
-fn put_hold(out: &mut impl BufMut, hold: Duration) {
-    out.put_u32_le(u32::try_from(hold.as_nanos()).unwrap_or(u32::MAX));
+fn encode_hold(hold: Duration) -> [u8; 4] {
+    u32::try_from(hold.as_nanos()).unwrap_or(u32::MAX).to_le_bytes()
 }
 
 fn get_hold(bytes: &mut &[u8]) -> Result<Duration, Violation> {
@@ -129,10 +129,10 @@ impl ChunkHeader {
         out.put_slice(&[flag(self.urgent, 1), 0]);
         out.put_u16_le(self.sequence);
         out.put_u32_le(0);
-        self.call.put(&mut out);
+        out.put_slice(&self.call.encode());
         out.put_u32_le(self.offset);
         out.put_u32_le(self.stamp.0);
-        put_hold(&mut out, self.hold);
+        out.put_slice(&encode_hold(self.hold));
         bytes
     }
 
@@ -257,6 +257,38 @@ pub(super) struct Report {
     pub(super) congested: bool,
 }
 
+/// A frame's header and fixed fields, gathered so that they enter the packet in one move.
+struct Fields {
+    bytes: [u8; 24],
+    length: usize,
+}
+
+impl Fields {
+    fn new() -> Self {
+        Self { bytes: [0; 24], length: FRAME_HEADER_BYTES }
+    }
+
+    #[inline]
+    fn put<const N: usize>(&mut self, field: [u8; N]) {
+        self.bytes[self.length..][..N].copy_from_slice(&field);
+        self.length += N;
+    }
+
+    #[inline]
+    fn append_to(mut self, packet: &mut Vec<u8>, kind: u8, flags: u8, tail: &[u8]) -> bool {
+        let end_of_fields = packet.len() + self.length;
+        if end_of_fields + tail.len() > SHORT_SLOT_BYTES {
+            return false;
+        }
+        let [low, high] = ((self.length - FRAME_HEADER_BYTES + tail.len()) as u16).to_le_bytes();
+        self.bytes[..FRAME_HEADER_BYTES].copy_from_slice(&[kind, flags, low, high]);
+        packet.extend_from_slice(&self.bytes);
+        packet.truncate(end_of_fields);
+        packet.extend_from_slice(tail);
+        true
+    }
+}
+
 impl<'a> Frame<'a> {
     /// Whether the frame shows that its sender is at work, and so needs more than the least quota.
     pub(super) fn serves_calls(&self) -> bool {
@@ -269,40 +301,30 @@ impl<'a> Frame<'a> {
     }
 
     /// Appends the frame to a packet, unless that would overflow a slot.
-    #[inline]
     pub(super) fn append_to(&self, packet: &mut Vec<u8>) -> bool {
-        let start = packet.len();
-        packet.put_slice(&[0; FRAME_HEADER_BYTES]);
-        let (kind, flags, tail) = self.put_fields(packet);
-        if packet.len() + tail.len() > SHORT_SLOT_BYTES {
-            packet.truncate(start);
-            return false;
-        }
-        packet.put_slice(tail);
-        let [low, high] = ((packet.len() - start - FRAME_HEADER_BYTES) as u16).to_le_bytes();
-        packet[start..start + FRAME_HEADER_BYTES].copy_from_slice(&[kind, flags, low, high]);
-        true
+        let mut fields = Fields::new();
+        let (kind, flags, tail) = self.put_fields(&mut fields);
+        fields.append_to(packet, kind, flags, tail)
     }
 
     /// Writes the fixed fields, and returns the kind, the flags and the bytes that follow.
-    #[inline]
-    fn put_fields(&self, out: &mut Vec<u8>) -> (u8, u8, &'a [u8]) {
+    fn put_fields(&self, out: &mut Fields) -> (u8, u8, &'a [u8]) {
         match *self {
             Self::Item(item) => item.put_fields(out),
             Self::Method { id, path } => {
-                out.put_u16_le(id.0);
+                out.put(id.0.to_le_bytes());
                 (kind::METHOD, 0, path.as_bytes())
             }
             Self::Control(control) => control.put_fields(out),
             Self::Stamp { stamp, urgent } => {
-                out.put_u32_le(stamp.0);
+                out.put(stamp.0.to_le_bytes());
                 (kind::STAMP, flag(urgent, 1), &[])
             }
             Self::Report(Report { received, echo, congested }) => {
-                received.iter().for_each(|&bytes| out.put_u32_le(bytes));
+                received.iter().for_each(|bytes| out.put(bytes.to_le_bytes()));
                 if let Some((stamp, hold)) = echo {
-                    out.put_u32_le(stamp.0);
-                    put_hold(out, hold);
+                    out.put(stamp.0.to_le_bytes());
+                    out.put(encode_hold(hold));
                 }
                 (kind::REPORT, flag(congested, 1) | flag(echo.is_some(), 2), &[])
             }
@@ -348,32 +370,32 @@ fn text(bytes: &[u8], limit: usize) -> Result<&str, Violation> {
 }
 
 impl Control {
-    fn put_fields(self, out: &mut Vec<u8>) -> (u8, u8, &'static [u8]) {
+    fn put_fields(self, out: &mut Fields) -> (u8, u8, &'static [u8]) {
         match self {
             Self::Reset { call, cause } => {
-                call.put(out);
+                out.put(call.encode());
                 (kind::RESET, cause as u8, &[])
             }
             Self::Window { call, bytes } => {
-                call.put(out);
-                out.put_u32_le(bytes);
+                out.put(call.encode());
+                out.put(bytes.to_le_bytes());
                 (kind::WINDOW, 0, &[])
             }
             Self::Grant { call, sequence, bytes } => {
-                call.put(out);
-                out.put_u32_le(bytes);
-                out.put_u16_le(sequence);
+                out.put(call.encode());
+                out.put(bytes.to_le_bytes());
+                out.put(sequence.to_le_bytes());
                 (kind::GRANT, 0, &[])
             }
             Self::Recall => (kind::RECALL, 0, &[]),
             Self::Return { credits } => {
-                out.put_u32_le(credits);
+                out.put(credits.to_le_bytes());
                 (kind::RETURN, 0, &[])
             }
             Self::Probe => (kind::PROBE, 0, &PROBE_PADDING),
             Self::Ready => (kind::READY, 0, &[]),
             Self::GoAway { accepted_calls } => {
-                out.put_u32_le(accepted_calls);
+                out.put(accepted_calls.to_le_bytes());
                 (kind::GO_AWAY, 0, &[])
             }
         }
@@ -408,26 +430,34 @@ impl Control {
 }
 
 impl<'a> ItemFrame<'a> {
+    /// As [`Frame::append_to`], for the one kind of frame that every call pays for.
     #[inline]
-    fn put_fields(self, out: &mut Vec<u8>) -> (u8, u8, &'a [u8]) {
+    pub(super) fn append_to(self, packet: &mut Vec<u8>) -> bool {
+        let mut fields = Fields::new();
+        let (kind, flags, tail) = self.put_fields(&mut fields);
+        fields.append_to(packet, kind, flags, tail)
+    }
+
+    #[inline(always)]
+    fn put_fields(self, out: &mut Fields) -> (u8, u8, &'a [u8]) {
         let Label { kind, compressed, end } = self.label;
         let mut flags =
             kind as u8 | flag(end, item_flag::END) | flag(compressed, item_flag::COMPRESSED);
-        self.call.put(out);
+        out.put(self.call.encode());
         match self.position {
-            Position::Sequence(sequence) => out.put_u16_le(sequence),
+            Position::Sequence(sequence) => out.put(sequence.to_le_bytes()),
             Position::Open { method, timeout } => {
                 flags |= item_flag::OPEN | flag(timeout.is_some(), item_flag::TIMEOUT);
-                out.put_u16_le(method.0);
+                out.put(method.0.to_le_bytes());
                 if let Some(timeout) = timeout {
-                    out.put_u64_le(saturating_nanos(timeout));
+                    out.put(saturating_nanos(timeout).to_le_bytes());
                 }
             }
         }
         match self.content {
             Content::Inline(bytes) => (kind::ITEM, flags, bytes),
             Content::Large(size) => {
-                out.put_u32_le(size);
+                out.put(size.to_le_bytes());
                 (kind::ITEM, flags | item_flag::LARGE, &[])
             }
         }

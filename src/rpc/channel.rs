@@ -12,7 +12,7 @@ use super::inbound::Inbound;
 use super::options::{EndpointChoice, endpoint_setters};
 use super::outbound::Outbound;
 use super::{address, metadata, status};
-use crate::endpoint::{Address, Call, Remote};
+use crate::endpoint::{Address, Call, Remote, UnaryCall};
 use crate::protocol::{Item, Label, MethodName};
 use crate::{Error, ErrorKind, LinkChoice, LinkKind, Stats};
 
@@ -128,6 +128,12 @@ impl Channel {
             }
         }
         Ok(remote)
+    }
+
+    /// Starts a call whose whole request is one small message, if there is a connection.
+    #[inline]
+    pub(super) fn start_unary(&self, method: &MethodName, message: &[u8]) -> Option<UnaryCall<'_>> {
+        UnaryCall::start(self.0.remote.get()?, method, self.0.settings.timeout, message)
     }
 
     /// Starts a call with `headers` and, if there is one yet, the item after them.

@@ -11,6 +11,14 @@ pub trait Codec<T>: 'static {
     /// Turns a message into bytes.
     fn encode(message: T) -> Result<Bytes, Status>;
 
+    /// Appends the same bytes to `out` if there are at most `limit` of them, and returns whether
+    /// it has. If not, what it appended is discarded. This is only a shortcut for small messages,
+    /// and the default declines.
+    fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
+        let _ = (message, limit, out);
+        false
+    }
+
     /// Turns bytes from a peer, which can be anything, into a message.
     fn decode(bytes: Bytes) -> Result<T, Status>;
 }
@@ -22,6 +30,11 @@ pub enum Raw {}
 impl Codec<Bytes> for Raw {
     fn encode(message: Bytes) -> Result<Bytes, Status> {
         Ok(message)
+    }
+
+    #[inline]
+    fn encode_small(message: &Bytes, limit: usize, out: &mut Vec<u8>) -> bool {
+        (message.len() <= limit).then(|| out.extend_from_slice(message)).is_some()
     }
 
     fn decode(bytes: Bytes) -> Result<Bytes, Status> {
@@ -43,6 +56,11 @@ impl<T: prost::Message + Default> Codec<T> for Prost {
         let mut buffer = take_buffer(size)?;
         message.encode(&mut buffer).map_err(|error| Status::internal(error.to_string()))?;
         Ok(buffer::share(buffer))
+    }
+
+    #[inline]
+    fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
+        message.encoded_len() <= limit && message.encode(out).is_ok()
     }
 
     fn decode(bytes: Bytes) -> Result<T, Status> {
@@ -88,6 +106,11 @@ mod with_bincode {
             with_arena(|arena| arena.build(0, |out| encode_into(&message, out)))
         }
 
+        fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
+            bincode::serde::encode_into_std_write(message, &mut out.limit(limit).writer(), FORMAT)
+                .is_ok()
+        }
+
         fn decode(bytes: Bytes) -> Result<T, Status> {
             decode(&bytes)
         }
@@ -104,8 +127,8 @@ mod with_bincode {
     fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Status> {
         match bytes.len() {
             ..0x1_0000 => decode_with(bytes, FORMAT.with_limit::<0x1_0000>()),
-            ..0x40_0000 => decode_with(bytes, FORMAT.with_limit::<0x40_0000>()),
-            ..0x1000_0000 => decode_with(bytes, FORMAT.with_limit::<0x1000_0000>()),
+            0x1_0000..0x40_0000 => decode_with(bytes, FORMAT.with_limit::<0x40_0000>()),
+            0x40_0000..0x1000_0000 => decode_with(bytes, FORMAT.with_limit::<0x1000_0000>()),
             _ => decode_with(bytes, FORMAT.with_limit::<0xffff_ffff>()),
         }
     }

@@ -36,6 +36,7 @@ impl Method {
         &self.path
     }
 
+    #[inline]
     pub(super) fn name(&self) -> Result<&MethodName, Status> {
         self.name.get_or_init(|| name_of(&self.path)).as_ref().map_err(Status::clone)
     }

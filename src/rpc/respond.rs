@@ -40,13 +40,17 @@ pub(super) async fn supervise(
             Ok(Poll::Pending) => call
                 .poll_failed(cx)
                 .map(|error| Ok(status::from_call_error(&error, Role::Server).code())),
-            // The panic's own text has been printed here, and may not be for the client's eyes.
-            Err(_) => Poll::Ready(Err(Status::internal("the handler panicked"))),
+            Err(_) => Poll::Ready(Err(panicked())),
         });
     outcome.await.unwrap_or_else(|status| {
         call.write([metadata::tail_of_status(&status)]);
         status.code()
     })
+}
+
+/// The panic's own text has been printed here, and may not be for the client's eyes.
+pub(super) fn panicked() -> Status {
+    Status::internal("the handler panicked")
 }
 
 fn span(call: &Call) -> tracing::Span {

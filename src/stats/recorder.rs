@@ -36,6 +36,7 @@ impl MethodTable {
         self.rows.len() - 1
     }
 
+    #[inline]
     pub(crate) fn record(&mut self, row: usize, latency: Duration, succeeded: bool) {
         let row = &mut self.rows[row];
         row.latency.saturating_record(saturating_nanos(latency));

@@ -1,5 +1,7 @@
 //! Makes native calls.
 
+use std::future::poll_fn;
+
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use tonic::{Request, Response, Status};
@@ -7,7 +9,9 @@ use tracing::{Instrument, Span};
 
 use super::MessageLimits;
 use super::reply::{self, ReplyStream};
+use crate::buffer::with_scratch;
 use crate::codec::{Codec, Raw};
+use crate::endpoint::{UnaryCall, traces_calls};
 use crate::rpc::inbound::Inbound;
 use crate::rpc::status::never_sent;
 use crate::{Channel, Method};
@@ -56,11 +60,39 @@ impl Client {
         method: &Method,
         request: Request<Req>,
     ) -> Result<Response<Res>, Status> {
-        let calling = async {
-            reply::single::<C, Res>(self.send_one::<C, Req>(method, request).await?, self.limits)
+        // The commonest call, a small message with no metadata, has a short way of its own. The
+        // general one is boxed so that this future stays small.
+        let Some(mut call) = self.start_small::<C, Req>(method, &request) else {
+            let calling = async move {
+                reply::single::<C, Res>(
+                    self.send_one::<C, Req>(method, request).await?,
+                    self.limits,
+                )
                 .await
+            };
+            return Box::pin(calling.instrument(span(method))).await;
         };
-        calling.instrument(span(method)).await
+        drop(request);
+        match poll_fn(|cx| call.poll_reply(cx)).await {
+            Ok(bytes) => self.limits.decode_bytes::<C, Res>(bytes).map(Response::new),
+            Err(call) => Box::pin(reply::single::<C, Res>(Inbound::reply(call), self.limits)).await,
+        }
+    }
+
+    #[inline]
+    fn start_small<C: Codec<T>, T>(
+        &self,
+        method: &Method,
+        request: &Request<T>,
+    ) -> Option<UnaryCall<'_>> {
+        if !request.metadata().is_empty() || traces_calls() {
+            return None;
+        }
+        let name = method.name().ok()?;
+        with_scratch(|bytes| {
+            let is_small = self.limits.encode_small::<C, T>(request.get_ref(), bytes);
+            is_small.then(|| self.channel.start_unary(name, bytes))?
+        })
     }
 
     /// One message, and a stream in reply.

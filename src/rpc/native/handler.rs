@@ -14,7 +14,7 @@ use tonic::{Code, Extensions, Response, Status, Streaming};
 
 use super::{MessageLimits, no_compression};
 use crate::codec::Codec;
-use crate::endpoint::{Call, Handler, Placement, Request};
+use crate::endpoint::{Call, Handler, Peer, Placement, Request, Shortcut};
 use crate::protocol::{Item, Role};
 use crate::rpc::grpc::InboundBody;
 use crate::rpc::inbound::{Inbound, Part};
@@ -115,12 +115,17 @@ impl<C: Codec<T>, T, S: Stream<Item = Result<T, Status>> + Send> Gives<S> for Ma
 pub(super) struct Native<I, O, Req, F> {
     function: F,
     settings: Settings,
+    shortcut: Option<Arc<dyn Shortcut>>,
     shape: PhantomData<fn(I, Req) -> O>,
 }
 
 impl<I, O, Req, F> Native<I, O, Req, F> {
-    pub(super) fn new(function: F, settings: Settings) -> Self {
-        Self { function, settings, shape: PhantomData }
+    pub(super) fn new(
+        function: F,
+        settings: Settings,
+        shortcut: Option<Arc<dyn Shortcut>>,
+    ) -> Self {
+        Self { function, settings, shortcut, shape: PhantomData }
     }
 }
 
@@ -137,35 +142,48 @@ where
         respond!(request, async {
             let (call, limits) = (&request.call, self.settings.limits);
             let (headers, peeked) = read_head(&request).await?;
-            let (metadata, extensions) =
-                self.settings.admit(call, MetadataMap::from_headers(headers))?;
+            let (metadata, extensions) = self
+                .settings
+                .admit(call.route().map(|route| &route.peer), MetadataMap::from_headers(headers))?;
             let message = I::take(Inbound::request(call, peeked), limits).await?;
             let response =
                 (self.function)(tonic::Request::from_parts(metadata, extensions, message));
-            let (metadata, reply, _) = response.await?.into_parts();
-            O::give(call, metadata::head(metadata.as_ref())?, reply, limits).await
+            send_response::<O, Res>(call, response.await?, limits).await
         })
     }
 
     fn placement(&self) -> Placement {
         if self.settings.spawns_always { Placement::Spawned } else { Placement::InPlace }
     }
+
+    fn shortcut(&self) -> Option<Arc<dyn Shortcut>> {
+        self.shortcut.clone().filter(|_| !self.settings.spawns_always)
+    }
+}
+
+pub(super) async fn send_response<O: Gives<T>, T>(
+    call: &Call,
+    response: Response<T>,
+    limits: MessageLimits,
+) -> Result<Code, Status> {
+    let (metadata, reply, _) = response.into_parts();
+    O::give(call, metadata::head(metadata.as_ref())?, reply, limits).await
 }
 
 impl Settings {
     /// Runs the interceptors, before the request's message is fetched.
     #[inline]
-    fn admit(
+    pub(super) fn admit(
         &self,
-        call: &Call,
+        peer: Option<&Peer>,
         metadata: MetadataMap,
     ) -> Result<(MetadataMap, Extensions), Status> {
         let mut extensions = Extensions::new();
         if metadata.is_empty() && !self.with_peer && self.interceptors.is_empty() {
             return Ok((metadata, extensions));
         }
-        if let Some(route) = call.route().filter(|_| self.with_peer) {
-            extensions.insert(route.peer);
+        if let Some(&peer) = peer.filter(|_| self.with_peer) {
+            extensions.insert(peer);
         }
         let request = tonic::Request::from_parts(metadata, extensions, ());
         let request =

@@ -9,8 +9,9 @@ use futures::{Stream, TryFutureExt};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::handler::{Gives, Many, Native, One, Settings, Takes};
+use super::shortcut::UnaryShortcut;
 use crate::codec::{Codec, Raw};
-use crate::endpoint::Handler;
+use crate::endpoint::{Handler, Shortcut};
 
 type MakeHandler = dyn Fn(Settings) -> Arc<dyn Handler> + Send + Sync;
 
@@ -101,7 +102,9 @@ impl Service {
         Res: Send + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
-        self.add::<One<C>, One<C>, _, _, _>(name, handler)
+        self.add::<One<C>, One<C>, _, _, _, _>(name, handler, |handler, settings| {
+            Some(Arc::new(UnaryShortcut::<C, Req, _>::new(handler, settings)))
+        })
     }
 
     /// Adds a method that takes one message and gives a stream.
@@ -116,7 +119,7 @@ impl Service {
         S: Stream<Item = Result<Res, Status>> + Send + 'static,
         Fut: Future<Output = Result<Response<S>, Status>> + Send + 'static,
     {
-        self.add::<One<C>, Many<C>, _, _, _>(name, handler)
+        self.add::<One<C>, Many<C>, _, _, _, _>(name, handler, |_, _| None)
     }
 
     /// Adds a method that takes a stream and gives one message.
@@ -131,7 +134,7 @@ impl Service {
         Res: Send + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
-        self.add::<Many<C>, One<C>, _, _, _>(name, handler)
+        self.add::<Many<C>, One<C>, _, _, _, _>(name, handler, |_, _| None)
     }
 
     /// Adds a method that takes a stream and gives one.
@@ -146,21 +149,28 @@ impl Service {
         S: Stream<Item = Result<Res, Status>> + Send + 'static,
         Fut: Future<Output = Result<Response<S>, Status>> + Send + 'static,
     {
-        self.add::<Many<C>, Many<C>, _, _, _>(name, handler)
+        self.add::<Many<C>, Many<C>, _, _, _, _>(name, handler, |_, _| None)
     }
 
-    fn add<I: Takes<Req>, O: Gives<Res>, Req: Send + 'static, Res: Send + 'static, Fut>(
+    fn add<I: Takes<Req>, O: Gives<Res>, Req: Send + 'static, Res: Send + 'static, F, Fut>(
         mut self,
         name: &str,
-        handler: impl Fn(Request<Req>) -> Fut + Send + Sync + 'static,
+        handler: F,
+        shortcut: fn(Arc<F>, Settings) -> Option<Arc<dyn Shortcut>>,
     ) -> Self
     where
+        F: Fn(Request<Req>) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
         let handler = Arc::new(handler);
-        let make = move |settings| -> Arc<dyn Handler> {
-            let handler = handler.clone();
-            Arc::new(Native::<I, O, Req, _>::new(move |request| handler(request), settings))
+        let make = move |settings: Settings| -> Arc<dyn Handler> {
+            let (handler, shortcut) =
+                (handler.clone(), shortcut(handler.clone(), settings.clone()));
+            Arc::new(Native::<I, O, Req, _>::new(
+                move |request| handler(request),
+                settings,
+                shortcut,
+            ))
         };
         self.methods.insert(name.into(), Arc::new(make));
         self
