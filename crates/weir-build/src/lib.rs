@@ -12,11 +12,15 @@
 //! - `GreeterClient`, which has the methods of tonic's client and takes a `weir_rpc::Channel`;
 //! - `service`, which makes any implementation of tonic's `Greeter` trait a native service.
 //!
+//! A method whose name a client needs for itself, such as `New`, is `new_` on both clients.
+//!
 //! [`SerdeService`] generates the same three modules for plain serde types, with no `.proto`.
 
+mod clashes;
 mod native;
 mod proto;
 mod serde_service;
+mod sources;
 
 use std::fmt;
 use std::path::Path;

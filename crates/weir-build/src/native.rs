@@ -8,6 +8,8 @@ use quote::{format_ident, quote};
 use syn::visit_mut::{self, VisitMut};
 use syn::{Ident, ImplItem, Item, ItemMod, TraitItem, parse_quote};
 
+use crate::clashes::is_rpc;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Rpc {
     pub(crate) rust_name: String,
@@ -81,16 +83,17 @@ impl Service<'_> {
             Item::Struct(client) => Some(client),
             _ => None,
         })?;
-        let tonic_methods: Vec<_> = items(module)
+        let tonic_methods = items(module)
             .filter_map(|item| if let Item::Impl(block) = item { Some(&block.items) } else { None })
             .flatten()
             .filter_map(|item| if let ImplItem::Fn(method) = item { Some(method) } else { None })
-            .filter(|method| method.sig.asyncness.is_some() && method.sig.receiver().is_some())
-            .collect();
-        let methods = self.rpcs.iter().filter_map(|rpc| {
-            let method = tonic_methods.iter().find(|method| method.sig.ident == rpc.rust_name)?;
-            Some(self.client_method(rpc, method))
-        });
+            .filter(|method| is_rpc(method));
+        // By position, since a method may have been renamed.
+        let methods = self
+            .rpcs
+            .iter()
+            .zip(tonic_methods)
+            .map(|(rpc, method)| self.client_method(rpc, method));
         let (name, conditions) = (&tonic_client.ident, conditions(module));
         let docs = tonic_client.attrs.iter().filter(|attribute| attribute.path().is_ident("doc"));
         Some(quote! {

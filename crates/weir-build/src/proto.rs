@@ -1,12 +1,13 @@
 //! Services that are declared in `.proto` files.
 
+use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
 use prost_build::{Config, ServiceGenerator};
 use quote::quote;
 
-use crate::Error;
 use crate::native::{self, Rpc};
+use crate::{Error, clashes, sources};
 
 /// Compiles `.proto` files. See [`with`](crate::with).
 #[derive(Debug)]
@@ -34,18 +35,8 @@ impl Builder {
         includes: &[impl AsRef<Path>],
     ) -> Result<(), Error> {
         let Self { tonic, mut prost } = self;
-        // Only its debug form has the file, line and column.
-        let located = |error: protox::Error| Error(format!("{error:?}"));
-        let mut compiler = protox::Compiler::new(includes).map_err(located)?;
-        compiler
-            .include_source_info(true)
-            .include_imports(true)
-            .open_files(protos)
-            .map_err(located)?;
-        for path in compiler.files().filter_map(|file| file.path()) {
-            println!("cargo:rerun-if-changed={}", path.display());
-        }
-        if let Some(path) = descriptor_set_path(&tonic) {
+        let compiler = sources::parse(protos, includes)?;
+        if let Some(path) = descriptor_set_path(&tonic).or_else(|| descriptor_set_path(&prost)) {
             crate::write(&path, compiler.encode_file_descriptor_set())?;
         }
         // tonic's builder would replace our generator with its own, unless it has nothing to emit.
@@ -57,9 +48,9 @@ impl Builder {
 }
 
 /// Where the user wants the descriptors, for reflection. It is `protoc` that writes them for
-/// tonic, whose builder shows the setting nowhere but in its debug form.
-fn descriptor_set_path(tonic: &tonic_prost_build::Builder) -> Option<PathBuf> {
-    let settings = format!("{tonic:#?}");
+/// tonic and prost, whose builders show the setting nowhere but in its debug form.
+fn descriptor_set_path(builder: &impl Debug) -> Option<PathBuf> {
+    let settings = format!("{builder:#?}");
     let (_, rest) = settings.split_once("\n    file_descriptor_set_path: Some(\n")?;
     let literal = rest.lines().next()?.trim().strip_suffix(',')?;
     Some(syn::parse_str::<syn::LitStr>(literal).ok()?.value().into())
@@ -80,9 +71,11 @@ impl ServiceGenerator for BothStubs {
             server_streams: method.server_streaming,
         };
         let rpcs: Vec<_> = service.methods.iter().map(rpc).collect();
-        let start = out.len();
-        self.0.generate(service, out);
-        let stubs = syn::parse_file(&out[start..]).expect("tonic generates valid Rust");
+        let mut source = String::new();
+        self.0.generate(service, &mut source);
+        let mut stubs = syn::parse_file(&source).expect("tonic generates valid Rust");
+        clashes::rename_rpcs(&mut stubs);
+        out.push_str(&prettyplease::unparse(&stubs));
         out.push_str(&native::generate(
             &stubs,
             &full_name,

@@ -6,8 +6,8 @@ use heck::ToUpperCamelCase;
 use proc_macro2::TokenStream;
 use quote::quote;
 
-use crate::Error;
 use crate::native::{self, Rpc};
+use crate::{Error, clashes};
 
 /// A service whose messages are any serde types, encoded with bincode.
 ///
@@ -89,8 +89,9 @@ impl SerdeService {
         let declared = Declared(&self);
         let (client, server) =
             (tonic.generate_client(&declared, ""), tonic.generate_server(&declared, ""));
-        let stubs =
+        let mut stubs =
             syn::parse2(quote!(#client #server)).map_err(|error| Error(error.to_string()))?;
+        clashes::rename_rpcs(&mut stubs);
         let rpcs: Vec<_> = self.methods.iter().map(|method| method.rpc.clone()).collect();
         let native =
             native::generate(&stubs, &self.full_name, &rpcs, &quote!(::weir_rpc::codec::Bincode));
