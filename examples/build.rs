@@ -1,0 +1,15 @@
+//! Generates the examples' stubs.
+
+fn main() -> Result<(), weir_build::Error> {
+    weir_build::compile(&["../proto/hello.proto", "../proto/numbers.proto"], &["../proto"])?;
+
+    // `Bytes` fields in place of `Vec<u8>`, which prost decodes without a copy.
+    let options = weir_build::configure().bytes(".");
+    weir_build::with(options).compile(&["../proto/kv.proto"], &["../proto"])?;
+
+    weir_build::SerdeService::new("shop.Stock")
+        .unary("add", "super::Article", "u32")
+        .unary("find", "String", "Option<super::Article>")
+        .server_streaming("list", "()", "super::Article")
+        .compile()
+}

@@ -1,0 +1,51 @@
+//! `kv serve`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tonic_health::ServingStatus;
+use weir_rpc::Server;
+
+use crate::arguments::Options;
+use crate::failure::Failure;
+use crate::limits::MAX_MESSAGE_BYTES;
+use crate::output;
+use crate::proto::{kv_native, kv_server};
+use crate::service::KvService;
+use crate::store::Store;
+
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) async fn serve(address: &str, options: &Options) -> Result<(), Failure> {
+    let store = Arc::new(Store::default());
+    let kv = kv_native::service(KvService(store.clone()));
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_service_status(kv_server::SERVICE_NAME, ServingStatus::Serving).await;
+    let server = Server::builder()
+        .link(options.link)
+        .congestion(&options.cc)
+        .wait(options.wait)
+        .shutdown_timeout(SHUTDOWN_TIMEOUT)
+        .add_native_service(kv.max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(health)
+        .bind(address.trim_start_matches("http://"))
+        .await?;
+
+    let catch = |kind| {
+        signal(kind).map_err(|error| Failure::Failed(format!("cannot catch signals: {error}")))
+    };
+    let (mut interrupt, mut terminate) =
+        (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
+    let stop = async {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        reporter.set_service_status(kv_server::SERVICE_NAME, ServingStatus::NotServing).await;
+        // They never end by themselves, and would hold up the shutdown.
+        store.end_watches();
+    };
+    output::lines([format!("listening on {}", server.local_addr())])?;
+    Ok(server.serve_with_shutdown(stop).await?)
+}

@@ -1,0 +1,97 @@
+//! The store as an RPC service: checks each request, and turns scans and loads into streams.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::stream::{self, BoxStream, StreamExt};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::limits::{self, SizeError};
+use crate::proto::kv_server::Kv;
+use crate::proto::{
+    Change, DeleteReply, DeleteRequest, Entry, GetReply, GetRequest, LoadReply, LoadRequest,
+    PutReply, ScanReply, ScanRequest, SwapReply, SwapRequest, WatchRequest,
+};
+use crate::store::Store;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub(crate) struct KvService(pub(crate) Arc<Store>);
+
+/// Checks an entry and copies it out of its message.
+///
+/// A decoded field is a slice of a receive buffer, which it would keep alive whole: an 8 KiB page
+/// of small messages, a load's batch, or the 64 MiB that a swap expected.
+fn to_stored(key: &[u8], value: &[u8]) -> Result<Entry, SizeError> {
+    limits::check_key(key)?;
+    limits::check_value(value)?;
+    Ok(Entry { key: Bytes::copy_from_slice(key), value: Bytes::copy_from_slice(value) })
+}
+
+#[tonic::async_trait]
+impl Kv for KvService {
+    type ScanStream = BoxStream<'static, Result<ScanReply, Status>>;
+    type WatchStream = BoxStream<'static, Result<Change, Status>>;
+
+    async fn get(&self, request: Request<GetRequest>) -> Reply<GetReply> {
+        let GetRequest { key } = request.get_ref();
+        limits::check_key(key)?;
+        Ok(Response::new(GetReply { value: self.0.get(key) }))
+    }
+
+    async fn put(&self, request: Request<Entry>) -> Reply<PutReply> {
+        let Entry { key, value } = request.get_ref();
+        self.0.put_all([to_stored(key, value)?]);
+        Ok(Response::new(PutReply {}))
+    }
+
+    async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteReply> {
+        let DeleteRequest { key } = request.get_ref();
+        limits::check_key(key)?;
+        Ok(Response::new(DeleteReply { existed: self.0.delete(key) }))
+    }
+
+    async fn compare_and_swap(&self, request: Request<SwapRequest>) -> Reply<SwapReply> {
+        let SwapRequest { key, expected, value } = request.get_ref();
+        Ok(Response::new(self.0.compare_and_swap(expected.as_ref(), to_stored(key, value)?)))
+    }
+
+    async fn scan(&self, request: Request<ScanRequest>) -> Reply<Self::ScanStream> {
+        let (store, mut rest) = (self.0.clone(), request.into_inner());
+        // Weir polls the stream only while the client has room, so a slow reader costs no more
+        // than a few batches, and never holds the lock.
+        let batches = std::iter::from_fn(move || {
+            let entries = store.scan_batch(&mut rest);
+            (!entries.is_empty()).then_some(Ok(ScanReply { entries }))
+        });
+        Ok(Response::new(stream::iter(batches).boxed()))
+    }
+
+    async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        let WatchRequest { key, prefix } = request.get_ref();
+        if !(*prefix && key.is_empty()) {
+            limits::check_key(key)?;
+        }
+        // The watcher is in place before the reply begins, so that the client misses nothing.
+        let request = WatchRequest { key: Bytes::copy_from_slice(key), prefix: *prefix };
+        Ok(Response::new(self.0.watch(request)))
+    }
+
+    async fn load(&self, request: Request<Streaming<LoadRequest>>) -> Reply<LoadReply> {
+        let (mut batches, mut staged) = (request.into_inner(), Vec::new());
+        while let Some(LoadRequest { entries, commit }) = batches.message().await? {
+            for Entry { key, value } in entries {
+                staged.push(to_stored(&key, &value).map_err(|error| {
+                    Status::invalid_argument(format!("entry {}: {error}", staged.len() + 1))
+                })?);
+            }
+            if commit {
+                let stored = staged.len() as u64;
+                self.0.put_all(staged);
+                return Ok(Response::new(LoadReply { stored }));
+            }
+        }
+        // A client's stream has no way to fail, so it ends cleanly even when its source broke.
+        Err(Status::aborted("the load ended without a commit"))
+    }
+}

@@ -1,0 +1,69 @@
+//! The key-value store, through its command line and its RPC interface.
+
+mod load;
+mod rpc;
+mod scan;
+mod values;
+mod watch;
+
+#[allow(unreachable_pub)]
+mod proto {
+    tonic::include_proto!("kv");
+}
+
+use std::io::{Seek, Write};
+use std::process::{Command, Output};
+
+use weir_rpc::Channel;
+
+use crate::process::{Running, example};
+
+const MAX_VALUE_BYTES: usize = 64 << 20;
+
+/// A server of the test's own.
+struct Kv {
+    server: Running,
+    address: String,
+}
+
+impl Kv {
+    fn start() -> Self {
+        Self::on_link("auto")
+    }
+
+    fn on_link(link: &str) -> Self {
+        let arguments = ["serve", "--listen", "127.0.0.1:0", "--link", link];
+        let (server, address) = Running::listening(example("kv").args(arguments));
+        Self { server, address }
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = example("kv");
+        command.env("KV_SERVER", &self.address).args(arguments);
+        command
+    }
+
+    fn run(&self, arguments: &[&str]) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    fn feed(&self, arguments: &[&str], input: impl AsRef<[u8]>) -> Output {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(input.as_ref()).unwrap();
+        file.rewind().unwrap();
+        self.command(arguments).stdin(file).output().unwrap()
+    }
+
+    async fn channel(&self) -> Channel {
+        Channel::builder(&self.address).connect().await.unwrap()
+    }
+
+    async fn client(&self) -> proto::kv_native::KvClient {
+        proto::kv_native::KvClient::new(self.channel().await)
+    }
+}
+
+/// Lines for `load`, in the order of their keys, that take several batches and overfill a pipe.
+fn many_lines() -> String {
+    (0..5000).map(|number| format!("key{number:04}\t{number:040}\n")).collect()
+}
