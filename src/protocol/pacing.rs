@@ -126,7 +126,8 @@ impl Pacer {
         }
         self.report_expected = false;
         let rtt = report.echo.and_then(|(stamp, hold)| stamp.age(now).checked_sub(hold));
-        let feedback = Feedback { acked_bytes, rtt, congested: report.congested };
+        let feedback =
+            Feedback { acked_bytes, rtt, congested: report.congested, ..Feedback::default() };
         self.controller.on_feedback(now, &feedback);
     }
 }
