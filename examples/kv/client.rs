@@ -9,7 +9,7 @@ use crate::escape::Escaped;
 use crate::failure::Failure;
 use crate::input::Input;
 use crate::limits::MAX_MESSAGE_BYTES;
-use crate::lines::Line;
+use crate::lines::{Key, Line};
 use crate::proto::kv_native::KvClient;
 use crate::proto::{
     Change, DeleteRequest, Entry, GetRequest, ScanReply, ScanRequest, SwapReply, SwapRequest,
@@ -83,7 +83,7 @@ async fn scan(client: &KvClient, request: ScanRequest) -> Result<(), Failure> {
     let mut replies = client.scan(request).await?.into_inner();
     while let Some(ScanReply { entries }) = replies.message().await? {
         if keys_only {
-            output::lines(entries.iter().map(|entry| Escaped(&entry.key)))?;
+            output::lines(entries.iter().map(|entry| Key(&entry.key)))?;
         } else {
             output::lines(entries.iter().map(|entry| Line(&entry.key, &entry.value)))?;
         }
@@ -97,7 +97,7 @@ async fn watch(client: &KvClient, request: WatchRequest) -> Result<(), Failure> 
     while let Some(Change { key, value }) = changes.message().await? {
         match value {
             Some(value) => output::lines([format_args!("put\t{}", Line(&key, &value))])?,
-            None => output::lines([format_args!("delete\t{}", Escaped(&key))])?,
+            None => output::lines([format_args!("delete\t{}", Key(&key))])?,
         }
     }
     Err(Failure::Failed("the server ended the watch".into()))

@@ -16,7 +16,29 @@ pub(crate) struct Line<'a>(pub(crate) &'a [u8], pub(crate) &'a [u8]);
 
 impl fmt::Display for Line<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}\t{}", Escaped(self.0), Escaped(self.1))
+        write!(f, "{}\t{}", Key(self.0), Escaped(self.1))
+    }
+}
+
+/// Displays a key, with a space or a quote at either end escaped too. Raw, those are more often
+/// a spreadsheet's or an editor's than the key's, so they are refused.
+pub(crate) struct Key<'a>(pub(crate) &'a [u8]);
+
+fn is_padding(byte: &u8) -> bool {
+    matches!(byte, b' ' | b'"')
+}
+
+impl fmt::Display for Key<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut key = self.0;
+        if let Some((first, rest)) = key.split_first().filter(|(first, _)| is_padding(first)) {
+            write!(f, r"\x{first:02x}")?;
+            key = rest;
+        }
+        match key.split_last().filter(|(last, _)| is_padding(last)) {
+            Some((last, rest)) => write!(f, r"{}\x{last:02x}", Escaped(rest)),
+            None => Escaped(key).fmt(f),
+        }
     }
 }
 
@@ -37,6 +59,8 @@ enum Cause {
     NoTab,
     #[error(r"there is more than one tab; write a tab inside a key or a value as \t")]
     ManyTabs,
+    #[error(r"the key starts or ends with a space or a quote; remove it, or write \x20 or \x22")]
+    PaddedKey,
     #[error("there is a control character; write it as {}", Escaped(.0.as_bytes()))]
     Control(String),
     #[error(transparent)]
@@ -56,7 +80,7 @@ impl<R: BufRead> LineReader<R> {
         Self { source, line: Vec::new(), number: 0 }
     }
 
-    /// The entry on the next line that is not empty, or `None` at the end.
+    /// The entry on the next line that is not blank, or `None` at the end.
     pub(crate) fn next_entry(&mut self) -> Result<Option<Entry>, BadLine> {
         self.read().map_err(|cause| BadLine { number: self.number, cause })
     }
@@ -74,7 +98,7 @@ impl<R: BufRead> LineReader<R> {
             let text = str::from_utf8(&self.line).map_err(|_| Cause::NotUtf8)?;
             // On any line, since files may have been joined. `scan` escapes all three.
             let text = text.trim_start_matches(BYTE_ORDER_MARK).trim_end_matches(['\n', '\r']);
-            if !text.is_empty() {
+            if !text.trim_ascii().is_empty() {
                 return parse(text).map(Some);
             }
         }
@@ -88,6 +112,9 @@ fn parse(line: &str) -> Result<Entry, Cause> {
     let (key, value) = line.split_once('\t').ok_or(Cause::NoTab)?;
     if value.contains('\t') {
         return Err(Cause::ManyTabs);
+    }
+    if [key.as_bytes().first(), key.as_bytes().last()].into_iter().flatten().any(is_padding) {
+        return Err(Cause::PaddedKey);
     }
     let (key, value) = (unescape(key)?, unescape(value)?);
     limits::check_key(&key)?;

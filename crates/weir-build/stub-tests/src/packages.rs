@@ -1,5 +1,8 @@
 //! Nested packages by `include_file`, imports, well-known types and several services in a file.
 
+// tonic matches on the path even in a service that has no methods.
+#![allow(clippy::match_single_binding)]
+
 use prost::Name;
 use prost_types::Timestamp;
 use tonic::{Request, Response, Status};

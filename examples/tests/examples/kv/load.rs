@@ -9,7 +9,7 @@ use crate::process::{Running, assert_failed, printed, succeeded};
 #[test]
 fn files_are_read_as_editors_save_them() {
     let kv = Kv::start();
-    succeeded(kv.feed(&["load"], "\u{feff}a\told\r\n\r\nb\t\r\na\t \"new\" "));
+    succeeded(kv.feed(&["load"], "\u{feff}a\told\r\n\r\n \t\r\nb\t\r\na\t \"new\" "));
     assert_eq!(printed(kv.run(&["scan"])), "a\t \"new\" \nb\t\n");
     assert_eq!(printed(kv.feed(&["load"], "")), "stored 0 entries\n");
 }
@@ -22,6 +22,8 @@ fn a_bad_line_is_named_with_its_cause() {
         (&b"key,value"[..], "there is no tab"),
         (b"a\tb\tc", "there is more than one tab"),
         (b"\tvalue", "the key is empty"),
+        (b"\"key\"\t\"value\"", "the key starts or ends with a space or a quote"),
+        (b"key \tvalue", "the key starts or ends with a space or a quote"),
         (long_key.as_bytes(), "the key is 4097 bytes long"),
         (b"path\tC:\\Users", r"\U is not an escape"),
         (b"key\t\\x+1", r"\x+1 is not an escape"),

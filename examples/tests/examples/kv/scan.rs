@@ -34,9 +34,12 @@ fn load_reads_back_any_bytes_that_scan_prints() {
     let key = "\u{feff} \\t\t\r\n\"é\u{202e}";
     let value: Vec<_> = (0..=255).chain(*b"\\x41 \r").collect();
     succeeded(from.feed(&["put", key], &value));
+    succeeded(from.run(&["put", " ", " "]));
+    succeeded(from.run(&["put", "\"quoted\"", ""]));
     let dump = printed(from.run(&["scan"]));
-    assert_eq!(dump.matches(char::is_control).collect::<String>(), "\t\n");
-    assert_eq!(printed(to.feed(&["load"], dump)), "stored 1 entry\n");
+    assert_eq!(dump.matches(char::is_control).collect::<String>(), "\t\n".repeat(3));
+    assert_eq!(printed(to.feed(&["load"], &dump)), "stored 3 entries\n");
+    assert_eq!(printed(to.run(&["scan"])), dump);
     assert_eq!(succeeded(to.run(&["get", key])), value);
 }
 
