@@ -164,7 +164,11 @@ impl Port {
         let mut link_has_work = false;
         while let Some(event) = self.protocol.poll_event() {
             match event {
-                Event::Readable(key) => wakers.extend(self.waiters(key).reader.take()),
+                Event::Readable(key) => {
+                    if let Some(reader) = self.waiters(key).reader.take() {
+                        wakers.push(reader);
+                    }
+                }
                 Event::Writable(key) => wakers.extend(self.waiters(key).writer.take()),
                 Event::Failed(key) => {
                     let CallWaiters { reader, writer, watcher } = std::mem::take(self.waiters(key));

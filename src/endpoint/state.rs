@@ -11,7 +11,7 @@ use crate::Stats;
 use crate::stats::MethodTable;
 use crate::units::Time;
 
-pub(super) type Wakers = SmallVec<[Waker; 4]>;
+pub(super) type Wakers = SmallVec<[Waker; 8]>;
 
 #[derive(Default)]
 pub(super) struct State {

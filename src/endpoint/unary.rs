@@ -23,25 +23,29 @@ pub(crate) struct UnaryCall<'a> {
 }
 
 impl<'a> UnaryCall<'a> {
-    /// Sends the request, if there is a connection.
+    /// Sends the request, if there is a connection. `Pending` means that `cx` will be woken, so
+    /// there is no need to poll before that.
     #[inline]
     pub(crate) fn start(
         remote: &'a Remote,
         method: &MethodName,
         timeout: Option<Duration>,
         message: &[u8],
-    ) -> Option<Self> {
+        cx: &Context<'_>,
+    ) -> Option<(Self, Poll<()>)> {
         let (endpoint, started) = (&remote.endpoint, remote.endpoint.now());
         endpoint.with(|state| {
             let place = state.start_call(remote.index, method, started, timeout)?;
             state.ports[place.port].protocol.write_whole(state.now, place.key, message);
             state.settle_call(place.port, place.key);
-            Some(Self {
-                endpoint,
-                place: Some(place),
-                stats_row: state.client_row(method),
-                started,
-            })
+            let stats_row = state.client_row(method);
+            let call = Self { endpoint, place: Some(place), stats_row, started };
+            let protocol = &state.ports[place.port].protocol;
+            if protocol.call_count() == 1 || !protocol.is_unanswered(place.key) {
+                return Some((call, Poll::Ready(())));
+            }
+            state.wait_for(place, cx, |waiters| &mut waiters.reader);
+            Some((call, Poll::Pending))
         })
     }
 

@@ -35,7 +35,7 @@ pub(crate) struct Inbound<'a> {
 impl Protocol {
     /// Takes in a packet. A bad one closes its connection.
     pub(crate) fn handle_packet(&mut self, now: Time, packet: Inbound<'_>) {
-        if self.connections.touch(packet.connection).close_reason().is_some() {
+        if self.connections[packet.connection].close_reason().is_some() {
             return;
         }
         let outcome = match packet.lane {
@@ -44,6 +44,8 @@ impl Protocol {
         };
         if let Err(violation) = outcome {
             self.close(packet.connection, violation.into());
+        } else if self.connections[packet.connection].may_have_output() {
+            self.connections.touch(packet.connection);
         }
     }
 

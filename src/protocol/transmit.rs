@@ -36,6 +36,16 @@ impl Draft {
 }
 
 impl Connection {
+    /// Whether `transmit` could find anything to send.
+    pub(super) fn may_have_output(&self) -> bool {
+        let queued =
+            self.control.len() + self.backlog.len() + self.unslotted.len() + self.held_grants.len();
+        queued > 0
+            || self.reporter.is_urgent()
+            || self.credit.credit_only_is_due(self.share.allowance())
+            || matches!(self.phase, Phase::Draining)
+    }
+
     fn draft_control(&mut self) {
         while let Some(&(mut control)) = self.control.front() {
             if let Control::Return { credits } = &mut control {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures::Stream;
@@ -132,8 +133,13 @@ impl Channel {
 
     /// Starts a call whose whole request is one small message, if there is a connection.
     #[inline]
-    pub(super) fn start_unary(&self, method: &MethodName, message: &[u8]) -> Option<UnaryCall<'_>> {
-        UnaryCall::start(self.0.remote.get()?, method, self.0.settings.timeout, message)
+    pub(super) fn start_unary(
+        &self,
+        method: &MethodName,
+        message: &[u8],
+        cx: &Context<'_>,
+    ) -> Option<(UnaryCall<'_>, Poll<()>)> {
+        UnaryCall::start(self.0.remote.get()?, method, self.0.settings.timeout, message, cx)
     }
 
     /// Starts a call with `headers` and, if there is one yet, the item after them.

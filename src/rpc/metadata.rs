@@ -14,7 +14,7 @@ use crate::protocol::{Item, Label};
 
 /// The most that a head or a tail may take on the wire.
 pub(super) const MAX_METADATA_BYTES: usize = 64 << 10;
-pub(super) const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 pub(super) const GRPC_CONTENT_TYPE: HeaderValue = HeaderValue::from_static("application/grpc");
 const ENTRY_OVERHEAD: usize = 4;
 
@@ -25,6 +25,11 @@ fn is_implied(name: &HeaderName, value: &HeaderValue) -> bool {
         "content-type" => value == GRPC_CONTENT_TYPE,
         _ => false,
     }
+}
+
+/// A call has so few headers that comparing their names is quicker than hashing one.
+pub(super) fn find<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a HeaderValue> {
+    headers.iter().find_map(|(key, value)| (key.as_str() == name).then_some(value))
 }
 
 fn encode(prefix: &[u8], headers: &HeaderMap) -> Result<Bytes, Status> {
@@ -67,7 +72,7 @@ pub(super) fn head(headers: &HeaderMap) -> Result<Option<Item>, Status> {
 
 /// The tail that carries gRPC's trailers. Plain success needs none.
 pub(super) fn tail(trailers: &HeaderMap) -> Result<Option<Item>, Status> {
-    let status = trailers.get(Status::GRPC_STATUS);
+    let status = find(trailers, "grpc-status");
     let code = status.map_or(Code::Unknown, |status| Code::from_bytes(status.as_bytes()));
     if code == Code::Ok && trailers.len() == 1 {
         return Ok(None);
@@ -153,7 +158,7 @@ const MAX_TIMEOUT_DIGITS: usize = 8;
 
 /// The request's `grpc-timeout`. As in tonic, a malformed one is ignored.
 pub(super) fn timeout(headers: &HeaderMap) -> Option<Duration> {
-    let text = headers.get(GRPC_TIMEOUT)?.to_str().ok()?;
+    let text = find(headers, "grpc-timeout")?.to_str().ok()?;
     let (digits, nanos) =
         TIMEOUT_UNITS.iter().find_map(|&(unit, nanos)| Some((text.strip_suffix(unit)?, nanos)))?;
     let count: u32 = digits.parse().ok().filter(|_| digits.len() <= MAX_TIMEOUT_DIGITS)?;

@@ -1,6 +1,7 @@
 //! Gives each path that this process calls a small number, which stands for it on the wire.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::{LazyLock, OnceLock};
 
@@ -42,7 +43,20 @@ impl Method {
     }
 }
 
+/// tonic's stubs bring only a path, and it is often the last one again.
 pub(super) fn name_of(path: &str) -> Result<MethodName, Status> {
+    thread_local!(static LAST: Cell<Option<(&'static str, MethodId)>> = const { Cell::new(None) });
+    if let Some((path, id)) = LAST.get().filter(|&(last, _)| last == path) {
+        return Ok(MethodName { id, path: path.into() });
+    }
+    let name = look_up(path)?;
+    if let Cow::Borrowed(path) = name.path {
+        LAST.set(Some((path, name.id)));
+    }
+    Ok(name)
+}
+
+fn look_up(path: &str) -> Result<MethodName, Status> {
     let borrowed = |(&path, &id): (&&'static str, &MethodId)| MethodName { id, path: path.into() };
     if let Some(entry) = KNOWN.read().get_key_value(path) {
         return Ok(borrowed(entry));

@@ -5,14 +5,14 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{BufMut, Bytes};
+use http::HeaderMap;
 use http_body::Frame;
 use tonic::Status;
 
 use super::PREFIX_BYTES;
 use crate::buffer::with_arena;
-use crate::protocol::{Label, MAX_INLINE_BYTES, Role};
+use crate::protocol::{Label, MAX_INLINE_BYTES};
 use crate::rpc::inbound::{Inbound, Part};
-use crate::rpc::metadata;
 
 enum Next {
     Prefix,
@@ -24,13 +24,18 @@ enum Next {
 
 pub(in crate::rpc) struct InboundBody {
     inbound: Inbound,
-    role: Role,
+    /// The trailers of a reply that ends without a tail. A request has none.
+    success: Option<HeaderMap>,
     next: Next,
 }
 
 impl InboundBody {
-    pub(in crate::rpc) fn new(inbound: Inbound, role: Role) -> Self {
-        Self { inbound, role, next: Next::Prefix }
+    pub(in crate::rpc) fn request(inbound: Inbound) -> Self {
+        Self { inbound, success: None, next: Next::Prefix }
+    }
+
+    pub(super) fn reply(inbound: Inbound, success: HeaderMap) -> Self {
+        Self { inbound, success: Some(success), next: Next::Prefix }
     }
 }
 
@@ -78,13 +83,11 @@ impl http_body::Body for InboundBody {
             Ok(Part::Announced { label, size }) => {
                 (Next::Payload(None), Ok(prefixed(label, size, &[])))
             }
-            Ok(Part::End(_)) if self.role == Role::Server => {
-                self.next = Next::Nothing;
-                return Poll::Ready(None);
-            }
             Ok(Part::End(tail)) => {
-                let trailers = tail.map_or_else(metadata::success_trailers, |tail| tail.1);
-                (Next::Nothing, Ok(Frame::trailers(trailers)))
+                self.next = Next::Nothing;
+                let trailers =
+                    self.success.take().map(|success| tail.map_or(success, |tail| tail.1));
+                return Poll::Ready(trailers.map(Frame::trailers).map(Ok));
             }
             Err(status) => (Next::Nothing, Err(status)),
         };

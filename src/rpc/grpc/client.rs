@@ -14,7 +14,7 @@ use super::deframe::Deframed;
 use crate::Channel;
 use crate::protocol::Role;
 use crate::rpc::inbound::Part;
-use crate::rpc::method;
+use crate::rpc::{metadata, method};
 
 impl tower_service::Service<Request<Body>> for Channel {
     type Response = Response<Body>;
@@ -29,10 +29,13 @@ impl tower_service::Service<Request<Body>> for Channel {
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let (channel, (parts, body)) = (self.clone(), request.into_parts());
         let span = tracing::debug_span!("call", method = parts.uri.path());
-        let (method, headers) = (method::name_of(parts.uri.path()), parts.headers);
         let calling = async move {
             let messages = Deframed::new(body, Role::Client);
-            let mut reply = channel.start_streaming(&method?, &headers, messages).await?;
+            let method = method::name_of(parts.uri.path())?;
+            let mut reply = channel.start_streaming(&method, &parts.headers, messages).await?;
+            // The request is on its way, so this work hides in the wait for the reply.
+            drop(parts);
+            let success = metadata::success_trailers();
             let mut headers = poll_fn(|cx| reply.poll_head(cx)).await?;
             let body = if reply.is_trailers_only() {
                 if let Part::End(Some(tail)) = poll_fn(|cx| reply.poll_part(cx, 0)).await? {
@@ -40,7 +43,7 @@ impl tower_service::Service<Request<Body>> for Channel {
                 }
                 Body::empty()
             } else {
-                Body::new(InboundBody::new(reply, Role::Client))
+                Body::new(InboundBody::reply(reply, success))
             };
             let mut response = Response::new(body);
             (*response.headers_mut(), *response.version_mut()) = (headers, Version::HTTP_2);

@@ -15,8 +15,9 @@ use crate::rpc::metadata;
 
 /// Ends after trailers or an error, since tonic's bodies would go on.
 pub(super) struct Deframed {
-    /// None after the end.
-    body: Option<Body>,
+    /// Kept after its end, so that its buffers are freed after the last item has left.
+    body: Body,
+    has_ended: bool,
     role: Role,
     /// The rest of the latest frame.
     frame: Bytes,
@@ -32,7 +33,7 @@ fn framed_size(bytes: &[u8]) -> Option<usize> {
 
 impl Deframed {
     pub(super) fn new(body: Body, role: Role) -> Self {
-        Self { body: Some(body), role, frame: Bytes::new(), partial: Vec::new() }
+        Self { body, has_ended: false, role, frame: Bytes::new(), partial: Vec::new() }
     }
 
     fn take_framed(&mut self) -> Option<Bytes> {
@@ -79,8 +80,10 @@ impl Stream for Deframed {
                 bytes.advance(PREFIX_BYTES);
                 return Poll::Ready(Some(Ok(Item { label, bytes })));
             }
-            let Some(body) = &mut self.body else { return Poll::Ready(None) };
-            let last = match ready!(Pin::new(body).poll_frame(cx)) {
+            if self.has_ended {
+                return Poll::Ready(None);
+            }
+            let last = match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
                 Some(Ok(frame)) => match frame.into_data() {
                     Ok(data) => {
                         self.frame = data;
@@ -91,7 +94,7 @@ impl Stream for Deframed {
                 Some(Err(status)) => Err(status),
                 None => self.end(None),
             };
-            self.body = None;
+            self.has_ended = true;
             return Poll::Ready(last.transpose());
         }
     }

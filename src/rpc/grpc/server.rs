@@ -87,7 +87,7 @@ impl GrpcHandler {
             headers.entry(CONTENT_TYPE).or_insert(metadata::GRPC_CONTENT_TYPE);
             headers.insert(TE, HeaderValue::from_static("trailers"));
         }
-        let body = Body::new(InboundBody::new(Inbound::request(call, peeked), Role::Server));
+        let body = Body::new(InboundBody::request(Inbound::request(call, peeked)));
         let mut http = http::Request::new(body);
         (*http.method_mut(), *http.version_mut()) = (http::Method::POST, Version::HTTP_2);
         (*http.uri_mut(), *http.headers_mut()) = (uri, headers);
@@ -96,7 +96,7 @@ impl GrpcHandler {
         }
 
         let (parts, body) = self.service.call(http).await.into_parts();
-        if parts.headers.contains_key(Status::GRPC_STATUS) {
+        if metadata::find(&parts.headers, "grpc-status").is_some() {
             let tail = metadata::tail(&parts.headers)?;
             let code = tail.as_ref().map_or(Code::Ok, |tail| metadata::code_of_tail(&tail.bytes));
             call.write([tail.unwrap_or(Item::empty(Label::NOTHING.ending(true)))]);

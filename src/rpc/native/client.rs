@@ -1,6 +1,7 @@
 //! Makes native calls.
 
 use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
@@ -62,7 +63,25 @@ impl Client {
     ) -> Result<Response<Res>, Status> {
         // The commonest call, a small message with no metadata, has a short way of its own. The
         // general one is boxed so that this future stays small.
-        let Some(mut call) = self.start_small::<C, Req>(method, &request) else {
+        let (mut request, mut call) = (request, None);
+        // Borrowed uniquely, so that the message need not be `Sync`.
+        let (unsent, started) = (&mut request, &mut call);
+        let reply = poll_fn(move |cx| {
+            let call = match started {
+                Some(call) => call,
+                None => {
+                    let Some((call, first_poll)) = self.start_small::<C, Req>(method, unsent, cx)
+                    else {
+                        return Poll::Ready(None);
+                    };
+                    let call = started.insert(call);
+                    ready!(first_poll);
+                    call
+                }
+            };
+            call.poll_reply(cx).map(Some)
+        });
+        let Some(reply) = reply.await else {
             let calling = async move {
                 reply::single::<C, Res>(
                     self.send_one::<C, Req>(method, request).await?,
@@ -72,8 +91,7 @@ impl Client {
             };
             return Box::pin(calling.instrument(span(method))).await;
         };
-        drop(request);
-        match poll_fn(|cx| call.poll_reply(cx)).await {
+        match reply {
             Ok(bytes) => self.limits.decode_bytes::<C, Res>(bytes).map(Response::new),
             Err(call) => Box::pin(reply::single::<C, Res>(Inbound::reply(call), self.limits)).await,
         }
@@ -84,14 +102,15 @@ impl Client {
         &self,
         method: &Method,
         request: &Request<T>,
-    ) -> Option<UnaryCall<'_>> {
+        cx: &Context<'_>,
+    ) -> Option<(UnaryCall<'_>, Poll<()>)> {
         if !request.metadata().is_empty() || traces_calls() {
             return None;
         }
         let name = method.name().ok()?;
         with_scratch(|bytes| {
             let is_small = self.limits.encode_small::<C, T>(request.get_ref(), bytes);
-            is_small.then(|| self.channel.start_unary(name, bytes))?
+            is_small.then(|| self.channel.start_unary(name, bytes, cx))?
         })
     }
 

@@ -15,7 +15,7 @@ use tonic::{Code, Extensions, Response, Status, Streaming};
 use super::{MessageLimits, no_compression};
 use crate::codec::Codec;
 use crate::endpoint::{Call, Handler, Peer, Placement, Request, Shortcut};
-use crate::protocol::{Item, Role};
+use crate::protocol::Item;
 use crate::rpc::grpc::InboundBody;
 use crate::rpc::inbound::{Inbound, Part};
 use crate::rpc::metadata;
@@ -69,7 +69,7 @@ impl<C: Codec<T>, T: Send> Takes<T> for One<C> {
 /// The service trait names tonic's own stream type, which can only be made from a body.
 impl<C: Codec<T>, T: Send + 'static> Takes<Streaming<T>> for Many<C> {
     async fn take(inbound: Inbound, limits: MessageLimits) -> Result<Streaming<T>, Status> {
-        let body = InboundBody::new(inbound, Role::Server);
+        let body = InboundBody::request(inbound);
         Ok(Streaming::new_request(Decoding(C::decode), body, None, Some(limits.decoding)))
     }
 }

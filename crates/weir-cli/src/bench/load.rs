@@ -125,7 +125,8 @@ impl<C: Caller> Worker<C> {
 fn noise(payload_bytes: usize) -> Bytes {
     let mut bytes = vec![0; payload_bytes + PAYLOAD_VARIANTS * VARIANT_STRIDE];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
-    bytes.into()
+    // Static, so that cutting payloads from it costs no count of references.
+    Bytes::from_static(bytes.leak())
 }
 
 impl Load {
