@@ -1,0 +1,90 @@
+//! How a test starts and observes a server process: lines of JSON on a socket, so that nothing it
+//! learns has passed through the code under test.
+//!
+//! The test sends [`Settings`] and is told the ports. Then each [`Command`] has one answer. The
+//! process exits when the socket closes.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// What to serve. Fields that are named after a builder's method are passed to it if they are set.
+#[allow(missing_docs)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub ip: IpAddr,
+    /// The port of the first server, or 0 for any.
+    pub port: u16,
+    /// How many servers share the endpoint. They take the [paths](crate::Path::ALL) in turn.
+    pub servers: usize,
+    pub multi_thread: bool,
+    /// Whether the log has spans and debug events.
+    pub verbose: bool,
+    pub max_decoding_message_size: usize,
+    pub link: Option<String>,
+    pub timeout: Option<Duration>,
+    pub shutdown_timeout: Option<Duration>,
+    pub wait: Option<String>,
+    pub congestion: Option<String>,
+    pub max_concurrent_calls: Option<u16>,
+    pub max_connections: Option<usize>,
+    pub reassembly_bytes: Option<usize>,
+    pub pinned_bytes: Option<u64>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            ip: Ipv4Addr::LOCALHOST.into(),
+            port: 0,
+            servers: crate::Path::ALL.len(),
+            multi_thread: false,
+            verbose: false,
+            max_decoding_message_size: 4 << 20,
+            link: None,
+            timeout: None,
+            shutdown_timeout: None,
+            wait: None,
+            congestion: None,
+            max_concurrent_calls: None,
+            max_connections: None,
+            reassembly_bytes: None,
+            pinned_bytes: None,
+        }
+    }
+}
+
+/// What a test can ask of a running server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Answered with a [`Report`].
+    Report,
+    /// Answered with the tag's [`Progress`](crate::Progress).
+    Progress(String),
+    /// Answered with all that has been logged.
+    Log,
+    /// Lets the handlers that wait under this tag go on.
+    Release(String),
+    /// Gives every server the signal to shut down.
+    ShutDown,
+    /// Sends the process `SIGKILL`, and so has no answer.
+    Kill,
+}
+
+/// The state of the process. Most of it is from its endpoint's [`Stats`](weir_rpc::Stats).
+#[allow(missing_docs)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub connections: u64,
+    pub live_calls: u64,
+    pub queue_pairs: u64,
+    pub pinned_bytes: u64,
+    pub buffered_bytes: u64,
+    pub lent_slots: u64,
+    /// Each method's path, calls and errors.
+    pub methods: Vec<(String, u64, u64)>,
+    /// Servers that have not returned from serving.
+    pub serving: usize,
+    pub processor_time: Duration,
+}

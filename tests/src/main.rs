@@ -1,0 +1,177 @@
+//! The server process of the behaviour suite.
+//!
+//! With no argument, its standard input is a test's [control](weir_tests::control) socket. With an
+//! address, it listens there for tests on another host, and starts such a process for each.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Mutex;
+use std::{env, process, thread};
+
+use rustix::process::{Signal, getpid, kill_process};
+use rustix::time::{ClockId, clock_gettime};
+use serde_json::json;
+use tokio::sync::watch;
+use tracing::Level;
+use weir_rpc::{LocalEndpoint, Server, ServerBuilder, native};
+use weir_tests::control::{Command, Report, Settings};
+use weir_tests::pb::{shapes_native, shapes_server::ShapesServer};
+use weir_tests::{Geometer, Path, Puppet};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+fn main() -> Result {
+    match env::args().nth(1) {
+        Some(address) => launch_on_demand(&address),
+        None => serve(File::from(io::stdin().as_fd().try_clone_to_owned()?)),
+    }
+}
+
+fn launch_on_demand(address: &str) -> Result {
+    for socket in TcpListener::bind(address)?.incoming() {
+        let socket = OwnedFd::from(socket?);
+        let mut child = process::Command::new(env::current_exe()?).stdin(socket).spawn()?;
+        thread::spawn(move || child.wait());
+    }
+    Ok(())
+}
+
+fn serve(control: File) -> Result {
+    let mut lines = BufReader::new(&control).lines().map_while(io::Result::ok);
+    let answer = |value: serde_json::Value| (&control).write_all(format!("{value}\n").as_bytes());
+    let Some(settings) = lines.next() else { return Ok(()) };
+    let settings: Settings = serde_json::from_str(&settings)?;
+    let level = if settings.verbose { Level::DEBUG } else { Level::INFO };
+    tracing_subscriber::fmt().with_max_level(level).with_writer(|| Log).init();
+
+    let mut runtime = match settings.multi_thread {
+        true => tokio::runtime::Builder::new_multi_thread(),
+        false => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = runtime.worker_threads(3).enable_all().build()?;
+    let (servers, ports) = runtime.block_on(Servers::start(&settings))?;
+    thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
+
+    answer(json!(ports))?;
+    for line in lines {
+        // The test may have ended while it was waiting for this.
+        if answer(servers.obey(serde_json::from_str(&line)?)).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+struct Servers {
+    endpoint: LocalEndpoint,
+    puppet: Puppet,
+    /// Each server holds a receiver until it has returned.
+    shutdown: watch::Sender<()>,
+}
+
+impl Servers {
+    async fn start(settings: &Settings) -> Result<(Self, Vec<u16>)> {
+        let (puppet, shutdown) = Default::default();
+        let servers = Self { endpoint: endpoint(settings)?, puppet, shutdown };
+        let mut ports = Vec::new();
+        for path in Path::ALL.into_iter().cycle().take(settings.servers) {
+            let port = if ports.is_empty() { settings.port } else { 0 };
+            let server = servers.builder(settings, path)?.bind((settings.ip, port)).await?;
+            ports.push(server.local_addr().port());
+            let mut shutdown = servers.shutdown.subscribe();
+            tokio::spawn(async move {
+                server.serve_with_shutdown(async { drop(shutdown.changed().await) }).await.unwrap();
+            });
+        }
+        Ok((servers, ports))
+    }
+
+    fn builder(&self, settings: &Settings, path: Path) -> Result<ServerBuilder> {
+        let limit = settings.max_decoding_message_size;
+        let echo = native::Service::new("suite.Bytes").raw("Echo", |bytes| async { Ok(bytes) });
+        let mut server = Server::builder()
+            .endpoint(self.endpoint.clone())
+            .add_native_service(echo.max_decoding_message_size(limit));
+        server = match path {
+            Path::Tonic => server.add_service(ShapesServer::new(Geometer)),
+            Path::Native | Path::Raw => server.add_native_service(shapes_native::service(Geometer)),
+        };
+        if let Some(link) = &settings.link {
+            server = server.link(link.parse()?);
+        }
+        if let Some(timeout) = settings.timeout {
+            server = server.timeout(timeout);
+        }
+        if let Some(timeout) = settings.shutdown_timeout {
+            server = server.shutdown_timeout(timeout);
+        }
+        Ok(self.puppet.mount(server, path, limit))
+    }
+
+    fn obey(&self, command: Command) -> serde_json::Value {
+        match command {
+            Command::Report => return json!(self.report()),
+            Command::Progress(tag) => return json!(self.puppet.journal.progress(&tag)),
+            Command::Log => return json!(String::from_utf8_lossy(&LOG.lock().unwrap())),
+            Command::Release(tag) => self.puppet.journal.release(&tag),
+            Command::ShutDown => self.shutdown.send_replace(()),
+            Command::Kill => kill_process(getpid(), Signal::KILL).unwrap(),
+        }
+        json!(null)
+    }
+
+    fn report(&self) -> Report {
+        let stats = self.endpoint.stats();
+        let methods = stats.server.iter().map(|it| (it.path().into(), it.calls(), it.errors()));
+        Report {
+            connections: stats.connections,
+            live_calls: stats.live_calls,
+            queue_pairs: stats.queue_pairs,
+            pinned_bytes: stats.pinned_bytes,
+            buffered_bytes: stats.buffered_bytes,
+            lent_slots: stats.lent_slots,
+            methods: methods.collect(),
+            serving: self.shutdown.receiver_count(),
+            processor_time: clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap(),
+        }
+    }
+}
+
+fn endpoint(settings: &Settings) -> Result<LocalEndpoint> {
+    let mut endpoint = LocalEndpoint::builder();
+    if let Some(wait) = &settings.wait {
+        endpoint = endpoint.wait(wait.parse()?);
+    }
+    if let Some(name) = &settings.congestion {
+        endpoint = endpoint.congestion(name);
+    }
+    if let Some(calls) = settings.max_concurrent_calls {
+        endpoint = endpoint.max_concurrent_calls(calls);
+    }
+    if let Some(connections) = settings.max_connections {
+        endpoint = endpoint.max_connections(connections);
+    }
+    if let Some(bytes) = settings.reassembly_bytes {
+        endpoint = endpoint.reassembly_bytes(bytes);
+    }
+    if let Some(bytes) = settings.pinned_bytes {
+        endpoint = endpoint.pinned_bytes(bytes);
+    }
+    Ok(endpoint.build()?)
+}
+
+static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        LOG.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

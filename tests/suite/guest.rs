@@ -1,0 +1,191 @@
+//! Tests that need the Soft-RoCE guest, and change it. `scripts/softroce-suite` runs each module
+//! in the setting that it is named after.
+
+use std::process::Command;
+
+use weir_rpc::{Channel, ErrorKind, LinkKind, LocalEndpoint, Server};
+use weir_tests::{Path, Puppet};
+
+use crate::support::*;
+
+fn in_guest(test: impl Future<Output = ()>) {
+    let address = std::env::var("ADDRESS").unwrap_or_default();
+    assert!(address.starts_with("192.0.2."), "this test must be run by scripts/softroce");
+    run(LinkKind::Rdma, test);
+}
+
+/// Returns all that the script printed.
+fn shell(script: &str) -> String {
+    let output = Command::new("sh").args(["-ec", script]).output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success(), "{script}: {text}");
+    text
+}
+
+/// Undoes a change when the test ends, however it ends.
+struct Undo<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for Undo<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+mod with_device {
+    use futures::future::join_all;
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    use super::*;
+
+    #[test]
+    fn three_servers_and_a_client_fit_in_eight_mebibytes_of_memlock() {
+        in_guest(async {
+            let refusal = shell("! timeout 60 ibv_rc_pingpong --gid-idx 1 --size 9437184");
+            assert_mentions(refusal, &["Couldn't register MR"]);
+
+            let mut clients = Vec::new();
+            for path in Path::ALL {
+                let server = Server::builder().endpoint(LocalEndpoint::builder().build().unwrap());
+                let server = Puppet::default().mount(server, path, 4 * MIB).bind(ANY_PORT).await;
+                let client = Client::new(path, serve_here(LinkKind::Rdma, server).await);
+                // The load makes each endpoint grow as far as it may before the next one opens.
+                let sizes = [3 * KIB; 300].into_iter().chain([MIB; 3]);
+                join_all(sizes.map(|size| client.assert_echoes(size))).await;
+                clients.push(client);
+            }
+            join_all(clients.iter().map(|client| client.assert_echoes(MIB))).await;
+        });
+    }
+
+    #[test]
+    fn too_little_memlock_is_explained() {
+        in_guest(async {
+            let server = ServerProcess::start(LinkKind::Rdma).await;
+            let usual = getrlimit(Resource::Memlock);
+            let _undo = Undo(|| setrlimit(Resource::Memlock, usual).unwrap());
+            setrlimit(Resource::Memlock, Rlimit { current: Some(64 << 10), ..usual }).unwrap();
+
+            let client = Channel::builder(server.address()).link(LinkKind::Rdma);
+            let server = Server::builder().link(LinkKind::Rdma).bind(ANY_PORT).await;
+            for error in [client.connect().await.unwrap_err(), server.unwrap_err()] {
+                assert_eq!(error.kind(), ErrorKind::LinkUnavailable);
+                assert_mentions(error, &["limit is 64 KiB", "needs 256 KiB", "ulimit -l"]);
+            }
+        });
+    }
+
+    #[test]
+    fn no_receiver_is_ever_not_ready() {
+        // One counts the refusals that this device gets, and the other those that it gives.
+        let counters = || {
+            shell(
+                "cd /sys/class/infiniband/rxe0/ports/1/hw_counters; cat rcvd_rnr_err send_rnr_err",
+            )
+        };
+        in_guest(async {
+            let before = counters();
+            crate::pressure::far_more_calls_than_receive_slots_all_succeed(LinkKind::Rdma).await;
+            assert_eq!(counters(), before);
+        });
+    }
+}
+
+mod across_two {
+    use super::*;
+
+    async fn assert_auto_takes(link: LinkKind, builder: weir_rpc::ChannelBuilder, why: &[&str]) {
+        let channel = builder.connect().await.unwrap();
+        assert_eq!(channel.link().kind(), Some(link));
+        assert_mentions(channel.link().reason(), why);
+        Client::new(Path::Tonic, channel).assert_echoes(100 * KIB).await;
+    }
+
+    #[test]
+    fn auto_takes_rdma() {
+        in_guest(async {
+            let server = ServerProcess::start(LinkKind::Rdma).await;
+            let builder = Channel::builder(server.address());
+            assert_auto_takes(LinkKind::Rdma, builder, &["on another host"]).await;
+        });
+    }
+
+    #[test]
+    fn without_a_usable_gid_rdma_fails_and_auto_falls_back() {
+        in_guest(async {
+            let server = ServerProcess::start(LinkKind::Rdma).await;
+            let endpoint = LocalEndpoint::builder().rdma_gid_index(200).build().unwrap();
+            let builder = Channel::builder(server.address()).endpoint(endpoint);
+            let why = ["no rdma", "GID table of rxe0"];
+            assert_mentions(
+                builder.clone().link(LinkKind::Rdma).connect().await.unwrap_err(),
+                &why,
+            );
+            assert_auto_takes(LinkKind::Tcp, builder, &why).await;
+        });
+    }
+
+    #[test]
+    fn on_a_dead_data_path_rdma_fails_and_auto_falls_back() {
+        const RULE: &str = "pref 1 iif eth0 ipproto udp dport 4791 blackhole";
+        in_guest(async {
+            let server = ServerProcess::start(LinkKind::Rdma).await;
+            // The rule has to come before the one that delivers local traffic.
+            shell(&format!(
+                "ip rule add pref 2 lookup local; ip rule del pref 0; ip rule add {RULE}"
+            ));
+            let _undo = Undo(|| drop(shell(&format!("ip rule del {RULE}"))));
+
+            let builder = Channel::builder(server.address());
+            let why = ["GID ::ffff:192.0.2.1", "GID ::ffff:192.0.2.2", "UDP port 4791"];
+            let error = builder.clone().link(LinkKind::Rdma).connect().await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::LinkUnavailable);
+            assert_mentions(error, &why);
+            assert_auto_takes(LinkKind::Tcp, builder, &why).await;
+            server.until(|report| report.queue_pairs == 0).await;
+        });
+    }
+
+    #[test]
+    fn ports_with_different_mtus_use_the_smaller() {
+        in_guest(async {
+            let _undo = Undo(|| drop(shell("ip link set eth0 mtu 4200")));
+            shell("ip link set eth0 mtu 1500");
+            assert_mentions(shell("ibv_devinfo | grep active_mtu"), &["1024"]);
+            let server = ServerProcess::start(LinkKind::Rdma).await;
+            server.client().await.assert_echoes(MIB).await;
+        });
+    }
+}
+
+/// The defaults work, `auto` says why it passed RDMA over, and naming it fails for that reason.
+async fn assert_works_without_rdma(why: &str) {
+    for (allowed, taken) in [(LinkKind::Auto, LinkKind::Shm), (LinkKind::Tcp, LinkKind::Tcp)] {
+        let server = Server::builder().link(allowed).add_service(Puppet::default().tonic());
+        let server = server.bind(ANY_PORT).await.unwrap();
+        let builder = Channel::builder(server.local_addr());
+        tokio::spawn(server.serve());
+        let channel = builder.connect().await.unwrap();
+        assert_eq!(channel.link().kind(), Some(taken));
+        assert_mentions(channel.link(), &[if taken == LinkKind::Tcp { why } else { "this host" }]);
+        Client::new(Path::Tonic, channel).assert_echoes(8).await;
+        assert_mentions(builder.link(LinkKind::Rdma).connect().await.unwrap_err(), &[why]);
+    }
+    assert_mentions(
+        Server::builder().link(LinkKind::Rdma).bind(ANY_PORT).await.unwrap_err(),
+        &[why],
+    );
+}
+
+mod without_device {
+    #[test]
+    fn the_other_links_work_and_say_why() {
+        super::in_guest(super::assert_works_without_rdma("no RDMA device"));
+    }
+}
+
+mod without_libibverbs {
+    #[test]
+    fn the_other_links_work_and_say_why() {
+        super::in_guest(super::assert_works_without_rdma("cannot load libibverbs"));
+    }
+}

@@ -1,0 +1,112 @@
+//! Runs each test on each link, and gives it servers, clients and ways to wait.
+
+mod client;
+mod orders;
+mod server;
+pub(crate) mod wire;
+
+use std::fmt::Debug;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::runtime::Builder;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::{Code, Status};
+use weir_rpc::{Channel, ChannelBuilder, LinkKind};
+
+pub(crate) use self::client::{Client, ECHO, Replies};
+pub(crate) use self::orders::*;
+pub(crate) use self::server::{Bystander, ReservedPort, ServerProcess, serve_here};
+
+/// How long anything may take that is bound to happen.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+/// A timeout that is meant never to pass.
+pub(crate) const AN_HOUR: Duration = Duration::from_secs(3600);
+pub(crate) const ANY_PORT: &str = "127.0.0.1:0";
+pub(crate) const KIB: usize = 1 << 10;
+pub(crate) const MIB: usize = 1 << 20;
+
+/// Makes the tests `shm::name`, `tcp::name` and `rdma::name` of each `async fn name(LinkKind)`.
+macro_rules! on_every_link {
+    ($($test:ident),+ $(,)?) => {
+        on_every_link!(@ shm, Shm, $($test)+);
+        on_every_link!(@ tcp, Tcp, $($test)+);
+        #[cfg(feature = "rdma-tests")]
+        on_every_link!(@ rdma, Rdma, $($test)+);
+    };
+    (@ $module:ident, $link:ident, $($test:ident)+) => {
+        mod $module {
+            $(#[test]
+            fn $test() {
+                let link = weir_rpc::LinkKind::$link;
+                $crate::support::run(link, super::$test(link));
+            })+
+        }
+    };
+}
+
+/// Runs a test on a current-thread runtime of its own, and fails it if it hangs.
+pub(crate) fn run(link: LinkKind, test: impl Future<Output = ()>) {
+    /// Tests on RDMA take turns, because they share the process's `memlock` limit.
+    static MEMLOCK: Mutex<()> = Mutex::new(());
+    let _turn =
+        (link == LinkKind::Rdma).then(|| MEMLOCK.lock().unwrap_or_else(PoisonError::into_inner));
+    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async { timeout(4 * PATIENCE, Box::pin(test)).await.expect("the test hung") });
+}
+
+/// Runs `work` on another thread, in a runtime that has shut down by the time this returns.
+pub(crate) async fn on_runtime<T: Send + 'static>(
+    mut runtime: Builder,
+    work: impl AsyncFnOnce() -> T + Send + 'static,
+) -> T {
+    let (sender, outcome) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || {
+        let outcome = runtime.enable_all().build().unwrap().block_on(work());
+        let _ = sender.send(outcome);
+    });
+    outcome.await.expect("the other thread panicked")
+}
+
+/// Reads a value until it is as wanted, and returns it.
+pub(crate) async fn until<T: Debug>(read: impl AsyncFn() -> T, holds: impl Fn(&T) -> bool) -> T {
+    let started = Instant::now();
+    loop {
+        let value = read().await;
+        if holds(&value) {
+            return value;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting at {value:#?}");
+        sleep(Duration::from_millis(2) + started.elapsed() / 8).await;
+    }
+}
+
+/// Connects over `link`, and checks that this is what the channel took.
+pub(crate) async fn connect(link: LinkKind, builder: ChannelBuilder) -> Channel {
+    let channel = builder.link(link).connect().await.unwrap();
+    assert_eq!(channel.link().kind(), Some(link));
+    channel
+}
+
+/// The status of a call that must have failed with `code`.
+#[track_caller]
+pub(crate) fn failure<T>(outcome: Result<T, Status>, code: Code) -> Status {
+    let Err(status) = outcome else { panic!("the call succeeded, and should be {code:?}") };
+    assert_eq!(status.code(), code, "{status:?}");
+    status
+}
+
+#[track_caller]
+pub(crate) fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
+}
+
+/// Unlike `assert_eq`, this does not print megabytes.
+#[track_caller]
+pub(crate) fn assert_payload(bytes: &[u8], size: usize) {
+    assert_eq!(bytes.len(), size);
+    assert!(bytes == weir_tests::payload(size), "a payload of {size} bytes is corrupt");
+}

@@ -1,0 +1,112 @@
+//! Wire version 1 over TCP, written out by hand so that tests can get it wrong on purpose.
+
+use std::net::SocketAddr;
+
+use prost::Message;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+pub(crate) const ITEM: u8 = 1;
+pub(crate) const METHOD: u8 = 2;
+pub(crate) const GRANT: u8 = 5;
+pub(crate) const PROBE: u8 = 10;
+pub(crate) const READY: u8 = 11;
+pub(crate) const CLOSE: u8 = 13;
+
+#[derive(Message)]
+pub(crate) struct Hello {
+    #[prost(string, tag = "1")]
+    pub(crate) link: String,
+    #[prost(bytes = "vec", tag = "6")]
+    pub(crate) join: Vec<u8>,
+}
+
+#[derive(Message)]
+pub(crate) struct Answer {
+    #[prost(string, tag = "1")]
+    pub(crate) refusal: String,
+    #[prost(bytes = "vec", tag = "2")]
+    pub(crate) address: Vec<u8>,
+    #[prost(uint32, tag = "5")]
+    pub(crate) max_calls: u32,
+}
+
+/// A handshake message from a peer that speaks only `version`.
+pub(crate) fn handshake(version: u8, body: &[u8]) -> Vec<u8> {
+    [b"WEIR", &[version, version][..], &(body.len() as u16).to_le_bytes(), body].concat()
+}
+
+pub(crate) fn hello(link: &str, join: &[u8]) -> Vec<u8> {
+    handshake(1, &Hello { link: link.into(), join: join.into() }.encode_to_vec())
+}
+
+pub(crate) async fn read_handshake<M: Message + Default>(socket: &mut TcpStream) -> M {
+    let mut preamble = [0; 6];
+    socket.read_exact(&mut preamble).await.unwrap();
+    assert_eq!(&preamble, b"WEIR\x01\x01");
+    let mut body = vec![0; socket.read_u16_le().await.unwrap().into()];
+    socket.read_exact(&mut body).await.unwrap();
+    M::decode(&body[..]).unwrap()
+}
+
+pub(crate) fn frame(kind: u8, flags: u8, body: &[u8]) -> Vec<u8> {
+    [&[kind, flags][..], &(body.len() as u16).to_le_bytes(), body].concat()
+}
+
+pub(crate) fn with_length(packet: &[u8]) -> Vec<u8> {
+    [&(packet.len() as u32).to_le_bytes()[..], packet].concat()
+}
+
+/// A packet for the short lane, which lets the peer send 64 in all.
+pub(crate) fn packet(frames: &[Vec<u8>]) -> Vec<u8> {
+    with_length(&[vec![0, 0, 0, 0, 64, 0, 0, 0], frames.concat()].concat())
+}
+
+/// A packet for the bulk lane that begins a call's first item.
+pub(crate) fn chunk(call: u32, bytes: &[u8]) -> Vec<u8> {
+    with_length(&[&[0; 8][..], &call.to_le_bytes(), &[0; 12], bytes].concat())
+}
+
+pub(crate) async fn send(address: SocketAddr, bytes: &[u8]) -> TcpStream {
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    socket.write_all(bytes).await.unwrap();
+    socket
+}
+
+/// The client's end of a connection that is ready for calls.
+pub(crate) struct Connection {
+    pub(crate) short: TcpStream,
+    pub(crate) bulk: TcpStream,
+}
+
+impl Connection {
+    pub(crate) async fn open(address: SocketAddr) -> Self {
+        let mut short = send(address, &hello("tcp", &[])).await;
+        let answer: Answer = read_handshake(&mut short).await;
+        assert_eq!(answer.refusal, "");
+        let bulk = send(address, &hello("", &answer.address)).await;
+        let mut connection = Self { short, bulk };
+        connection.short.write_all(&packet(&[frame(PROBE, 0, &[0; 4096])])).await.unwrap();
+        connection.next_frame(GRANT).await;
+        connection.bulk.write_all(&chunk(u32::MAX, &[0; 4096])).await.unwrap();
+        connection.next_frame(READY).await;
+        connection
+    }
+
+    /// Skips to the next packet with a frame of this kind, and returns the frame's body.
+    pub(crate) async fn next_frame(&mut self, wanted: u8) -> Vec<u8> {
+        loop {
+            let mut packet = vec![0; self.short.read_u32_le().await.unwrap() as usize];
+            self.short.read_exact(&mut packet).await.unwrap();
+            let mut frames = &packet[8..];
+            while let [kind, _, low, high, rest @ ..] = frames {
+                let body;
+                (body, frames) = rest.split_at(u16::from_le_bytes([*low, *high]).into());
+                if *kind == wanted {
+                    return body.into();
+                }
+                assert_ne!(*kind, CLOSE, "{}", body.escape_ascii());
+            }
+        }
+    }
+}
