@@ -28,6 +28,8 @@ mod error;
 mod link;
 mod protocol;
 mod rpc;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod stats;
 mod units;
 

@@ -70,7 +70,10 @@ struct Delivery<'a> {
 
 impl Sink for Delivery<'_> {
     fn packet(&mut self, connection: ConnectionId, lane: Lane, bytes: &[u8]) {
-        self.protocol.handle_packet(self.now, Inbound { connection, lane, bytes, marked: false });
+        self.protocol.handle_packet(
+            self.now,
+            Inbound { connection, lane, bytes, marked: false, backlog_bytes: 0 },
+        );
     }
 
     fn writable(&mut self, connection: ConnectionId) {
