@@ -72,7 +72,11 @@ pub(super) fn tail(trailers: &HeaderMap) -> Result<Option<Item>, Status> {
     if code == Code::Ok && trailers.len() == 1 {
         return Ok(None);
     }
-    Ok(Some(Item { label: Label::TAIL, bytes: encode(&[code as u8], trailers)? }))
+    match encode(&[code as u8], trailers) {
+        Ok(bytes) => Ok(Some(Item { label: Label::TAIL, bytes })),
+        Err(error) if code == Code::Ok => Err(error),
+        Err(error) => Ok(Some(tail_of_status(&Status::from_header_map(trailers).ok_or(error)?))),
+    }
 }
 
 /// A status that is too large to send keeps its code, and says what became of the rest.
