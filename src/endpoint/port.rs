@@ -84,6 +84,10 @@ impl Sink for Delivery<'_> {
         self.protocol.close(connection, CloseReason::Link(cause));
     }
 
+    fn malformed(&mut self, connection: ConnectionId, cause: String) {
+        self.protocol.close(connection, CloseReason::Malformed(cause));
+    }
+
     fn released(&mut self, connection: ConnectionId) {
         self.released.push(connection);
     }

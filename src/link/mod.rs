@@ -71,6 +71,11 @@ pub(crate) trait Sink {
     /// The connection is unusable, and must be closed. May be reported more than once.
     fn failed(&mut self, connection: ConnectionId, cause: String);
 
+    /// The same, when the cause is that the peer has broken the link's own framing.
+    fn malformed(&mut self, connection: ConnectionId, cause: String) {
+        self.failed(connection, cause);
+    }
+
     /// A closed connection can fill no more buffers, and all that it took are posted again.
     /// Its quota and its identifier are free.
     fn released(&mut self, connection: ConnectionId);

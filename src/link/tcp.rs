@@ -290,7 +290,10 @@ impl Link for TcpLink {
         }
         self.visiting = visiting;
         for (id, error) in self.failures.drain(..) {
-            sink.failed(id, error.to_string());
+            match error.kind() {
+                io::ErrorKind::InvalidData => sink.malformed(id, error.to_string()),
+                _ => sink.failed(id, error.to_string()),
+            }
         }
         self.released.drain(..).for_each(|id| sink.released(id));
         progress

@@ -46,6 +46,9 @@ impl From<bytes::TryGetError> for Violation {
 pub(crate) enum CloseReason {
     #[error("the peer broke the protocol: {0}")]
     Violation(#[from] Violation),
+    /// The peer has broken the link's framing, beneath the protocol.
+    #[error("{0}")]
+    Malformed(String),
     #[error("the peer kept {0} past the progress timeout")]
     Stalled(&'static str),
     #[error("the peer closed the connection: {0:?}")]
@@ -59,7 +62,7 @@ pub(crate) enum CloseReason {
 
 impl CloseReason {
     pub(crate) fn blames_peer(&self) -> bool {
-        matches!(self, Self::Violation(_) | Self::Stalled(_))
+        matches!(self, Self::Violation(_) | Self::Malformed(_) | Self::Stalled(_))
     }
 }
 

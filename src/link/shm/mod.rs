@@ -210,7 +210,7 @@ impl Link for ShmLink {
             let Some(pipe) = self.pipes.get_mut(id) else { continue };
             match pipe.deliver(id, BATCH, &mut self.buffer, sink) {
                 Ok(any) => progress |= any,
-                Err(corrupt) => sink.failed(id, corrupt.to_string()),
+                Err(corrupt) => sink.malformed(id, corrupt.to_string()),
             }
         }
         progress
