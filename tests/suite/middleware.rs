@@ -8,7 +8,6 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Request, Status};
 use tower::layer::layer_fn;
 use tower::limit::ConcurrencyLimitLayer;
-use tower::load_shed::LoadShedLayer;
 use tower::util::{MapRequestLayer, MapResultLayer};
 use tower::{BoxError, Layer, service_fn};
 use weir_rpc::{LinkKind, Router, Server};
@@ -160,9 +159,10 @@ async fn an_error_from_poll_ready_or_a_layer_becomes_a_status(link: LinkKind) {
         failure(client.unary(echo(8)).await, Code::FailedPrecondition);
     }
 
-    let server = Server::builder().layer(LoadShedLayer::new()).layer(ConcurrencyLimitLayer::new(0));
+    let spoil = |_| Err::<http::Response<Body>, _>(BoxError::from("spoilt"));
+    let server = Server::builder().layer(MapResultLayer::new(spoil));
     for client in Client::all(&serve_here(link, server.bind(ANY_PORT).await).await) {
-        assert_mentions(failure(client.unary(echo(8)).await, Code::Unknown), &["overloaded"]);
+        assert_mentions(failure(client.unary(echo(8)).await, Code::Unknown), &["spoilt"]);
     }
 }
 
