@@ -65,6 +65,7 @@ pub use rtt_dcqcn::RttDcqcn;
 pub use seam::{
     Arrival, Controller, Demand, Feedback, Grant, Hop, Loss, Pace, Path, Receiver, Sender,
 };
+pub use shaped_quota::{Conditions, ShapedQuota};
 pub use signals::{PairingError, Signals};
 pub use swift::Swift;
 pub use timely::Timely;

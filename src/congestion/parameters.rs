@@ -76,6 +76,21 @@ pub(super) fn rate(value: Rate) -> Check {
     within((1e3..=1e13).contains(&value.bits_per_second()), "must be from 1kbps to 10Tbps")
 }
 
+pub(super) fn size(value: u64) -> Check {
+    within((1 << 10..=4 << 30).contains(&value), "must be from 1KiB to 4GiB")
+}
+
+pub(super) fn packets(value: Option<u32>) -> Check {
+    within(value != Some(0), "must be at least 1, or auto")
+}
+
+pub(super) fn share(value: Option<f64>) -> Check {
+    within(
+        value.is_none_or(|value| (0.0..=0.99).contains(&value)),
+        "must be from 0 to 0.99, or auto",
+    )
+}
+
 pub(super) fn spec_name(field: &str) -> String {
     field.replace('_', "-")
 }

@@ -50,6 +50,15 @@ impl Quantity for Rate {
     }
 }
 
+impl std::str::FromStr for Rate {
+    type Err = String;
+
+    /// Reads a rate in bits, such as `100Mbps` or `25 Gbit/s`.
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text)
+    }
+}
+
 impl Quantity for Duration {
     const EXPECTED: &str = "a time such as 500ns, 4us or 1.5ms";
 
@@ -103,6 +112,15 @@ impl Quantity for f64 {
         let (numerator, denominator) = text.split_once('/').unwrap_or((text, "1"));
         let value = numerator.parse::<Self>().ok()? / denominator.parse::<Self>().ok()?;
         value.is_finite().then_some(value)
+    }
+}
+
+/// A value that may be left to the controller, as `auto`.
+impl<T: Quantity> Quantity for Option<T> {
+    const EXPECTED: &str = T::EXPECTED;
+
+    fn from_text(text: &str) -> Option<Self> {
+        if text == "auto" { Some(None) } else { T::from_text(text).map(Some) }
     }
 }
 

@@ -16,7 +16,7 @@ type Entry = (String, Arc<dyn Controller>);
 
 static CONTROLLERS: LazyLock<RwLock<Vec<Entry>>> = LazyLock::new(|| {
     RwLock::new(vec![
-        (DEFAULT.into(), Arc::new(ShapedQuota)),
+        (DEFAULT.into(), Arc::new(ShapedQuota::default())),
         ("dcqcn".into(), Arc::new(Dcqcn::default())),
         ("rtt-dcqcn".into(), Arc::new(RttDcqcn::default())),
         ("pacc".into(), Arc::new(Pacc::default())),

@@ -11,13 +11,15 @@
 mod fabric;
 mod flow_mode;
 mod outcome;
+mod rpc_mode;
 mod scenario;
+mod simulation;
 mod topology;
 
 pub use fabric::Pfc;
-pub use flow_mode::Simulation;
 pub use outcome::{FlowOutcome, Outcome, Sample};
-pub use scenario::Scenario;
+pub use scenario::{Mode, Scenario};
+pub use simulation::Simulation;
 
 /// Why a scenario cannot be read or run. The message names the file, line and cause.
 #[derive(Clone, Debug, thiserror::Error)]

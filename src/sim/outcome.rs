@@ -39,11 +39,12 @@ pub struct FlowOutcome {
     pub bytes: u64,
     /// When it started.
     pub start: Duration,
-    /// How long it took until its sender had the last acknowledgement.
+    /// How long it took until its sender had the last acknowledgement, or in RPC mode the reply.
     pub completion: Option<Duration>,
     /// How long that would take alone and at full speed.
     pub ideal: Duration,
-    /// The bytes delivered by each of [`Outcome::samples`]. Kept for the 32 largest flows only.
+    /// The bytes delivered by each of [`Outcome::samples`]. Kept for the 32 largest flows only,
+    /// and in RPC mode only for a large call that is the only one on its connection.
     pub progress: Vec<u64>,
 }
 
@@ -55,7 +56,7 @@ pub struct Sample {
     pub time: Duration,
     /// The longest queue on any switch port, in bytes.
     pub queue_bytes: u64,
-    /// Payload delivered in order.
+    /// Payload delivered in order. In RPC mode that includes replies and the protocol's own bytes.
     pub delivered_bytes: u64,
     /// Pause frames received.
     pub pauses: u64,

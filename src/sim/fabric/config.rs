@@ -58,6 +58,10 @@ pub(in crate::sim) enum Tier {
 pub(in crate::sim) struct Config {
     pub(in crate::sim) mtu: u32,
     pub(in crate::sim) buffer: Option<u64>,
+    /// The most that one class of a port queues, if it is lossy.
+    pub(in crate::sim) queue: Option<u64>,
+    /// What an idle link between switches passes at once.
+    pub(in crate::sim) switch_burst: u64,
     /// Where marking starts and where it becomes certain, on a port as fast as a host's.
     pub(in crate::sim) ecn: Option<(u64, u64)>,
     pub(in crate::sim) ecn_probability: f64,
@@ -73,6 +77,8 @@ impl Default for Config {
         Self {
             mtu: 1000,
             buffer: None,
+            queue: None,
+            switch_burst: 0,
             ecn: None,
             ecn_probability: 0.2,
             timeout: None,

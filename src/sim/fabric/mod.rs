@@ -51,7 +51,6 @@ enum Event {
 /// What a workload hears. A tag is the one that its message was posted with.
 pub(super) enum Completion {
     /// The receiver has the whole message. `marked` tells whether any of it carried an ECN mark.
-    #[expect(dead_code, reason = "flow mode times a flow by its acknowledgement")]
     Delivered {
         tag: u64,
         marked: bool,
@@ -161,7 +160,9 @@ impl Fabric {
             Pfc::Selective if tier != self.config.lossless_tier => Class::SHORT.bit(),
             Pfc::On | Pfc::Selective => u8::MAX,
         };
-        self.ports.push(Port::new(node, on_switch, link, lossless));
+        let is_trunk = on_switch && self.topology.is_switch(self.topology.owner(id.peer()));
+        let burst_bytes = if is_trunk { self.config.switch_burst } else { 0 };
+        self.ports.push(Port::new(node, on_switch, link, lossless, burst_bytes));
 
         let bits = link.rate.bits_per_second();
         let ((low, high), at_bits) =
@@ -179,7 +180,7 @@ impl Fabric {
         }
     }
 
-    fn path(&self, port: PortId, hops: u32) -> Path {
+    pub(super) fn path(&self, port: PortId, hops: u32) -> Path {
         let line_rate = self.topology.link(port).rate;
         Path { line_rate, base_rtt: self.routes.base_rtt, mtu: self.config.mtu, hops, exact: true }
     }
@@ -289,6 +290,10 @@ impl Fabric {
 
     pub(super) fn counters(&self) -> Counters {
         self.counters
+    }
+
+    pub(super) fn reset_counters(&mut self) {
+        self.counters = Counters::default();
     }
 
     pub(super) fn is_idle(&self) -> bool {

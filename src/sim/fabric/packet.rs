@@ -17,7 +17,7 @@ impl Class {
     /// Has strict priority, and is never charged for, paused or marked.
     pub(super) const CONTROL: Self = Self(0);
     /// The class that S-PFC keeps lossless.
-    pub(super) const SHORT: Self = Self(1);
+    pub(in crate::sim) const SHORT: Self = Self(1);
     pub(in crate::sim) const DATA: Self = Self(3);
 
     pub(in crate::sim) fn new(number: u32) -> Option<Self> {

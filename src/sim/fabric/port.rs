@@ -18,6 +18,8 @@ pub(super) struct Port {
     pub(super) class_bytes: [u64; Class::COUNT],
     pub(super) sent_bytes: u64,
     delay_nanos: u64,
+    /// The idle time that it may make up for, as a token bucket does.
+    burst_nanos: u64,
     occupied: u8,
     last_served: u32,
     busy_until: Time,
@@ -32,7 +34,13 @@ pub(super) fn serialisation_nanos(rate: Rate, bytes: u32) -> u64 {
 }
 
 impl Port {
-    pub(super) fn new(node: NodeId, on_switch: bool, link: Link, lossless: u8) -> Self {
+    pub(super) fn new(
+        node: NodeId,
+        on_switch: bool,
+        link: Link,
+        lossless: u8,
+        burst_bytes: u64,
+    ) -> Self {
         Self {
             node,
             on_switch,
@@ -43,6 +51,7 @@ impl Port {
             class_bytes: [0; Class::COUNT],
             sent_bytes: 0,
             delay_nanos: saturating_nanos(link.delay),
+            burst_nanos: saturating_nanos(link.rate.time_for(burst_bytes)),
             occupied: 0,
             last_served: 0,
             busy_until: Time::ZERO,
@@ -117,10 +126,11 @@ impl Fabric {
     fn transmit(&mut self, id: PortId, packet: PacketId) {
         let bytes = self.packets[packet.index()].wire_bytes;
         let port = &mut self.ports[id.index()];
-        let done =
-            self.calendar.now().as_nanos() + serialisation_nanos(port.link.rate, bytes).max(1);
+        let now = self.calendar.now().as_nanos();
+        let start = port.busy_until.as_nanos().max(now.saturating_sub(port.burst_nanos));
+        let done = start + serialisation_nanos(port.link.rate, bytes).max(1);
         port.busy_until = Time::from_nanos(done);
-        let arrival = Time::from_nanos(done + port.delay_nanos);
+        let arrival = Time::from_nanos(done.max(now) + port.delay_nanos);
         self.calendar.schedule(arrival, Event::Arrival(id.peer(), packet));
     }
 }

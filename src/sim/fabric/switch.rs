@@ -48,6 +48,7 @@ impl Fabric {
             // Limited by egress queue, so that a flow to an idle port loses nothing.
             let queued = self.ports[egress.index()].class_bytes[class.index()];
             let limit = self.switch_ports[egress.index()].account.threshold(pool);
+            let limit = self.config.queue.map_or(limit, |queue| queue.min(limit));
             let fits = queued == 0 || queued + bytes <= limit;
             pool.used += if fits { bytes } else { 0 };
             return fits;

@@ -11,6 +11,7 @@ use super::traffic::{Burst, Poisson, Sizes, Traffic};
 use super::{Scenario, text};
 use crate::congestion::quantity::Quantity;
 use crate::sim::fabric::{Config, Tier};
+use crate::sim::rpc_mode::RpcConfig;
 use crate::sim::topology::{Link, NodeId, Topology};
 use crate::sim::{Error, Result, ensure};
 use crate::units::Rate;
@@ -30,10 +31,14 @@ struct Document {
     cc: Vec<Value>,
     #[serde(default)]
     pfc: Vec<String>,
+    #[serde(default)]
+    mode: Vec<String>,
     flows: Option<PathBuf>,
     topology: Shape,
     #[serde(default)]
     fabric: FabricTable,
+    #[serde(default)]
+    rpc: RpcTable,
     #[serde(default)]
     burst: Vec<BurstTable>,
     #[serde(default)]
@@ -49,11 +54,29 @@ struct FabricTable {
     error_rate: Option<Typed<f64>>,
     mtu: Option<u32>,
     buffer: Option<Typed<u64>>,
+    queue: Option<Typed<u64>>,
+    switch_burst: Option<Typed<u64>>,
     ecn: Option<(Typed<u64>, Typed<u64>)>,
     ecn_probability: Option<Typed<f64>>,
     timeout: Option<Typed<Duration>>,
     short_flow: Option<Typed<u64>>,
     lossless_tier: Option<Tier>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
+struct RpcTable {
+    echo: bool,
+    one_class: bool,
+    host_jitter: Option<Typed<Duration>>,
+    estimate: Option<EstimateTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct EstimateTable {
+    rate: Typed<Rate>,
+    rtt: Typed<Duration>,
 }
 
 #[derive(Deserialize)]
@@ -63,6 +86,7 @@ struct BurstTable {
     from: Value,
     to: Value,
     size: Typed<u64>,
+    count: Option<u32>,
     start: Option<Typed<Duration>>,
     stagger: Option<Typed<Duration>>,
     jitter: Option<Typed<Duration>>,
@@ -138,6 +162,8 @@ impl FabricTable {
         let config = Config {
             mtu: self.mtu.unwrap_or(default.mtu),
             buffer: self.buffer.map(|bytes| bytes.0),
+            queue: self.queue.map(|bytes| bytes.0),
+            switch_burst: or(self.switch_burst, default.switch_burst),
             ecn: self.ecn.map(|(low, high)| (low.0, high.0)),
             ecn_probability: or(self.ecn_probability, default.ecn_probability),
             timeout: self.timeout.map(|time| time.0),
@@ -146,6 +172,7 @@ impl FabricTable {
         };
         ensure!((64..=9000).contains(&config.mtu), "mtu must be from 64 to 9000");
         ensure!(config.buffer.is_none_or(|bytes| bytes <= 4 << 30), "buffer must be at most 4GiB");
+        ensure!(config.switch_burst <= 16 << 20, "switch-burst must be at most 16MiB");
         ensure!(
             config.ecn.is_none_or(|(low, high)| low <= high),
             "ecn must give the lower length first"
@@ -168,6 +195,26 @@ impl FabricTable {
     }
 }
 
+impl RpcTable {
+    fn resolve(self) -> Result<RpcConfig> {
+        let config = RpcConfig {
+            echo: self.echo,
+            one_class: self.one_class,
+            host_jitter: or(self.host_jitter, Duration::ZERO),
+            estimate: self.estimate.map(|estimate| (estimate.rate.0, estimate.rtt.0)),
+        };
+        ensure!(config.host_jitter <= Duration::from_secs(1), "host-jitter must be at most 1s");
+        if let Some((rate, rtt)) = config.estimate {
+            let (rates, rtts) = (1e6..=2e12, Duration::from_nanos(1)..=Duration::from_secs(1));
+            ensure!(
+                rates.contains(&rate.bits_per_second()) && rtts.contains(&rtt),
+                "an estimate needs a rate from 1Mbps to 2Tbps, and an rtt from 1ns to 1s"
+            );
+        }
+        Ok(config)
+    }
+}
+
 impl BurstTable {
     fn resolve(self, topology: &Topology) -> Result<Traffic> {
         Ok(Traffic::Burst(Burst {
@@ -175,6 +222,7 @@ impl BurstTable {
             from: hosts(Some(&self.from), topology)?,
             to: hosts(Some(&self.to), topology)?,
             bytes: self.size.0,
+            count: self.count.unwrap_or(1),
             start: or(self.start, Duration::ZERO),
             stagger: or(self.stagger, Duration::ZERO),
             jitter: or(self.jitter, Duration::ZERO),
@@ -231,8 +279,10 @@ pub(super) fn parse(name: &str, source: &str, folder: &Path) -> Result<Scenario>
 
     let mut scenario = Scenario::new(name, topology, config, traffic);
     scenario.description = document.description;
-    if !document.cc.is_empty() {
-        scenario.controllers = document.cc.iter().map(spec).collect::<Result<_>>()?;
+    scenario.rpc = document.rpc.resolve().map_err(|error| error.within("[rpc]"))?;
+    scenario.controllers = document.cc.iter().map(spec).collect::<Result<_>>()?;
+    if !document.mode.is_empty() {
+        scenario.modes = document.mode.iter().map(|mode| mode.parse()).collect::<Result<_>>()?;
     }
     if !document.pfc.is_empty() {
         scenario.pfc_modes = document.pfc.iter().map(|mode| mode.parse()).collect::<Result<_>>()?;

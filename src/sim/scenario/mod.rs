@@ -1,6 +1,7 @@
 //! Scenarios: a fabric, its traffic, and what to compare on it.
 
 mod document;
+mod mode;
 mod shapes;
 mod text;
 mod traffic;
@@ -8,16 +9,20 @@ mod traffic;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use self::mode::Mode;
 pub(super) use self::traffic::Flow;
 use self::traffic::{Poisson, Traffic};
 use super::fabric::{Config, Fabric};
+use super::flow_mode::FlowHosts;
+use super::rpc_mode::{RpcConfig, RpcHosts};
+use super::simulation::Hosts;
 use super::topology::{Routes, Topology};
 use super::{Error, Pfc, Result, Simulation, ensure};
-use crate::congestion;
+use crate::congestion::{self, Signals};
 
 const MAX_DATA_PACKETS: u64 = 2_000_000_000;
 
-const BUILT_IN: [(&str, &str); 7] = [
+const BUILT_IN: [(&str, &str); 10] = [
     ("incast", include_str!("built_in/incast.toml")),
     ("fairness", include_str!("built_in/fairness.toml")),
     ("few-flows", include_str!("built_in/few-flows.toml")),
@@ -25,6 +30,9 @@ const BUILT_IN: [(&str, &str); 7] = [
     ("victim", include_str!("built_in/victim.toml")),
     ("leaf-spine", include_str!("built_in/leaf-spine.toml")),
     ("fat-tree", include_str!("built_in/fat-tree.toml")),
+    ("rpc-incast", include_str!("built_in/rpc-incast.toml")),
+    ("rpc-core", include_str!("built_in/rpc-core.toml")),
+    ("rpc-slow", include_str!("built_in/rpc-slow.toml")),
 ];
 
 /// A fabric and its traffic.
@@ -33,26 +41,27 @@ pub struct Scenario {
     name: String,
     description: String,
     controllers: Vec<String>,
+    modes: Vec<Mode>,
     pfc_modes: Vec<Pfc>,
     topology: Arc<Topology>,
     routes: Arc<Routes>,
     config: Config,
+    rpc: RpcConfig,
     traffic: Vec<Traffic>,
 }
 
 impl Scenario {
     fn new(name: &str, topology: Topology, config: Config, traffic: Vec<Traffic>) -> Self {
-        let suitable = |name: &String| {
-            congestion::lookup(name).is_ok_and(|found| Fabric::SIGNALS.contains(found.needs()))
-        };
         Self {
             name: name.into(),
             description: String::new(),
-            controllers: congestion::names().into_iter().filter(suitable).collect(),
+            controllers: Vec::new(),
+            modes: vec![Mode::Flow],
             pfc_modes: vec![Pfc::On],
             routes: Arc::new(Routes::new(&topology, config.mtu)),
             topology: Arc::new(topology),
             config,
+            rpc: RpcConfig::default(),
             traffic,
         }
     }
@@ -68,6 +77,11 @@ impl Scenario {
             let known = Self::built_in_names().collect::<Vec<_>>().join(", ");
             return Err(Error::new(format!("unknown scenario {name:?}; choose one of: {known}")));
         };
+        Self::from_text(name, text)
+    }
+
+    /// Reads the text of a TOML scenario. The files that it names are relative to the current folder.
+    pub fn from_text(name: &str, text: &str) -> Result<Self> {
         document::parse(name, text, Path::new(""))
     }
 
@@ -104,7 +118,7 @@ impl Scenario {
         &self.description
     }
 
-    /// The specs of the controllers that it compares. If it names none, all that can run.
+    /// The specs of the controllers that it compares. It may name none.
     pub fn controllers(&self) -> &[String] {
         &self.controllers
     }
@@ -114,17 +128,76 @@ impl Scenario {
         &self.pfc_modes
     }
 
-    /// Sets up one run. The seed decides the traffic, the routes, the marks and the losses.
-    pub fn prepare(&self, controller: &str, pfc: Pfc, seed: u64) -> Result<Simulation> {
-        let found = congestion::lookup(controller).map_err(Error::new)?;
-        Fabric::SIGNALS
-            .check("the simulator's flow mode", controller, &*found)
-            .map_err(Error::new)?;
+    /// The modes that it compares: at least one.
+    pub fn modes(&self) -> &[Mode] {
+        &self.modes
+    }
 
+    /// Whether the controller exists, and has the signals that it needs in this mode.
+    pub fn supports(&self, mode: Mode, controller: &str) -> bool {
+        congestion::lookup(controller)
+            .is_ok_and(|found| self.signals(mode).0.contains(found.needs()))
+    }
+
+    /// What controllers are given, and by what.
+    fn signals(&self, mode: Mode) -> (Signals, &'static str) {
+        match (mode, self.rpc.estimate) {
+            (Mode::Flow, _) => (Fabric::SIGNALS, "the simulator's flow mode"),
+            (Mode::Rpc, None) => (Fabric::SIGNALS.and(Signals::GRANTS), "the simulator's RPC mode"),
+            (Mode::Rpc, Some(_)) => (Signals::LIVE, "a simulated live link"),
+        }
+    }
+
+    /// Sets up one run in the scenario's first mode. The seed decides the traffic, the routes, the
+    /// marks and the losses.
+    pub fn prepare(&self, controller: &str, pfc: Pfc, seed: u64) -> Result<Simulation> {
+        self.prepare_in(self.modes[0], controller, pfc, seed)
+    }
+
+    /// Sets up one run in any mode. A seed gives the same traffic in each.
+    pub fn prepare_in(
+        &self,
+        mode: Mode,
+        controller: &str,
+        pfc: Pfc,
+        seed: u64,
+    ) -> Result<Simulation> {
+        let find = |spec| congestion::lookup(spec).map_err(Error::new);
+        let mut in_nics = find(controller)?;
+        let (signals, supplier) = self.signals(mode);
+        signals.check(supplier, controller, &*in_nics).map_err(Error::new)?;
+
+        let mut random = fastrand::Rng::with_seed(seed);
+        let flows = self.generate(&mut random)?;
+        let mut config = self.config;
+        let packets: u64 = flows.iter().map(|flow| flow.bytes.div_ceil(config.mtu.into())).sum();
+        ensure!(
+            packets <= MAX_DATA_PACKETS,
+            "{packets} packets are past the limit of {MAX_DATA_PACKETS}"
+        );
+
+        let (topology, routes) = (self.topology.clone(), self.routes.clone());
+        let hosts: Box<dyn Hosts + Send> = match mode {
+            Mode::Flow => Box::new(FlowHosts::default()),
+            Mode::Rpc => {
+                // What was published for NICs runs in them, unless the links stand for live ones.
+                let mut in_protocol = find("none")?;
+                if self.rpc.estimate.is_some() || in_nics.needs().contains(Signals::GRANTS) {
+                    std::mem::swap(&mut in_nics, &mut in_protocol);
+                }
+                // S-PFC's class is the lane.
+                config.short_flow = 0;
+                Box::new(RpcHosts::new(self.rpc, topology.clone(), in_protocol, &flows, seed)?)
+            }
+        };
+        let fabric = Fabric::new(topology, routes, config, in_nics, pfc, random)?;
+        Ok(Simulation::new(fabric, hosts, flows, packets))
+    }
+
+    fn generate(&self, random: &mut fastrand::Rng) -> Result<Vec<Flow>> {
         let count: u64 = self.traffic.iter().map(Traffic::count).sum();
         ensure!(count > 0, "the scenario has no flows");
         traffic::check_count(count)?;
-        let mut random = fastrand::Rng::with_seed(seed);
         let mut flows = Vec::new();
         for traffic in &self.traffic {
             traffic.generate(&self.topology, &mut random.fork(), &mut flows)?;
@@ -133,16 +206,7 @@ impl Scenario {
             let connected = self.routes.connects(&self.topology, *from, *to);
             ensure!(connected, "no route leads from host {} to host {}", from.0, to.0);
         }
-        let packets: u64 =
-            flows.iter().map(|flow| flow.bytes.div_ceil(self.config.mtu.into())).sum();
-        ensure!(
-            packets <= MAX_DATA_PACKETS,
-            "{packets} packets are past the limit of {MAX_DATA_PACKETS}"
-        );
-
-        let (topology, routes) = (self.topology.clone(), self.routes.clone());
-        let fabric = Fabric::new(topology, routes, self.config, found, pfc, random)?;
-        Ok(Simulation::new(fabric, flows, packets))
+        Ok(flows)
     }
 }
 

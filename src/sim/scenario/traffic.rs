@@ -97,13 +97,14 @@ impl Sizes {
     }
 }
 
-/// One flow from each sender. Receivers are taken in turn.
+/// `count` flows at once from each sender. Receivers are taken in turn.
 #[derive(Debug)]
 pub(super) struct Burst {
     pub(super) group: Arc<str>,
     pub(super) from: Vec<NodeId>,
     pub(super) to: Vec<NodeId>,
     pub(super) bytes: u64,
+    pub(super) count: u32,
     pub(super) start: Duration,
     pub(super) stagger: Duration,
     pub(super) jitter: Duration,
@@ -167,7 +168,7 @@ impl Traffic {
     pub(super) fn count(&self) -> u64 {
         match self {
             Self::Listed(flows) => flows.len() as u64,
-            Self::Burst(burst) => burst.from.len() as u64,
+            Self::Burst(burst) => burst.from.len() as u64 * u64::from(burst.count),
             Self::Poisson(poisson) => poisson.count.into(),
         }
     }
@@ -187,10 +188,9 @@ impl Traffic {
                     let start = burst.start.as_secs_f64()
                         + burst.stagger.as_secs_f64() * turn as f64
                         + burst.jitter.as_secs_f64() * random.f64();
-                    let flow = Flow::new(&burst.group, from, to, burst.bytes, start);
-                    flows.push(
-                        flow.map_err(|error| error.within(format!("burst {:?}", burst.group)))?,
-                    );
+                    let flow = Flow::new(&burst.group, from, to, burst.bytes, start)
+                        .map_err(|error| error.within(format!("burst {:?}", burst.group)))?;
+                    flows.extend(std::iter::repeat_n(flow, burst.count as usize));
                 }
             }
             Self::Poisson(poisson) => poisson.generate(topology, random, flows)?,

@@ -1,7 +1,7 @@
 //! `weir sim`: compares controllers on a simulated fabric.
 
 mod report;
-mod summary;
+pub(crate) mod summary;
 mod table;
 
 use std::fs::File;
@@ -12,7 +12,8 @@ use std::process::ExitCode;
 use anyhow::{Context, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
-use weir_rpc::sim::{Pfc, Scenario};
+use weir_rpc::congestion;
+use weir_rpc::sim::{Mode, Pfc, Scenario};
 
 use self::report::Curves;
 use self::summary::Summary;
@@ -45,6 +46,9 @@ pub(crate) struct Arguments {
     /// Controllers to compare, such as hpcc,dcqcn:g=0.004 [default: the scenario's, or all]
     #[arg(long, value_name = "SPEC")]
     cc: Vec<String>,
+    /// Modes to compare: flow, rpc [default: the scenario's, or flow]
+    #[arg(long, value_delimiter = ',')]
+    mode: Vec<Mode>,
     /// PFC modes to compare: on, off, selective [default: the scenario's, or on]
     #[arg(long, value_name = "MODE", value_delimiter = ',')]
     pfc: Vec<Pfc>,
@@ -65,7 +69,15 @@ pub(crate) struct Arguments {
     report: Option<PathBuf>,
 }
 
-/// One controller under one PFC mode, with its result for each seed.
+/// One controller, in one mode and under one PFC mode.
+struct Setup {
+    label: String,
+    spec: String,
+    mode: Mode,
+    pfc: Pfc,
+}
+
+/// A setup's result for each seed.
 struct Case {
     label: String,
     summaries: Vec<Summary>,
@@ -80,24 +92,18 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     };
-    let specs = if arguments.cc.is_empty() {
-        scenario.controllers().to_vec()
-    } else {
-        split_specs(&arguments.cc)
-    };
-    let modes = if arguments.pfc.is_empty() { scenario.pfc_modes() } else { &arguments.pfc };
-    let runs = specs.len() * modes.len() * usize::from(arguments.seeds);
-    ensure!(runs <= MAX_RUNS, "{runs} runs are past the limit of {MAX_RUNS}");
+    let setups = setups(&scenario, &arguments)?;
     // A mistake in the last controller, or in the report's path, should not cost a long run.
-    for spec in &specs {
-        scenario.prepare(spec, modes[0], arguments.seed)?;
+    for Setup { spec, mode, pfc, .. } in setups.iter().filter(|setup| setup.pfc == setups[0].pfc) {
+        scenario.prepare_in(*mode, spec, *pfc, arguments.seed)?;
     }
     let create = |path| File::create(path).with_context(|| format!("cannot write {path:?}"));
     let report = arguments.report.as_ref().map(create).transpose()?;
 
-    let cases = compare(&scenario, &specs, modes, &arguments)?;
+    let cases = compare(&scenario, &setups, &arguments)?;
     if arguments.json {
-        let detailed = arguments.details || arguments.seeds > 1 || modes.len() > 1;
+        let is_plain = |setup: &Setup| setup.mode == Mode::Flow && setup.pfc == setups[0].pfc;
+        let detailed = arguments.details || arguments.seeds > 1 || !setups.iter().all(is_plain);
         for summary in cases.iter().flat_map(|case| &case.summaries) {
             writeln!(out, "{}", summary.to_json(detailed)?)?;
         }
@@ -144,38 +150,63 @@ fn split_specs(lists: &[String]) -> Vec<String> {
     specs
 }
 
+/// Each controller in every mode that can run it.
+fn setups(scenario: &Scenario, arguments: &Arguments) -> anyhow::Result<Vec<Setup>> {
+    let modes = if arguments.mode.is_empty() { scenario.modes() } else { &arguments.mode };
+    let pfcs = if arguments.pfc.is_empty() { scenario.pfc_modes() } else { &arguments.pfc };
+    let can_run = |spec: &String| modes.iter().any(|&mode| scenario.supports(mode, spec));
+    let specs = match (&arguments.cc[..], scenario.controllers()) {
+        ([], []) => congestion::names().into_iter().filter(can_run).collect(),
+        ([], named) => named.to_vec(),
+        (lists, _) => split_specs(lists),
+    };
+    let runs = [modes.len(), pfcs.len(), arguments.seeds.into()];
+    let runs = runs.into_iter().fold(specs.len(), usize::saturating_mul);
+    ensure!(runs <= MAX_RUNS, "{runs} runs are past the limit of {MAX_RUNS}");
+
+    let mut setups = Vec::new();
+    for &mode in modes {
+        // One that no mode can run stays, to be refused with its reason.
+        for spec in specs.iter().filter(|spec| scenario.supports(mode, spec) || !can_run(spec)) {
+            for &pfc in pfcs {
+                let mut label = spec.clone();
+                label.extend((modes.len() > 1).then(|| format!(", {mode}")));
+                label.extend((pfcs != [Pfc::On]).then(|| format!(", pfc {pfc}")));
+                setups.push(Setup { label, spec: spec.clone(), mode, pfc });
+            }
+        }
+    }
+    Ok(setups)
+}
+
+pub(crate) fn progress_bar(steps: u64) -> anyhow::Result<ProgressBar> {
+    let style = ProgressStyle::with_template("simulating {wide_bar} {percent}% {eta}")?;
+    Ok(ProgressBar::new(steps).with_style(style))
+}
+
 fn compare(
     scenario: &Scenario,
-    specs: &[String],
-    modes: &[Pfc],
+    setups: &[Setup],
     arguments: &Arguments,
 ) -> anyhow::Result<Vec<Case>> {
-    let pairs: Vec<_> =
-        specs.iter().flat_map(|spec| modes.iter().map(move |&pfc| (spec, pfc))).collect();
-    let bar = ProgressBar::new(pairs.len() as u64 * u64::from(arguments.seeds) * PROGRESS_STEPS)
-        .with_style(ProgressStyle::with_template("simulating {wide_bar} {percent}% {eta}")?);
-    let run_once = |spec: &str, pfc, seed| {
+    let bar = progress_bar(setups.len() as u64 * u64::from(arguments.seeds) * PROGRESS_STEPS)?;
+    let run_once = |setup: &Setup, seed| {
         let mut shown = 0;
-        let outcome = scenario.prepare(spec, pfc, seed)?.run(|share| {
+        let outcome = scenario.prepare_in(setup.mode, &setup.spec, setup.pfc, seed)?.run(|share| {
             let steps = (share * PROGRESS_STEPS as f64) as u64;
             if steps > shown {
                 bar.inc(steps - std::mem::replace(&mut shown, steps));
             }
         });
-        anyhow::Ok((
-            Summary::new(scenario.name(), spec, pfc, seed, &outcome),
-            Curves::new(&outcome),
-        ))
+        anyhow::Ok((Summary::new(scenario.name(), setup, seed, &outcome), Curves::new(&outcome)))
     };
-    let run_case = |(spec, pfc): (&String, Pfc)| {
+    let run_case = |setup: &Setup| {
         let seeds = (0..arguments.seeds).into_par_iter();
-        let runs =
-            seeds.map(|index| run_once(spec, pfc, arguments.seed.wrapping_add(index.into())));
+        let runs = seeds.map(|index| run_once(setup, arguments.seed.wrapping_add(index.into())));
         let (summaries, mut curves): (Vec<_>, Vec<_>) = runs.collect::<anyhow::Result<_>>()?;
-        let label = if modes == [Pfc::On] { spec.clone() } else { format!("{spec}, pfc {pfc}") };
-        Ok(Case { label, summaries, curves: curves.swap_remove(0) })
+        Ok(Case { label: setup.label.clone(), summaries, curves: curves.swap_remove(0) })
     };
-    let cases = pairs.into_par_iter().map(run_case).collect();
+    let cases = setups.into_par_iter().map(run_case).collect();
     bar.finish_and_clear();
     cases
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
-use weir_rpc::sim::{FlowOutcome, Outcome, Pfc};
+use weir_rpc::sim::{FlowOutcome, Outcome};
+
+use super::Setup;
 
 const SMALL_BELOW_BYTES: u64 = 100_000;
 const LARGE_FROM_BYTES: u64 = 1_000_000;
@@ -21,7 +23,7 @@ pub(super) struct Summary {
     pub(super) p50_fct_us: Option<f64>,
     pub(super) p99_fct_us: Option<f64>,
     max_fct_us: Option<f64>,
-    small_p50_fct_us: Option<f64>,
+    pub(super) small_p50_fct_us: Option<f64>,
     pub(super) small_p99_fct_us: Option<f64>,
     large_mean_fct_us: Option<f64>,
     pub(super) pfc_pauses: u64,
@@ -32,6 +34,7 @@ pub(super) struct Summary {
 
 #[derive(Serialize)]
 pub(super) struct Details {
+    mode: String,
     pfc: String,
     pub(super) seed: u64,
     pub(super) failure: Option<String>,
@@ -96,12 +99,12 @@ fn completions(outcome: &Outcome, include: impl Fn(&FlowOutcome) -> bool) -> Vec
 }
 
 impl Summary {
-    pub(super) fn new(scenario: &str, cc: &str, pfc: Pfc, seed: u64, outcome: &Outcome) -> Self {
+    pub(super) fn new(scenario: &str, setup: &Setup, seed: u64, outcome: &Outcome) -> Self {
         let all = completions(outcome, |_| true);
         let small = completions(outcome, |flow| flow.bytes < SMALL_BELOW_BYTES);
         Self {
             scenario: scenario.into(),
-            cc: cc.into(),
+            cc: setup.spec.clone(),
             flows: outcome.flows.len(),
             mean_fct_us: mean(&all),
             p50_fct_us: percentile(&all, 50),
@@ -112,7 +115,7 @@ impl Summary {
             large_mean_fct_us: mean(&completions(outcome, |flow| flow.bytes >= LARGE_FROM_BYTES)),
             pfc_pauses: outcome.pauses,
             data_packets: outcome.data_packets,
-            details: Details::new(pfc, seed, outcome),
+            details: Details::new(setup, seed, outcome),
         }
     }
 
@@ -131,7 +134,7 @@ impl Summary {
 }
 
 impl Details {
-    fn new(pfc: Pfc, seed: u64, outcome: &Outcome) -> Self {
+    fn new(setup: &Setup, seed: u64, outcome: &Outcome) -> Self {
         let queue: Vec<_> =
             outcome.samples.iter().map(|sample| sample.queue_bytes as f64 / 1e3).collect();
         let deviation = |centre: f64| {
@@ -150,7 +153,8 @@ impl Details {
             }
         }
         Self {
-            pfc: pfc.to_string(),
+            mode: setup.mode.to_string(),
+            pfc: setup.pfc.to_string(),
             seed,
             failure: outcome.failure.clone(),
             drops: outcome.drops,

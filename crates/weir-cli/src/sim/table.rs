@@ -39,6 +39,7 @@ pub(super) fn rows(cases: &[Case]) -> Vec<Vec<String>> {
     row("completion, mean (µs)", 1, &|run| run.mean_fct_us);
     row("completion, p50 (µs)", 1, &|run| run.p50_fct_us);
     row("completion, p99 (µs)", 1, &|run| run.p99_fct_us);
+    row("under 100 KB, p50 (µs)", 1, &|run| run.small_p50_fct_us);
     row("under 100 KB, p99 (µs)", 1, &|run| run.small_p99_fct_us);
     let groups = &cases[0].summaries[0].details.groups;
     for name in groups.keys().filter(|_| groups.len() > 1) {

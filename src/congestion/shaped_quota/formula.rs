@@ -1,0 +1,57 @@
+//! N and R from local conditions. A live receiver and `weir tune` share these rules.
+
+use std::time::Duration;
+
+use crate::units::{Rate, SHORT_SLOT_BYTES};
+
+/// What N and R of [`ShapedQuota`](super::ShapedQuota) follow from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Conditions {
+    /// C: the rate of the receiver's link.
+    pub line_rate: Rate,
+    /// T: the round trip when nothing is queued.
+    pub round_trip: Duration,
+    /// F: the senders that are active.
+    pub fan_in: u32,
+    /// B: what the network can queue for the receiver, in bytes.
+    pub buffer_bytes: u64,
+    /// S: the largest short packet, in bytes.
+    pub packet_bytes: u64,
+    /// Short packets each second, from all senders.
+    pub packet_rate: f64,
+    /// L: the share of the link that those packets take.
+    pub short_load: f64,
+}
+
+impl Conditions {
+    /// The most that a short packet holds. A sender that has had to wait fills it.
+    pub const MAX_PACKET_BYTES: u64 = SHORT_SLOT_BYTES as u64;
+
+    /// The largest N at which a burst from every sender fits in half of the buffer: B / 2FS.
+    ///
+    /// The other half is for granted chunks, control and headers.
+    pub fn allowance_that_fits(&self) -> u32 {
+        let burst = self.packet_bytes.saturating_mul(self.fan_in.max(1).into()).max(1);
+        u32::try_from(self.buffer_bytes / 2 / burst).unwrap_or(u32::MAX)
+    }
+
+    /// The least N at which a sender of average rate does not wait for credit.
+    ///
+    /// That is two round trips of its packets, because credit returns when half has been used.
+    pub fn allowance_that_flows(&self) -> u32 {
+        let each = self.packet_rate / f64::from(self.fan_in.max(1));
+        ((2.0 * each * self.round_trip.as_secs_f64()).ceil() as u32).max(1)
+    }
+
+    /// N: all that fits, but never so little that steady traffic waits.
+    pub fn allowance(&self) -> u32 {
+        self.allowance_that_fits().max(self.allowance_that_flows())
+    }
+
+    /// R: the short load, and half of the rest to drain bursts, but at most 0.9.
+    ///
+    /// The margin can be this wide because reserve that goes unused is lent to bulk.
+    pub fn reserve(&self) -> f64 {
+        self.short_load.midpoint(1.0).min(0.9)
+    }
+}

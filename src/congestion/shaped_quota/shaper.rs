@@ -1,0 +1,72 @@
+//! Spaces grants so that chunks and short packets together fit the receiver's link.
+//!
+//! Short packets run up a debt of link time, which grants repay by coming later. They repay at no
+//! more than the reserve's share. So bulk always gets 1 - R of the link, and whatever part of R
+//! short traffic does not use.
+
+use std::time::Duration;
+
+use crate::congestion::{Path, Rate, Time};
+
+/// Ethernet, IPv4, UDP and RoCE's transport header, with both checksums.
+const HEADER_BYTES: u64 = 62;
+/// A live receiver wakes late and works in batches, so it may grant this far ahead.
+const LIVE_LEAD: Duration = Duration::from_micros(100);
+
+pub(super) struct Shaper {
+    line_rate: Rate,
+    mtu: u64,
+    exact: bool,
+    /// R / (1 - R): the most debt that a granted byte repays.
+    repayment: f64,
+    debt_bytes: u64,
+    /// The debt stands for a queue, which cannot outgrow its buffer.
+    max_debt_bytes: u64,
+    /// When all that has been granted will have crossed the link.
+    booked_until: Time,
+}
+
+impl Shaper {
+    pub(super) fn new(path: &Path, buffer_bytes: u64) -> Self {
+        Self {
+            line_rate: path.line_rate,
+            mtu: path.mtu.max(1).into(),
+            exact: path.exact,
+            repayment: 0.0,
+            debt_bytes: 0,
+            max_debt_bytes: buffer_bytes,
+            booked_until: Time::ZERO,
+        }
+    }
+
+    pub(super) fn set_reserve(&mut self, reserve: f64) {
+        self.repayment = reserve / (1.0 - reserve);
+    }
+
+    pub(super) fn on_short(&mut self, bytes: u64) {
+        self.debt_bytes = (self.debt_bytes + bytes + HEADER_BYTES).min(self.max_debt_bytes);
+    }
+
+    /// When the next grant is due, if that is not yet.
+    pub(super) fn busy_until(&self, now: Time, granted_bytes: u64) -> Option<Time> {
+        let lead = match (self.exact, granted_bytes) {
+            (true, _) => Duration::ZERO,
+            // Only a timer could end this wait, and a live one would idle the link for too long.
+            (false, 0) => return None,
+            (false, _) => LIVE_LEAD,
+        };
+        let wait = self.booked_until.since(now + lead);
+        (!wait.is_zero()).then(|| now + wait)
+    }
+
+    pub(super) fn book(&mut self, now: Time, bytes: u64) {
+        let unbooked = self.line_rate.bytes_in(now.since(self.booked_until));
+        self.debt_bytes = self.debt_bytes.saturating_sub(unbooked);
+        let wire_bytes = bytes + bytes.div_ceil(self.mtu) * HEADER_BYTES;
+        let repaid = self.debt_bytes.min((wire_bytes as f64 * self.repayment) as u64);
+        self.debt_bytes -= repaid;
+        // A grant that skipped its wait must not push all later ones back.
+        let start = self.booked_until.clamp(now, now + LIVE_LEAD);
+        self.booked_until = start + self.line_rate.time_for(wire_bytes + repaid);
+    }
+}

@@ -1,0 +1,140 @@
+//! One host: the shipped protocol, and an application that makes calls and answers them.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::wiring::{EndId, Parcel};
+use crate::congestion::{Controller, Path};
+use crate::link::Geometry;
+use crate::protocol::{
+    CallKey, Item, Label, Limits, MAX_INLINE_BYTES, MethodId, MethodName, Protocol, Read,
+};
+use crate::sim::simulation::Ending;
+use crate::units::{ConnectionId, Lane, Time};
+
+/// The verbs link's bulk buffers, and how many it lends by default.
+const BULK_SLOT_BYTES: u32 = 32 << 10;
+const BULK_SLOTS: u64 = 31;
+const MAX_BULK_SLOTS: u64 = 1024;
+const SHORT_SLOTS_PER_CONNECTION: u32 = 128;
+const BATCH_FRAMES: u32 = 16;
+const TICK: Duration = Duration::from_millis(100);
+/// The size of a reply that is not an echo.
+const REPLY_BYTES: usize = 16;
+
+/// A packet that the NIC has received and the host has yet to see.
+pub(super) struct Delivery {
+    pub(super) end: EndId,
+    pub(super) lane: Lane,
+    pub(super) parcel: Parcel,
+    pub(super) marked: bool,
+}
+
+/// What all the hosts' applications share.
+pub(super) struct Application {
+    /// Zeros. Every message and chunk is a slice of this.
+    pub(super) payload: Bytes,
+    pub(super) echo: bool,
+    pub(super) endings: VecDeque<Ending>,
+    /// The bytes of large messages that have been read, and so freed.
+    pub(super) consumed_bytes: u64,
+}
+
+impl Application {
+    pub(super) fn payload_for(largest_call: u64) -> Bytes {
+        vec![0; largest_call.max(BULK_SLOT_BYTES.into()) as usize].into()
+    }
+
+    fn message(&self, bytes: usize) -> Item {
+        Item { label: Label::MESSAGE.ending(true), bytes: self.payload.slice(..bytes) }
+    }
+}
+
+pub(super) struct Host {
+    pub(super) protocol: Protocol,
+    /// By connection.
+    pub(super) ends: Vec<EndId>,
+    pub(super) inbox: VecDeque<Delivery>,
+    /// When a timer will next wake it.
+    pub(super) alarm: Option<Time>,
+    next_tick: Time,
+    /// The calls that it holds: its own with their flows, and those that it serves with none.
+    calls: HashMap<CallKey, Option<usize>>,
+}
+
+impl Host {
+    pub(super) fn new(path: Path, controller: Arc<dyn Controller>) -> Self {
+        // An operator would add buffers on a long path. One peer may use half of them.
+        let long_path = path.line_rate.bytes_in(4 * path.base_rtt) / u64::from(BULK_SLOT_BYTES);
+        let bulk_slots = long_path.clamp(BULK_SLOTS, MAX_BULK_SLOTS) as u32;
+        let geometry = Geometry {
+            path,
+            bulk_slot_bytes: BULK_SLOT_BYTES,
+            connection_slots: [SHORT_SLOTS_PER_CONNECTION, bulk_slots],
+            batch_frames: BATCH_FRAMES,
+        };
+        let mut protocol = Protocol::new(geometry, Limits::default(), controller);
+        protocol.set_slots(Lane::Short, u32::MAX);
+        protocol.set_slots(Lane::Bulk, bulk_slots);
+        Self {
+            protocol,
+            ends: Vec::new(),
+            inbox: VecDeque::new(),
+            alarm: None,
+            next_tick: Time::ZERO,
+            calls: HashMap::new(),
+        }
+    }
+
+    /// Ticks only when it is awake anyway, so that a fabric with nothing to do falls silent.
+    pub(super) fn handle_time(&mut self, now: Time) {
+        self.protocol.handle_timeout(now);
+        if now >= self.next_tick {
+            self.next_tick = now + TICK;
+            self.protocol.handle_tick(now);
+        }
+    }
+
+    pub(super) fn call(
+        &mut self,
+        now: Time,
+        connection: ConnectionId,
+        flow: usize,
+        bytes: u64,
+        application: &Application,
+    ) {
+        let method = MethodName { id: MethodId::nth(0), path: "/sim/Call".into() };
+        let key = self.protocol.start_call(connection, method, None);
+        self.protocol.write(now, key, application.message(bytes as usize));
+        self.calls.insert(key, Some(flow));
+    }
+
+    pub(super) fn accept(&mut self, key: CallKey) {
+        self.calls.insert(key, None);
+    }
+
+    /// Answers a request that is whole, or ends a call whose reply is.
+    pub(super) fn advance(&mut self, now: Time, key: CallKey, application: &mut Application) {
+        let Some(&flow) = self.calls.get(&key) else { return };
+        match self.protocol.read(key, usize::MAX) {
+            Ok(Read::Pending | Read::Announced { .. }) => return,
+            Ok(Read::Item(Item { bytes, .. })) => {
+                if bytes.len() > MAX_INLINE_BYTES {
+                    application.consumed_bytes += bytes.len() as u64;
+                }
+                if let Some(flow) = flow {
+                    application.endings.push_back(Ending::Finished(flow));
+                } else {
+                    let reply_bytes = if application.echo { bytes.len() } else { REPLY_BYTES };
+                    self.protocol.write(now, key, application.message(reply_bytes));
+                }
+            }
+            Ok(Read::End) | Err(_) => application.endings.extend(flow.map(Ending::Failed)),
+        }
+        self.calls.remove(&key);
+        self.protocol.release(key);
+    }
+}

@@ -1,0 +1,71 @@
+//! The link beneath each simulated protocol: a queue pair for each lane and direction.
+
+use std::collections::VecDeque;
+
+use crate::protocol::Wire;
+use crate::sim::fabric::{Fabric, QpId};
+use crate::sim::topology::NodeId;
+use crate::units::{ConnectionId, Lane};
+
+/// Names one end of a connection. The ends of connection `n` are `2n` and `2n + 1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct EndId(pub(super) usize);
+
+impl EndId {
+    pub(super) fn peer(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+
+    fn tag(self, lane: Lane) -> u64 {
+        (2 * self.0 + lane.index()) as u64
+    }
+
+    /// The end and lane that posted a message.
+    pub(super) fn from_tag(tag: u64) -> (Self, Lane) {
+        (Self(tag as usize / 2), Lane::BOTH[tag as usize % 2])
+    }
+}
+
+/// A packet on its way. A chunk's payload is zeros, so only its length is kept.
+pub(super) struct Parcel {
+    pub(super) head: Box<[u8]>,
+    pub(super) body_bytes: usize,
+}
+
+pub(super) struct End {
+    pub(super) host: NodeId,
+    /// What its host's protocol calls it, until that has let go of it.
+    pub(super) id: Option<ConnectionId>,
+    /// By lane, as are the parcels that it has sent.
+    pub(super) qps: [QpId; 2],
+    pub(super) sent: [VecDeque<Parcel>; 2],
+    /// The payload of the chunks that it has received.
+    pub(super) chunk_bytes: u64,
+}
+
+/// One host's view of the fabric.
+pub(super) struct HostWire<'a> {
+    pub(super) fabric: &'a mut Fabric,
+    pub(super) ends: &'a mut [End],
+    /// By connection.
+    pub(super) own_ends: &'a [EndId],
+}
+
+impl Wire for HostWire<'_> {
+    /// Quota bounds what is posted.
+    fn can_send(&mut self, _: ConnectionId, _: Lane) -> bool {
+        true
+    }
+
+    fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
+        let id = self.own_ends[connection.index()];
+        let end = &mut self.ends[id.0];
+        end.sent[lane.index()].push_back(match lane {
+            Lane::Short => Parcel { head: [head, body].concat().into(), body_bytes: 0 },
+            Lane::Bulk => Parcel { head: head.into(), body_bytes: body.len() },
+        });
+        self.fabric.post(end.qps[lane.index()], (head.len() + body.len()) as u64, id.tag(lane));
+    }
+
+    fn flush(&mut self, _: ConnectionId) {}
+}
