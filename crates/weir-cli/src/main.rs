@@ -7,6 +7,7 @@ mod quantity;
 mod serve;
 mod sim;
 mod transport;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,7 @@ enum Command {
     Bench(bench::Arguments),
     Cc(cc::Arguments),
     Sim(sim::Arguments),
+    Tune(tune::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +48,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Bench(arguments) => bench::run(arguments),
         Command::Cc(arguments) => cc::run(arguments),
         Command::Sim(arguments) => sim::run(arguments),
+        Command::Tune(arguments) => tune::run(arguments),
     }
 }
 

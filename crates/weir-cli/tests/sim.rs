@@ -193,3 +193,70 @@ fn selective_pfc_spares_the_victim_and_the_short_flows() {
     assert!(figure(0, "/groups/victim/mean_fct_us") < figure(1, "/groups/victim/mean_fct_us"));
     assert!(figure(0, "/groups/short/p99_fct_us") < figure(2, "/groups/short/p99_fct_us"));
 }
+
+#[test]
+fn a_large_call_waits_one_round_trip_for_its_grant() {
+    let time = |size: &str| {
+        let text = format!("{STAR}[[burst]]\nfrom = 1\nto = 0\nsize = {size}");
+        runs(from_toml(&text, "--mode rpc --cc shaped-quota"))[0]["mean_fct_us"].as_f64().unwrap()
+    };
+    let (short, large) = (time("4500"), time("4700"));
+    assert!(
+        (4.4..4.7).contains(&short) && (4.0..4.3).contains(&(large - short)),
+        "{short} {large}"
+    );
+}
+
+#[test]
+fn every_controller_runs_in_rpc_mode_and_the_seed_decides_the_result() {
+    let text = format!("mode = ['rpc']\n{STAR}rpc.host-jitter = '1us'\n{BURST}");
+    let run = |seed| runs(from_toml(&text, &format!("--seed {seed} --pfc on,selective")));
+    assert_eq!(run(1).len(), 16);
+    assert_eq!(run(1), run(1));
+    assert_ne!(run(1), run(2));
+}
+
+#[test]
+fn rpc_mode_reports_what_it_cannot_do() {
+    for (settings, size, cc, cause) in [
+        ("", "1GB", "none", "past the limit of 64MiB"),
+        ("fabric.error-rate = 1", "1KB", "none", "could not connect"),
+        (
+            "fabric = { queue = 1, timeout = '6us', error-rate = 0.02 }",
+            "9MB",
+            "none",
+            "never finished",
+        ),
+        ("rpc.estimate = { rate = '1Gbps', rtt = '1ms' }", "1KB", "hpcc", "per-hop telemetry"),
+    ] {
+        let text = format!("{STAR}{settings}\n{}", BURST.replace("200KB", size));
+        assert_fails(from_toml(&text, &format!("--mode rpc --pfc off --cc {cc}")), cause);
+    }
+}
+
+#[test]
+fn shaped_quota_keeps_short_calls_fast_in_an_incast() {
+    let ours = compare("rpc-incast --mode rpc --cc shaped-quota,hpcc", 2);
+    let published = compare("rpc-incast --mode flow --cc dcqcn,hpcc", 2);
+    assert_eq!((ours(0, "/pfc_pauses"), ours(0, "/drops")), (0.0, 0.0));
+    assert!(ours(0, "/goodput_gbps") >= 90.0);
+    let tail = "/small_p99_fct_us";
+    assert!(ours(0, tail) <= published(0, tail) / 5.0);
+    assert!(ours(0, tail) <= published(1, tail).min(ours(1, tail)));
+}
+
+#[test]
+fn shaped_quota_does_not_collapse_on_an_oversubscribed_core() {
+    let figure = compare("rpc-core --mode rpc --cc shaped-quota,none", 2);
+    assert_eq!((figure(0, "/pfc_pauses"), figure(0, "/drops")), (0.0, 0.0));
+    assert!(figure(0, "/goodput_gbps") > 0.9 * figure(1, "/goodput_gbps"));
+    assert!(figure(0, "/queue_peak_kb") < figure(1, "/queue_peak_kb") / 4.0);
+}
+
+#[test]
+fn shaped_quota_finds_a_slow_bottleneck_that_the_link_does_not_know_of() {
+    let figure = compare("rpc-slow --cc shaped-quota,none", 2);
+    assert_eq!(figure(0, "/drops"), 0.0);
+    assert!(figure(0, "/goodput_gbps") > 0.8 * 0.01);
+    assert!(figure(0, "/small_p99_fct_us") < figure(1, "/small_p99_fct_us") / 5.0);
+}

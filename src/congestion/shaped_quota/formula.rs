@@ -27,12 +27,16 @@ impl Conditions {
     /// The most that a short packet holds. A sender that has had to wait fills it.
     pub const MAX_PACKET_BYTES: u64 = SHORT_SLOT_BYTES as u64;
 
-    /// The largest N at which a burst from every sender fits in half of the buffer: B / 2FS.
-    ///
-    /// The other half is for granted chunks, control and headers.
+    /// What granted chunks leave of the buffer: all but two round trips, and at least half.
+    pub fn burst_buffer_bytes(&self) -> u64 {
+        let granted = self.line_rate.bytes_in(self.round_trip.saturating_mul(2));
+        self.buffer_bytes - granted.min(self.buffer_bytes / 2)
+    }
+
+    /// The largest N at which a burst from every sender fits in that, with a tenth for headers.
     pub fn allowance_that_fits(&self) -> u32 {
-        let burst = self.packet_bytes.saturating_mul(self.fan_in.max(1).into()).max(1);
-        u32::try_from(self.buffer_bytes / 2 / burst).unwrap_or(u32::MAX)
+        let burst = 1.1 * f64::from(self.fan_in.max(1)) * self.packet_bytes.max(1) as f64;
+        (self.burst_buffer_bytes() as f64 / burst) as u32
     }
 
     /// The least N at which a sender of average rate does not wait for credit.

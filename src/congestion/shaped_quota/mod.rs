@@ -38,7 +38,8 @@ parameters! {
         /// R: the share of the link that grants yield to short traffic.
         reserve: Option<f64> where share = "auto: from the short traffic's load" => None,
         /// What the network can queue for this receiver.
-        buffer: u64 where size = "1MiB" => 1 << 20,
+        buffer: u64 where size = "200us of the line, and at least 256KiB" =>
+            path.line_rate.bytes_in(Duration::from_micros(200)).max(256 << 10),
         /// The queueing delay above which grants slow down.
         target_delay: Duration where interval = "base RTT; live, 1ms" =>
             if path.exact { path.base_rtt } else { Duration::from_millis(1) },

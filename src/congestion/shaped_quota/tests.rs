@@ -1,1 +1,143 @@
+use std::collections::VecDeque;
 
+use super::*;
+use crate::congestion::{Rate, lookup};
+
+const CHUNK: u64 = 64 << 10;
+
+fn exact() -> Path {
+    Path { exact: true, ..Path::new(Rate::from_gbps(100.0), Duration::from_micros(4), 1000) }
+}
+
+fn live() -> Path {
+    Path::new(Rate::from_gbps(100.0), Duration::from_micros(50), 8192)
+}
+
+fn arrival(connection: usize, lane: Lane, bytes: u64, rtt: Option<Duration>) -> Arrival {
+    let connection = ConnectionId::new(connection);
+    Arrival { connection, lane, bytes, rtt, marked: false, backlog_bytes: 0 }
+}
+
+fn demand(connection: usize, own: u64, all: u64) -> Demand {
+    Demand {
+        connection: ConnectionId::new(connection),
+        bytes: CHUNK,
+        granted_bytes: all,
+        connection_granted_bytes: own,
+        senders: 2,
+    }
+}
+
+/// The share of the link that is granted while short packets take `short_load` of it.
+fn granted_share(spec: &str, short_load: f64) -> f64 {
+    let mut receiver = lookup(spec).unwrap().receiver(&exact());
+    let (step, mut now, mut granted) = (Duration::from_nanos(100), Time::ZERO, 0);
+    for _ in 0..20_000 {
+        now += step;
+        if short_load > 0.0 {
+            let bytes = (short_load * 1250.0) as u64 - 62;
+            receiver.on_arrival(now, &arrival(1, Lane::Short, bytes, None));
+        }
+        if let Grant::Now(bytes) = receiver.poll_grant(now, &demand(0, 0, 0)) {
+            granted += bytes;
+        }
+    }
+    1.062 * granted as f64 / exact().line_rate.bytes_in(now.since(Time::ZERO)) as f64
+}
+
+#[test]
+fn bulk_borrows_the_unused_reserve_and_never_yields_more_than_it() {
+    for (short_load, expected) in [(0.0, 1.0), (0.1, 0.9), (0.3, 0.7), (0.8, 0.7)] {
+        let share = granted_share("shaped-quota:reserve=0.3", short_load);
+        assert!((share - expected).abs() < 0.03, "{share} at a short load of {short_load}");
+    }
+}
+
+#[test]
+fn the_allowance_follows_fan_in_and_packet_size_unless_it_is_fixed() {
+    let mut receiver = ShapedQuota::default().receiver(&exact());
+    let (few, many) = (receiver.allowance(Time::ZERO, 8), receiver.allowance(Time::ZERO, 128));
+    assert_eq!((few, many), (59, 3));
+    let mut now = Time::ZERO;
+    for _ in 0..100 {
+        now += Duration::from_micros(100);
+        receiver.on_arrival(now, &arrival(0, Lane::Short, 100, None));
+        receiver.allowance(now, 128);
+    }
+    assert_eq!(receiver.allowance(now, 128), 170);
+    let mut fixed = ShapedQuota::default().allowance(Some(5)).receiver(&exact());
+    assert_eq!([1, 1000].map(|fan_in| fixed.allowance(now, fan_in)), [5, 5]);
+}
+
+#[test]
+fn a_lone_client_can_pipeline_on_the_slowest_live_link() {
+    let path = Path::new(Rate::from_gbps(0.01), Duration::from_secs(1), 1024);
+    assert!(ShapedQuota::default().receiver(&path).allowance(Time::ZERO, 1) >= 16);
+}
+
+#[test]
+fn parameters_out_of_range_are_refused() {
+    for bad in ["allowance=0", "reserve=1", "reserve=-0.1", "buffer=0", "target-delay=0"] {
+        assert!(lookup(&format!("shaped-quota:{bad}")).is_err(), "{bad}");
+    }
+    assert!(lookup("shaped-quota:allowance=auto,reserve=0").is_ok());
+}
+
+/// A host that takes in 4 GB/s, with slots for 16 chunks from a peer.
+struct FastHost {
+    receiver: Box<dyn Receiver>,
+    now: Time,
+    random: fastrand::Rng,
+    /// Granted to a peer that will never answer.
+    stuck_bytes: u64,
+}
+
+impl FastHost {
+    fn new(receiver: Box<dyn Receiver>) -> Self {
+        Self { receiver, now: Time::ZERO, random: fastrand::Rng::with_seed(1), stuck_bytes: 0 }
+    }
+
+    /// How long a peer takes to send `total` bytes.
+    fn fetch(&mut self, peer: usize, total: u64) -> Duration {
+        let start = self.now;
+        let (mut flight, mut held, mut received) = (VecDeque::new(), 0, 0);
+        while received < total {
+            let next = demand(peer, held, held + self.stuck_bytes);
+            let grant = (flight.len() < 16).then(|| self.receiver.poll_grant(self.now, &next));
+            if let Some(Grant::Now(bytes)) = grant {
+                flight.push_back((self.now, bytes));
+                held += bytes;
+            } else if let Some((granted, bytes)) = flight.pop_front() {
+                // Each chunk costs 2 µs besides its bytes, and now and then the CPU is elsewhere.
+                let stall =
+                    if self.random.u8(..50) == 0 { self.random.u64(..1_000_000) } else { 0 };
+                self.now = self.now.max(granted + Duration::from_micros(20));
+                self.now += Duration::from_nanos(2000 + bytes / 4 + stall * bytes / CHUNK);
+                let rtt = Some(self.now.since(granted));
+                self.receiver.on_arrival(self.now, &arrival(peer, Lane::Bulk, bytes, rtt));
+                (held, received) = (held - bytes, received + bytes);
+            } else {
+                let Some(Grant::At(time)) = grant else { panic!("nothing would ever be granted") };
+                self.now = time;
+            }
+        }
+        self.now.since(start)
+    }
+}
+
+#[test]
+fn a_fast_host_with_noisy_delay_is_not_held_back() {
+    let time = |spec| FastHost::new(lookup(spec).unwrap().receiver(&live())).fetch(0, 1 << 30);
+    let ratio = time("shaped-quota").div_duration_f64(time("none"));
+    assert!(ratio < 1.02, "{ratio}");
+}
+
+#[test]
+fn a_dead_peer_that_holds_the_whole_window_delays_the_others_only_briefly() {
+    let mut host = FastHost::new(ShapedQuota::default().receiver(&live()));
+    let healthy = host.fetch(0, 256 << 20);
+    host.stuck_bytes = 16 << 20;
+    assert_eq!(host.receiver.poll_grant(host.now, &demand(0, 16 << 20, 16 << 20)), Grant::Later);
+    let beside_the_dead = host.fetch(1, 256 << 20);
+    assert!(beside_the_dead < healthy + Duration::from_millis(30), "{beside_the_dead:?}");
+}

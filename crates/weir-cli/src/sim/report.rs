@@ -97,7 +97,8 @@ enum Axes {
 fn draw(curves: &[(&str, &Curve)], axes: Axes) -> anyhow::Result<String> {
     let points = || curves.iter().flat_map(|(_, curve)| curve.iter());
     let right = points().map(|point| point.0).fold(1.0, f64::max);
-    let top = points().map(|point| point.1 * 1.05).fold(1.0, f64::max);
+    let top = points().map(|point| point.1 * 1.05).fold(0.0, f64::max);
+    let top = if top > 0.0 { top } else { 1.0 };
     let (x_range, y_range, x_name, y_name) = match axes {
         Axes::OverTime(unit) => (0.0..right, 0.0..top, "time (µs)", unit),
         Axes::SlowdownBySize => {
@@ -110,8 +111,7 @@ fn draw(curves: &[(&str, &Curve)], axes: Axes) -> anyhow::Result<String> {
         if logarithmic { (range.end - range.start) as usize + 1 } else { 7 }
     };
     let label = |value: &f64| {
-        ((if logarithmic { 10_f64.powf(*value) } else { *value } * 100.0).round() / 100.0)
-            .to_string()
+        ((if logarithmic { 10_f64.powf(*value) } else { *value } * 1e4).round() / 1e4).to_string()
     };
 
     let mut svg = String::new();
@@ -191,7 +191,7 @@ pub(super) fn page(scenario: &Scenario, cases: &[Case]) -> anyhow::Result<String
     })?;
     compare("Pauses so far", Axes::OverTime("frames"), |run| &run.pauses)?;
     compare("Drops so far", Axes::OverTime("packets"), |run| &run.drops)?;
-    for Case { label, curves, .. } in cases {
+    for Case { label, curves, .. } in cases.iter().filter(|case| !case.curves.flows.is_empty()) {
         let flows: Vec<_> = curves.flows.iter().map(|(name, curve)| (&**name, curve)).collect();
         figure(
             &mut page,

@@ -23,6 +23,13 @@ pub(super) fn failures(cases: &[Case]) -> Vec<String> {
     .collect()
 }
 
+/// The unit in which rates read best, and how many of it make 1 Gbit/s.
+fn goodput_unit(cases: &[Case]) -> (&'static str, f64) {
+    let mut runs = cases.iter().flat_map(|case| &case.summaries);
+    let is_slow = runs.all(|run| run.details.goodput_gbps.is_none_or(|gbps| gbps < 1.0));
+    if is_slow { ("Mbit/s", 1e3) } else { ("Gbit/s", 1.0) }
+}
+
 /// The header, then a row for each figure that some case has.
 pub(super) fn rows(cases: &[Case]) -> Vec<Vec<String>> {
     let labels = cases.iter().map(|case| case.label.clone());
@@ -46,7 +53,8 @@ pub(super) fn rows(cases: &[Case]) -> Vec<Vec<String>> {
         row(&format!("{name}, mean (µs)"), 1, &|run| run.details.groups.get(name)?.mean_fct_us);
         row(&format!("{name}, p99 (µs)"), 1, &|run| run.details.groups.get(name)?.p99_fct_us);
     }
-    row("goodput (Gbit/s)", 1, &|run| run.details.goodput_gbps);
+    let (unit, scale) = goodput_unit(cases);
+    row(&format!("goodput ({unit})"), 1, &|run| Some(run.details.goodput_gbps? * scale));
     row("fairness (Jain)", 3, &|run| run.details.fairness);
     row("queue, mean (KB)", 0, &|run| run.details.queue_mean_kb);
     row("queue, deviation (KB)", 0, &|run| run.details.queue_deviation_kb);
