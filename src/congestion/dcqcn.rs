@@ -30,15 +30,18 @@ parameters! {
             Rate::from_bits_per_second(10.0 * step.bits_per_second()),
         /// The rate below which nothing cuts.
         min_rate: Rate where rate = "1Gbps simulated, 1Mbps live" => tuning::min_rate(path),
+        /// The rate at which a connection starts, and above which nothing raises it.
+        max_rate: Rate where rate = "line rate" => path.line_rate,
         /// Whether every cut resets the target rate, or only the first after an increase.
         clamp: bool where any = "false simulated, true live" => !path.exact,
     }
+    ordered min_rate < max_rate;
 }
 
 impl Dcqcn {
     pub(super) fn reaction_point(&self, path: &Path) -> ReactionPoint {
         let settings = self.resolve(path);
-        let range = RateRange::new(path, settings.min_rate);
+        let range = RateRange::new(path, settings.min_rate).capped(settings.max_rate);
         ReactionPoint {
             settings,
             range,

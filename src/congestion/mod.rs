@@ -40,6 +40,7 @@
 //! ```
 
 mod dcqcn;
+mod guard;
 mod hpcc;
 mod none;
 mod pacc;
@@ -50,6 +51,8 @@ mod rtt_dcqcn;
 mod seam;
 mod shaped_quota;
 mod signals;
+#[cfg(feature = "serde")]
+mod spec;
 mod swift;
 #[cfg(test)]
 mod tests;
@@ -57,15 +60,19 @@ mod timely;
 mod tuning;
 
 pub use dcqcn::Dcqcn;
+pub(crate) use guard::{Faults, Guarded};
 pub use hpcc::Hpcc;
 pub use pacc::Pacc;
 pub use parameters::{Parameter, ParameterError};
 pub use registry::{DEFAULT, RegistryError, lookup, names, register};
+pub(crate) use registry::{is_built_in, name_in};
 pub use rtt_dcqcn::RttDcqcn;
 pub use seam::{
     Arrival, Controller, Demand, Feedback, Grant, Hop, Loss, Pace, Path, Receiver, Sender,
 };
 pub use signals::{PairingError, Signals};
+#[cfg(feature = "serde")]
+pub use spec::Spec;
 pub use swift::Swift;
 pub use timely::Timely;
 

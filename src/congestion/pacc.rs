@@ -45,6 +45,7 @@ impl Controller for Pacc {
         Box::new(Generator {
             settings: Settings { queue: settings.queue.max(path.mtu.max(1).into()), ..settings },
             spacing: self.dcqcn.time_between_cuts(path),
+            anticipates: path.exact,
             period_start: Time::ZERO,
             previous_backlog: 0.0,
             notices: 0.0,
@@ -69,6 +70,8 @@ struct Generator {
     settings: Settings,
     /// A sender would ignore notices closer together than this.
     spacing: Duration,
+    /// Whether a short queue that grows is acted on. A live one does so with every batch.
+    anticipates: bool,
     period_start: Time,
     previous_backlog: f64,
     /// Notices per period: the PI controller's output.
@@ -98,7 +101,7 @@ impl Generator {
         // Output that cannot be delivered would wind up, and go on cutting after the queue is gone.
         self.notices = (self.notices + change).clamp(0.0, active);
         // A short queue that has stopped growing needs nothing more.
-        if self.notices == 0.0 || backlog < 1.0 && change <= 0.0 {
+        if self.notices == 0.0 || backlog < 1.0 && (change <= 0.0 || !self.anticipates) {
             self.flows.retain(|_, flow| flow.quiet_until > now);
             self.flows.values_mut().for_each(|flow| flow.bytes = 0);
             return;

@@ -14,8 +14,10 @@ const MAX_NAME_BYTES: usize = 64;
 
 type Entry = (String, Arc<dyn Controller>);
 
-static CONTROLLERS: LazyLock<RwLock<Vec<Entry>>> = LazyLock::new(|| {
-    RwLock::new(vec![
+static CONTROLLERS: LazyLock<RwLock<Vec<Entry>>> = LazyLock::new(|| RwLock::new(built_in()));
+
+fn built_in() -> Vec<Entry> {
+    vec![
         (DEFAULT.into(), Arc::new(ShapedQuota)),
         ("dcqcn".into(), Arc::new(Dcqcn::default())),
         ("rtt-dcqcn".into(), Arc::new(RttDcqcn::default())),
@@ -24,8 +26,8 @@ static CONTROLLERS: LazyLock<RwLock<Vec<Entry>>> = LazyLock::new(|| {
         ("swift".into(), Arc::new(Swift::default())),
         ("hpcc".into(), Arc::new(Hpcc::default())),
         ("none".into(), Arc::new(Unrestrained)),
-    ])
-});
+    ]
+}
 
 /// Why a controller could not be registered or found.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -67,9 +69,17 @@ pub fn names() -> Vec<String> {
 
 /// The controller that `spec` describes: `name`, or `name:parameter=value,parameter=value`.
 pub fn lookup(spec: &str) -> Result<Arc<dyn Controller>, RegistryError> {
-    let (name, settings) = spec.split_once(':').unwrap_or((spec, ""));
-    let name = name.trim();
+    let (name, settings) = (name_in(spec), spec.split_once(':').map_or("", |(_, rest)| rest));
     configure(find(name)?, settings).map_err(|error| RegistryError::Parameter(name.into(), error))
+}
+
+/// A spec without its parameters.
+pub(crate) fn name_in(spec: &str) -> &str {
+    spec.split_once(':').map_or(spec, |(name, _)| name).trim()
+}
+
+pub(crate) fn is_built_in(spec: &str) -> bool {
+    built_in().iter().any(|(name, _)| name == name_in(spec))
 }
 
 fn configure(

@@ -10,6 +10,8 @@ use crate::units::{ConnectionId, Lane, Rate, Time};
 /// A congestion control algorithm with its parameters. A half left out restrains nothing.
 pub trait Controller: Debug + Send + Sync + 'static {
     /// Makes the sending half of one connection.
+    ///
+    /// A live connection makes it afresh when it finds that `path.base_rtt` was far out.
     fn sender(&self, path: &Path) -> Box<dyn Sender> {
         let _ = path;
         Box::new(Unrestrained)
@@ -30,6 +32,8 @@ pub trait Controller: Debug + Send + Sync + 'static {
     }
 
     /// What a link must supply for this controller to have its effect.
+    ///
+    /// A live peer gives notice of congestion only if this includes [`Signals::MARKS`].
     fn needs(&self) -> Signals {
         Signals::NONE
     }

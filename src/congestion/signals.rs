@@ -39,6 +39,17 @@ impl Signals {
         self.0 & other.0 == other.0
     }
 
+    /// The set as the handshake carries it.
+    pub(crate) fn bits(self) -> u64 {
+        self.0.into()
+    }
+
+    /// None if any bit is unknown to this build.
+    pub(crate) fn from_bits(bits: u64) -> Option<Self> {
+        let known = Self::NAMES.iter().fold(Self::NONE, |all, (signal, _)| all.and(*signal));
+        u8::try_from(bits).ok().map(Self).filter(|&set| known.contains(set))
+    }
+
     /// Checks that these signals, which `supplier` gives, are enough for the controller `name`.
     pub fn check(
         self,

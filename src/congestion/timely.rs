@@ -31,8 +31,11 @@ parameters! {
             Rate::from_bits_per_second(5.0 * step.bits_per_second()),
         /// The rate below which nothing cuts.
         min_rate: Rate where rate = "1Gbps simulated, 1Mbps live" => tuning::min_rate(path),
+        /// The rate at which a connection starts, and above which nothing raises it.
+        max_rate: Rate where rate = "line rate" => path.line_rate,
     }
     ordered t_low < t_high;
+    ordered min_rate < max_rate;
 }
 
 impl Controller for Timely {
@@ -40,7 +43,7 @@ impl Controller for Timely {
 
     fn sender(&self, path: &Path) -> Box<dyn Sender> {
         let settings = self.resolve(path);
-        let range = RateRange::new(path, settings.min_rate);
+        let range = RateRange::new(path, settings.min_rate).capped(settings.max_rate);
         Box::new(GradientFollower {
             settings,
             range,

@@ -44,6 +44,12 @@ impl RateRange {
         Self { min: min.bits_per_second().min(line), line, exact: path.exact }
     }
 
+    /// The same on a line that is no faster than `max`.
+    pub(super) fn capped(self, max: Rate) -> Self {
+        let line = self.line.min(max.bits_per_second());
+        Self { min: self.min.min(line), line, ..self }
+    }
+
     pub(super) fn clamp(self, rate: f64) -> f64 {
         rate.max(self.min).min(self.line)
     }

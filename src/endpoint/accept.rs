@@ -188,7 +188,8 @@ impl Acceptor {
         let admit = |medium| {
             let peer = Peer { remote_addr: client, local_addr, link };
             let serving = Serving::new(self.routes.clone(), peer, self.call_timeout);
-            Connection::admit(&self.endpoint, medium, Purpose::Serving(serving))
+            let connection = Connection::admit(&self.endpoint, medium, Purpose::Serving(serving))?;
+            connection.agree(&hello.congestion, hello.needs).map(|()| connection)
         };
         match link {
             LinkKind::Auto => Err("the client named no link".into()),
@@ -225,6 +226,7 @@ impl Acceptor {
         let answer = Answer {
             address,
             congestion: handshake::shorten(&self.endpoint.config.congestion),
+            needs: self.endpoint.controller.needs().bits(),
             max_calls: self.endpoint.config.limits.max_calls.into(),
             ..Answer::default()
         };

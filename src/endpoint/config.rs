@@ -82,7 +82,7 @@ pub struct EndpointBuilder(Config);
 
 impl EndpointBuilder {
     /// Picks the congestion controller from the [registry](crate::congestion). The default is
-    /// `shaped-quota`.
+    /// `shaped-quota`. Parameters may follow the name, as in `dcqcn:max-rate=10Gbps`.
     pub fn congestion(mut self, name: impl Into<String>) -> Self {
         self.0.congestion = name.into();
         self

@@ -66,8 +66,10 @@ impl State {
                 Box::new(VerbsLink::open(route, &endpoint.config.verbs).map_err(|e| e.to_string())?)
             }
         };
-        let protocol =
-            Protocol::new(link.geometry(), endpoint.config.limits, endpoint.controller.clone());
+        let geometry = link.geometry();
+        (geometry.signals.check("the link", &endpoint.config.congestion, &*endpoint.controller))
+            .map_err(|error| error.to_string())?;
+        let protocol = Protocol::new(geometry, endpoint.config.limits, endpoint.controller.clone());
         self.ports.push(Port::new(self.ports.len(), link, protocol));
         Ok(self.ports.len() - 1)
     }
@@ -157,6 +159,15 @@ impl Connection {
         let peer = QueuePairAddress::decode(peer).map_err(|error| error.to_string())?;
         let connected = self.with_link(|link: &mut VerbsLink| link.connect(self.id, &peer));
         connected.map(|()| peer).map_err(|error| error.to_string())
+    }
+
+    /// Undertakes to supply what the peer's controller needs, or says why that cannot be done.
+    pub(super) fn agree(&self, spec: &str, needs: u64) -> Result<(), String> {
+        self.with_port(|port| {
+            let notices = self.endpoint.agree(spec, needs, port.link.geometry().signals)?;
+            port.protocol.set_notices(self.id, notices);
+            Ok(())
+        })
     }
 
     pub(super) fn watch(&mut self, socket: TcpStream) {

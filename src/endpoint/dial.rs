@@ -130,6 +130,7 @@ impl Dialer<'_> {
 
     async fn propose(
         &mut self,
+        connection: &Connection,
         link: LinkKind,
         address: Vec<u8>,
     ) -> Result<(TcpStream, Answer), Setback> {
@@ -138,6 +139,7 @@ impl Dialer<'_> {
             link: link.name().into(),
             address,
             congestion: handshake::shorten(&self.remote.endpoint.config.congestion),
+            needs: self.remote.endpoint.controller.needs().bits(),
             reason: handshake::shorten(&self.reason()),
             ..Hello::default()
         };
@@ -164,6 +166,7 @@ impl Dialer<'_> {
             let cause = "the server's answer takes no calls, or has features that were not offered";
             return Err(Setback::Fatal(ErrorKind::Refused, cause.into()));
         }
+        connection.agree(&answer.congestion, answer.needs)?;
         Ok((socket, answer))
     }
 
@@ -178,7 +181,7 @@ impl Dialer<'_> {
             return Err("the server is on another host".to_owned().into());
         }
         let mut connection = self.admit(Medium::Shm)?;
-        let (socket, answer) = self.propose(LinkKind::Shm, Vec::new()).await?;
+        let (socket, answer) = self.propose(&connection, LinkKind::Shm, Vec::new()).await?;
         connection.attach_shm(step("sharing memory", shm::accept(&answer.address)).await?);
         connection.watch(socket);
         probe(&mut connection, &answer, STEP_TIMEOUT).await?;
@@ -190,7 +193,7 @@ impl Dialer<'_> {
         let route = verbs::Route::select(options, local.ip()).map_err(|error| error.to_string())?;
         let mut connection = self.admit(Medium::Rdma(&route))?;
         let own = connection.create_queue_pairs(&route)?;
-        let (socket, answer) = self.propose(LinkKind::Rdma, own.encode()).await?;
+        let (socket, answer) = self.propose(&connection, LinkKind::Rdma, own.encode()).await?;
         let peer = connection.connect_queue_pairs(&answer.address)?;
         connection.watch(socket);
         probe(&mut connection, &answer, PROBE_TIMEOUT).await.map_err(|cause| {
@@ -204,7 +207,7 @@ impl Dialer<'_> {
 
     async fn try_tcp(&mut self, server: SocketAddr) -> Result<Connection, Setback> {
         let mut connection = self.admit(Medium::Tcp)?;
-        let (short, answer) = self.propose(LinkKind::Tcp, Vec::new()).await?;
+        let (short, answer) = self.propose(&connection, LinkKind::Tcp, Vec::new()).await?;
         let mut bulk = open_socket(server).await?;
         let join = Hello { join: answer.address.clone(), ..Hello::default() };
         step("joining the bulk lane", handshake::write(&mut bulk, &join)).await?;

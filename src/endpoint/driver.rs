@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Sleep;
 
+use super::alarm::Alarm;
 use super::port::Incoming;
 use super::spin::Spinner;
 use super::state::State;
@@ -19,8 +20,8 @@ const TICK: Duration = Duration::from_millis(100);
 const UNUSED_TICK: Duration = Duration::from_secs(2);
 /// A tick this late means that the runtime was not running, so what the links know is stale.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
-/// tokio's timers cannot keep a pace that is finer than this, so the driver stays awake for it.
-const TIMER_RESOLUTION: Duration = Duration::from_millis(1);
+/// A pace that is finer than this is not worth sleeping for, except under [`Wait::Event`].
+const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
 /// How long the driver keeps its thread while it has work.
 const BUSY_SLICE: Duration = Duration::from_micros(50);
 /// How long it polls in vain between yields. Each yield costs a system call, so where turns are
@@ -116,12 +117,16 @@ enum Step {
     HandOver,
     Yield,
     Park(Time),
+    /// The same, where being late would cost throughput.
+    Pace(Time),
     Exit,
 }
 
 pub(super) struct Driver {
     endpoint: Arc<Endpoint>,
     timer: Option<(Time, Pin<Box<Sleep>>)>,
+    /// Made when traffic is first paced.
+    pacing_alarm: Option<Alarm>,
     incoming: Vec<Incoming>,
     spinner: Spinner,
     /// There has been traffic since the driver last slept, so more may follow.
@@ -133,7 +138,15 @@ pub(super) struct Driver {
 impl Driver {
     pub(super) fn new(endpoint: Arc<Endpoint>) -> Self {
         let (timer, incoming, spinner, expects_traffic, handed_over_at) = Default::default();
-        Self { endpoint, timer, incoming, spinner, expects_traffic, handed_over_at }
+        Self {
+            endpoint,
+            timer,
+            pacing_alarm: None,
+            incoming,
+            spinner,
+            expects_traffic,
+            handed_over_at,
+        }
     }
 
     fn step(
@@ -172,11 +185,10 @@ impl Driver {
         }
 
         let wait = endpoint.config.wait;
-        let has_work = state.ports.iter().any(|port| {
-            let paces =
-                port.protocol.next_pacing().is_some_and(|time| time < now + TIMER_RESOLUTION);
-            paces || port.protocol.wants_transmit()
-        });
+        let pacing = state.ports.iter().filter_map(|port| port.protocol.next_pacing()).min();
+        let horizon = if wait == Wait::Event { now } else { now + SHORTEST_SLEEP };
+        let has_work = pacing.is_some_and(|time| time <= horizon)
+            || state.ports.iter().any(|port| port.protocol.wants_transmit());
         let wants_to_poll =
             self.expects_traffic || wait == Wait::Spin && state.connection_count() > 0;
         if wants_to_poll && self.spinner.keeps_polling(wait, now) {
@@ -187,7 +199,8 @@ impl Driver {
             {
                 let timeouts = state.ports.iter().filter_map(|port| port.protocol.next_timeout());
                 let alarm = timeouts.fold(state.driver.next_tick, Time::min);
-                return state.driver.park(Mode::Asleep, alarm, cx);
+                let park = state.driver.park(Mode::Asleep, alarm, cx);
+                return if pacing == Some(alarm) { Step::Pace(alarm) } else { park };
             }
         }
 
@@ -237,6 +250,14 @@ impl Driver {
         }
     }
 
+    /// Without a descriptor for the alarm, tokio's timer has to do. Pacers make up for that.
+    fn set_pacing_alarm(&mut self, time: Time, now: Time, cx: &mut Context<'_>) -> bool {
+        if self.pacing_alarm.is_none() {
+            self.pacing_alarm = Alarm::new().ok();
+        }
+        self.pacing_alarm.as_mut().is_some_and(|alarm| alarm.set(time, now, cx).is_ok())
+    }
+
     fn poll_timer(&mut self, alarm: Time, now: Time, cx: &mut Context<'_>) -> Poll<()> {
         let instant = (self.endpoint.origin + alarm.since(Time::ZERO)).into();
         let (set_for, sleep) =
@@ -284,8 +305,11 @@ impl Future for Driver {
                     return Poll::Pending;
                 }
                 Step::Yield => break,
-                Step::Park(alarm) if self.poll_timer(alarm, now, cx).is_ready() => break,
-                Step::Park(_) => return Poll::Pending,
+                Step::Pace(alarm) if self.set_pacing_alarm(alarm, now, cx) => return Poll::Pending,
+                Step::Park(alarm) | Step::Pace(alarm) => match self.poll_timer(alarm, now, cx) {
+                    Poll::Ready(()) => break,
+                    Poll::Pending => return Poll::Pending,
+                },
                 Step::Exit => return Poll::Ready(()),
             }
             if !self.incoming.is_empty() && self.dispatch() {

@@ -33,6 +33,9 @@ pub(super) struct Hello {
     /// Makes this socket the bulk lane of the `tcp` connection that was given this token.
     #[prost(bytes = "vec", tag = "6")]
     pub(super) join: Vec<u8>,
+    /// What the client's controller needs: 1 for delay, 2 for marks, 4 for telemetry and 8 for grants.
+    #[prost(uint64, tag = "7")]
+    pub(super) needs: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -52,6 +55,9 @@ pub(super) struct Answer {
     /// How many calls the client may have open.
     #[prost(uint32, tag = "5")]
     pub(super) max_calls: u32,
+    /// What the server's controller needs, as in [`Hello::needs`].
+    #[prost(uint64, tag = "6")]
+    pub(super) needs: u64,
 }
 
 #[derive(Debug, thiserror::Error)]

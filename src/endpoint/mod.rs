@@ -1,13 +1,18 @@
 //! Runs the protocol over links on a tokio runtime.
 //!
 //! An endpoint's state is behind one lock. A task that makes a call writes it into a packet
-//! itself, and the *driver*, an ordinary task, does the rest. User code never runs under the lock,
-//! and no task is woken under it.
+//! itself, and the *driver*, an ordinary task, does the rest. No user code but a congestion
+//! controller runs under the lock, and no task is woken under it.
 
 mod accept;
+mod agreement;
+mod alarm;
+mod backlog;
 mod call;
 mod choice;
 mod config;
+#[cfg(test)]
+mod congestion_tests;
 mod connection;
 mod dial;
 mod driver;
@@ -34,7 +39,7 @@ pub use self::config::{EndpointBuilder, Wait};
 pub(crate) use self::remote::{Address, Remote};
 pub(crate) use self::route::{Handler, Placement, Request, Routes};
 use self::state::State;
-use crate::congestion::{self, Controller, Signals};
+use crate::congestion::{self, Controller, Faults, Guarded, Signals};
 use crate::units::Time;
 use crate::{Error, Stats};
 
@@ -85,12 +90,17 @@ impl LocalEndpoint {
 
     fn start(config: Config) -> Result<Self, Error> {
         let runtime = current_runtime()?;
-        let controller = congestion::lookup(&config.congestion)?;
+        let mut controller = congestion::lookup(&config.congestion)?;
         Signals::LIVE
             .check("a live link", &config.congestion, &*controller)
             .map_err(Error::config)?;
+        let controller_faults = Faults::default();
+        if !congestion::is_built_in(&config.congestion) {
+            controller = Arc::new(Guarded { controller, faults: controller_faults.clone() });
+        }
         let endpoint = Arc::new(Endpoint {
             controller,
+            controller_faults,
             state: Mutex::new(State::default()),
             is_single_threaded: runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
             origin: Instant::now(),
@@ -115,6 +125,7 @@ fn current_runtime() -> Result<Handle, Error> {
 pub(crate) struct Endpoint {
     config: Config,
     controller: Arc<dyn Controller>,
+    controller_faults: Faults,
     runtime: Handle,
     is_single_threaded: bool,
     origin: Instant,
@@ -140,7 +151,8 @@ impl Endpoint {
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        self.with(|state| state.stats())
+        let controller_faults = self.controller_faults.count();
+        Stats { controller_faults, ..self.with(|state| state.stats()) }
     }
 
     fn leave_defaults(&self) {

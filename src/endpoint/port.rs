@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::Waker;
 
+use super::backlog::Backlog;
 use super::route::{Route, Serving};
 use super::state::Wakers;
 use crate::link::{ByConnection, Link, Sink};
@@ -45,6 +46,7 @@ pub(super) struct Port {
     pub(super) protocol: Protocol,
     pub(super) attachments: ByConnection<Attachment>,
     waiters: Vec<CallWaiters>,
+    backlog: Backlog,
     released: Vec<ConnectionId>,
 }
 
@@ -65,15 +67,19 @@ impl Wire for Box<dyn Link> {
 struct Delivery<'a> {
     now: Time,
     protocol: &'a mut Protocol,
+    backlog: &'a mut Backlog,
     released: &'a mut Vec<ConnectionId>,
 }
 
 impl Sink for Delivery<'_> {
     fn packet(&mut self, connection: ConnectionId, lane: Lane, bytes: &[u8]) {
-        self.protocol.handle_packet(
-            self.now,
-            Inbound { connection, lane, bytes, marked: false, backlog_bytes: 0 },
-        );
+        let (marked, backlog_bytes) = self.backlog.on_packet(lane, bytes.len());
+        let packet = Inbound { connection, lane, bytes, marked, backlog_bytes };
+        self.protocol.handle_packet(self.now, packet);
+    }
+
+    fn left_behind(&mut self, lane: Lane) {
+        self.backlog.on_left_behind(lane);
     }
 
     fn writable(&mut self, connection: ConnectionId) {
@@ -92,7 +98,8 @@ impl Sink for Delivery<'_> {
 impl Port {
     pub(super) fn new(index: usize, link: Box<dyn Link>, protocol: Protocol) -> Self {
         let (attachments, waiters, released) = Default::default();
-        Self { index, link, protocol, attachments, waiters, released }
+        let backlog = Backlog::new(&link.geometry());
+        Self { index, link, protocol, attachments, waiters, backlog, released }
     }
 
     pub(super) fn link_as<L: Link>(&mut self) -> Option<&mut L> {
@@ -120,16 +127,18 @@ impl Port {
     }
 
     pub(super) fn receive(&mut self, now: Time) -> bool {
-        let Self { link, protocol, released, .. } = self;
-        let progress = link.receive(&mut Delivery { now, protocol, released });
+        let Self { link, protocol, backlog, released, .. } = self;
+        let progress = link.receive(&mut Delivery { now, protocol, backlog, released });
+        backlog.end_poll(|lane| protocol.counters().lent_slots[lane.index()]);
         protocol.handle_timeout(now);
         self.note_released();
         progress
     }
 
     pub(super) fn maintain(&mut self, now: Time) {
-        let Self { link, protocol, released, .. } = self;
-        link.maintain(&mut Delivery { now, protocol, released });
+        let Self { link, protocol, backlog, released, .. } = self;
+        link.maintain(&mut Delivery { now, protocol, backlog, released });
+        backlog.end_poll(|lane| protocol.counters().lent_slots[lane.index()]);
         self.note_released();
     }
 

@@ -10,7 +10,7 @@ use std::any::Any;
 use std::task::{Context, Poll};
 
 pub(crate) use self::token::Token;
-use crate::congestion::Path;
+use crate::congestion::{Path, Signals};
 use crate::units::{ConnectionId, Lane};
 
 /// All of one endpoint's connections over one medium: shared memory, TCP or one RDMA device.
@@ -65,6 +65,11 @@ pub(crate) trait Sink {
     /// A packet in memory that the peer can no longer write.
     fn packet(&mut self, connection: ConnectionId, lane: Lane, packet: &[u8]);
 
+    /// This batch has ended with packets still waiting on a lane.
+    fn left_behind(&mut self, lane: Lane) {
+        let _ = lane;
+    }
+
     /// A lane that refused a packet may have room again.
     fn writable(&mut self, connection: ConnectionId);
 
@@ -80,6 +85,8 @@ pub(crate) trait Sink {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Geometry {
     pub(crate) path: Path,
+    /// What it supplies to congestion controllers.
+    pub(crate) signals: Signals,
     /// The largest packet on the bulk lane. That of the short lane is the same on every link.
     pub(crate) bulk_slot_bytes: u32,
     /// The most receive slots that one connection can use, by [`Lane::index`].

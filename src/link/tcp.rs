@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 
 use super::readiness::ReadyList;
 use super::{ByConnection, Geometry, Link, Sink};
-use crate::congestion::{Path, Rate};
+use crate::congestion::{Path, Rate, Signals};
 use crate::units::{ConnectionId, Lane, SHORT_SLOT_BYTES};
 
 const LENGTH_BYTES: usize = 4;
@@ -111,6 +111,9 @@ impl TcpLink {
         // After a short read tokio knows that the socket is empty, so this makes no system call.
         let more = socket.stream.poll_read_ready(&mut cx)?.is_ready();
         socket.deliver(buffer.filled(), id, lane, sink)?;
+        if buffer.remaining() == 0 {
+            sink.left_behind(lane);
+        }
         Ok(more)
     }
 
@@ -224,6 +227,7 @@ impl Link for TcpLink {
     fn geometry(&self) -> Geometry {
         Geometry {
             path: Path::new(Rate::from_gbps(100.0), Duration::from_micros(50), 8192),
+            signals: Signals::LIVE,
             bulk_slot_bytes: BULK_SLOT_BYTES as u32,
             connection_slots: [128, 16],
             batch_frames: 32,

@@ -42,6 +42,7 @@ pub(crate) use self::error::{CallError, Cause, CloseReason};
 use self::grants::Grantor;
 pub(crate) use self::item::{Item, ItemKind, Label, MAX_ITEM_BYTES, Read};
 pub(crate) use self::method::{MAX_PATH_BYTES, MethodId, MethodName};
+pub(crate) use self::pacing::Notices;
 use self::reassembly::Reassembly;
 pub(crate) use self::receive::Inbound;
 pub(crate) use self::stream::Writable;
@@ -76,7 +77,7 @@ pub(crate) struct Limits {
     pub(crate) progress_timeout: Duration,
     /// A peer that has sent no data for this long goes back to the least allowance.
     pub(crate) idle_after: Duration,
-    /// How late the owner's timers can be. A paced sender may catch up by this much.
+    /// The burst that a paced sender may make after a pause, as time at its rate.
     pub(crate) timer_slack: Duration,
 }
 

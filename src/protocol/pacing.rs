@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
+use super::Protocol;
 use super::wire::{Frame, Report, Stamp};
-use crate::congestion::{Feedback, Pace, Path, Sender};
-use crate::units::{Lane, Time};
+use crate::congestion::{Arrival, Controller, Feedback, Pace, Path, Sender};
+use crate::units::{ConnectionId, Lane, Time};
 
 /// An unrestrained sender samples the round trip this often, so that it notices congestion.
 const SAMPLE_INTERVAL: Duration = Duration::from_micros(200);
 /// A paced chunk takes no longer than this at the pacing rate, unless one MTU does.
 const MAX_CHUNK_TIME: Duration = Duration::from_micros(100);
+/// The most lateness that a live sender makes up for: that of a timer which ticks in milliseconds.
+const MAX_CATCH_UP: Duration = Duration::from_millis(2);
 
 /// Why data may not leave yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,9 +24,18 @@ pub(super) enum Held {
 pub(super) struct Pacer {
     controller: Box<dyn Sender>,
     pace: Pace,
-    mtu: u32,
-    /// How far a sender that was woken late may catch up.
+    /// What the controller was told.
+    path: Path,
+    /// The link's own figure for the base round trip, below which no measurement is believed.
+    least_rtt: Duration,
+    has_measured_rtt: bool,
+    /// The burst that may follow a pause.
     slack: Duration,
+    /// The lanes that have been told to wait for their clock.
+    is_waiting: [bool; 2],
+    /// Time that was lost by waking late, and has not been made up. Unlike a larger slack, this
+    /// keeps the rate without allowing a larger burst after a pause.
+    lateness: Duration,
     /// Short packets are charged to both lanes' clocks and chunks to their own, so that the two
     /// share one rate and yet small never waits for large.
     next_send: [Time; 2],
@@ -38,8 +50,12 @@ impl Pacer {
         Self {
             controller,
             pace: Pace::UNLIMITED,
-            mtu: path.mtu,
+            path: *path,
+            least_rtt: path.base_rtt,
+            has_measured_rtt: false,
             slack,
+            is_waiting: [false; 2],
+            lateness: Duration::ZERO,
             next_send: [Time::ZERO; 2],
             sent: [0; 2],
             acknowledged: [0; 2],
@@ -59,6 +75,11 @@ impl Pacer {
     /// Whether a packet of data may leave on this lane now.
     pub(super) fn check(&mut self, now: Time, lane: Lane) -> Result<(), Held> {
         self.pace = self.controller.pace(now);
+        // The link keeps to its own line rate, without the cost of a report on every packet.
+        self.pace.rate.take_if(|rate| !self.path.exact && *rate >= self.path.line_rate);
+        if !self.is_restrained() {
+            return Ok(());
+        }
         if let Some(window) = self.pace.window_bytes {
             let own = self.in_flight(lane);
             let ahead = if lane == Lane::Bulk { self.in_flight(Lane::Short) } else { 0 };
@@ -66,10 +87,16 @@ impl Pacer {
                 return Err(Held::ForReport);
             }
         }
-        match self.next_send[lane.index()] {
-            due if self.pace.rate.is_some() && due > now => Err(Held::Until(due)),
-            _ => Ok(()),
+        let due = self.next_send[lane.index()];
+        let is_early = self.pace.rate.is_some() && due > now;
+        let has_waited = std::mem::replace(&mut self.is_waiting[lane.index()], is_early);
+        if is_early {
+            return Err(Held::Until(due));
         }
+        if has_waited && !self.path.exact {
+            self.lateness = now.since(due).min(MAX_CATCH_UP).max(self.lateness);
+        }
+        Ok(())
     }
 
     /// The largest chunk that keeps to the pace which `check` last saw.
@@ -77,17 +104,19 @@ impl Pacer {
         let by_rate = self.pace.rate.map_or(u64::MAX, |rate| rate.bytes_in(MAX_CHUNK_TIME));
         let in_flight = self.in_flight(Lane::Bulk);
         let by_window = self.pace.window_bytes.unwrap_or(u64::MAX).saturating_sub(in_flight);
-        usize::try_from(by_rate.min(by_window).max(self.mtu.into())).unwrap_or(usize::MAX)
+        usize::try_from(by_rate.min(by_window).max(self.path.mtu.into())).unwrap_or(usize::MAX)
     }
 
     pub(super) fn on_sent(&mut self, now: Time, lane: Lane, bytes: usize) {
         self.sent[lane.index()] = self.sent[lane.index()].wrapping_add(bytes as u32);
         self.controller.on_sent(now, bytes as u64);
         if let Some(rate) = self.pace.rate {
-            let earliest = Time::ZERO + now.since(Time::ZERO + self.slack);
+            let earliest = Time::ZERO + now.since(Time::ZERO + self.slack + self.lateness);
+            let time = rate.time_for(bytes as u64);
             for clock in &mut self.next_send[lane.index()..] {
-                *clock = earliest.max(*clock) + rate.time_for(bytes as u64);
+                *clock = earliest.max(*clock) + time;
             }
+            self.lateness = self.lateness.saturating_sub(time);
         }
     }
 
@@ -114,7 +143,7 @@ impl Pacer {
         }
     }
 
-    pub(super) fn handle_report(&mut self, now: Time, report: Report) {
+    pub(super) fn handle_report(&mut self, now: Time, report: Report, maker: &dyn Controller) {
         let mut acked_bytes = 0;
         for lane in Lane::BOTH {
             let acknowledged = self.acknowledged[lane.index()];
@@ -126,15 +155,49 @@ impl Pacer {
         }
         self.report_expected = false;
         let rtt = report.echo.and_then(|(stamp, hold)| stamp.age(now).checked_sub(hold));
+        if let Some(rtt) = rtt.filter(|_| !self.path.exact) {
+            self.measure_path(rtt, maker);
+        }
         let feedback =
             Feedback { acked_bytes, rtt, congested: report.congested, ..Feedback::default() };
         self.controller.on_feedback(now, &feedback);
+    }
+
+    /// A link can only guess at a peer's distance, and controllers scale their thresholds by it.
+    /// So the first round trip, the probe's, replaces the guess, and one of less than half replaces
+    /// that. The figure only halves, so a connection starts afresh a few times at most.
+    fn measure_path(&mut self, rtt: Duration, maker: &dyn Controller) {
+        let (rtt, base_rtt) = (rtt.max(self.least_rtt), self.path.base_rtt);
+        let is_first = !std::mem::replace(&mut self.has_measured_rtt, true);
+        if is_first && rtt > base_rtt || 2 * rtt < base_rtt {
+            self.path.base_rtt = rtt;
+            self.controller = maker.sender(&self.path);
+        }
+    }
+}
+
+/// When a peer is given notice of congestion.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Notices {
+    /// Never: its controller has no use for them.
+    Unwanted,
+    /// When this end's receiving half says so.
+    #[default]
+    ByController,
+    /// Also for every marked packet, since that half was not made for the peer's sender.
+    AlsoForMarks,
+}
+
+impl Protocol {
+    pub(crate) fn set_notices(&mut self, id: ConnectionId, notices: Notices) {
+        self.connections[id].reporter.notices = notices;
     }
 }
 
 /// Gathers what the peer's controller should hear.
 #[derive(Debug, Default)]
 pub(super) struct Reporter {
+    notices: Notices,
     received: [u32; 2],
     newest_stamp: Option<(Stamp, Time)>,
     congested: bool,
@@ -142,7 +205,13 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
-    pub(super) fn on_data(&mut self, lane: Lane, bytes: usize, congested: bool) {
+    pub(super) fn on_data(&mut self, arrival: &Arrival, controller_notifies: bool) {
+        let Arrival { lane, bytes, marked, .. } = *arrival;
+        let congested = match self.notices {
+            Notices::Unwanted => false,
+            Notices::ByController => controller_notifies,
+            Notices::AlsoForMarks => controller_notifies || marked,
+        };
         self.received[lane.index()] = self.received[lane.index()].wrapping_add(bytes as u32);
         self.congested |= congested;
         self.urgent |= congested;
@@ -166,7 +235,58 @@ impl Reporter {
         let echo = self.newest_stamp.map(|(stamp, arrived)| (stamp, now.since(arrived)));
         let report = Report { received: self.received, echo, congested: self.congested };
         if Frame::Report(report).append_to(packet) {
-            *self = Self { received: self.received, ..Self::default() };
+            *self = Self { notices: self.notices, received: self.received, ..Self::default() };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::congestion::{self, Rate};
+
+    const RATE: Rate = Rate::from_gbps(1.0);
+    const PACKET_BYTES: usize = 1000;
+
+    fn pacer(controller: &dyn Controller) -> Pacer {
+        let path = Path::new(Rate::from_gbps(100.0), Duration::from_micros(10), 1000);
+        Pacer::new(controller.sender(&path), &path, Duration::from_micros(50))
+    }
+
+    fn millis(millis: u64) -> Time {
+        Time::ZERO + Duration::from_millis(millis)
+    }
+
+    /// Sends all that may leave at once, and returns its size.
+    fn burst(pacer: &mut Pacer, now: Time) -> u64 {
+        let mut bytes = 0;
+        while pacer.check(now, Lane::Bulk).is_ok() {
+            pacer.on_sent(now, Lane::Bulk, PACKET_BYTES);
+            bytes += PACKET_BYTES as u64;
+        }
+        bytes
+    }
+
+    #[test]
+    fn a_sender_that_is_woken_once_a_millisecond_keeps_its_rate() {
+        let mut pacer = pacer(&*congestion::lookup("dcqcn:max-rate=1Gbps").unwrap());
+        let sent: u64 = (0..=100).map(|tick| burst(&mut pacer, millis(tick))).sum();
+        assert!(sent.abs_diff(RATE.bytes_in(Duration::from_millis(100))) <= 1000, "{sent}");
+    }
+
+    #[test]
+    fn a_pause_earns_no_more_than_the_slack() {
+        let mut pacer = pacer(&*congestion::lookup("dcqcn:max-rate=1Gbps").unwrap());
+        assert!(burst(&mut pacer, millis(100)) <= RATE.bytes_in(pacer.slack) + 1000);
+    }
+
+    #[test]
+    fn the_base_round_trip_is_the_first_measured_until_one_is_less_than_half() {
+        let controller = congestion::lookup("timely").unwrap();
+        let mut pacer = pacer(&*controller);
+        for (sample, base) in [(900, 900), (5000, 900), (500, 900), (400, 400), (1, 10), (1, 10)] {
+            pacer.measure_path(Duration::from_micros(sample), &*controller);
+            assert_eq!(pacer.path.base_rtt, Duration::from_micros(base));
         }
     }
 }

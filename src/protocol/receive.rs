@@ -93,8 +93,8 @@ impl Protocol {
     ) {
         let Inbound { connection, lane, marked, backlog_bytes, .. } = packet;
         let arrival = Arrival { connection, lane, bytes: bytes as u64, rtt, marked, backlog_bytes };
-        let congested = self.receiver.on_arrival(now, &arrival);
-        self.connections[connection].reporter.on_data(lane, bytes, congested);
+        let notifies = self.receiver.on_arrival(now, &arrival);
+        self.connections[connection].reporter.on_data(&arrival, notifies);
         self.grantor.due = true;
     }
 
@@ -120,7 +120,7 @@ impl Protocol {
                 });
             }
             Frame::Stamp { stamp, urgent } => connection.reporter.on_stamp(now, stamp, urgent),
-            Frame::Report(report) => connection.pacer.handle_report(now, report),
+            Frame::Report(report) => connection.pacer.handle_report(now, report, &*self.controller),
             Frame::Close { reason } => self.close(id, CloseReason::Remote(reason.into())),
             Frame::Skipped => {}
         }

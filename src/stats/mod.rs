@@ -35,6 +35,9 @@ pub struct Stats {
     pub quota_stalls: u64,
     /// Packets sent on both lanes. Under load one packet carries several small messages.
     pub packets_sent: u64,
+    /// Halves of a registered congestion controller that were retired because they panicked or
+    /// would have stopped the traffic.
+    pub controller_faults: u64,
 }
 
 /// The calls of one method that have ended.
@@ -92,6 +95,9 @@ impl fmt::Display for Stats {
             self.pinned_bytes >> 10,
             self.quota_stalls
         )?;
+        if self.controller_faults > 0 {
+            write!(f, ", controller faults {}", self.controller_faults)?;
+        }
         for (side, methods) in [("called", &self.client), ("served", &self.server)] {
             if methods.is_empty() {
                 continue;

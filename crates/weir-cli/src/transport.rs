@@ -2,6 +2,7 @@
 
 use anyhow::Context;
 use tokio::runtime::{Builder, Runtime};
+use weir_rpc::congestion::Spec;
 use weir_rpc::{LinkKind, LocalEndpoint, Wait};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -10,8 +11,9 @@ pub(crate) struct Transport {
     #[arg(long, default_value = "auto", value_name = "LINK")]
     pub(crate) link: LinkKind,
 
-    /// The congestion controller, as `weir cc` lists them
-    #[arg(long, default_value = "shaped-quota", value_name = "NAME")]
+    /// The congestion controller, as `weir cc` lists them, with any parameters, as in
+    /// dcqcn:max-rate=10Gbps. Or a .toml file that holds cc = { name = "dcqcn", ... }
+    #[arg(long, default_value = "shaped-quota", value_name = "SPEC", value_parser = controller)]
     pub(crate) cc: String,
 
     /// How to wait for traffic: adaptive, spin or event
@@ -21,6 +23,21 @@ pub(crate) struct Transport {
     /// Worker threads. More than one takes tokio's multi-thread runtime
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub(crate) threads: u16,
+}
+
+/// A spec as it was typed, or from the file that was named in its place.
+fn controller(text: &str) -> Result<String, String> {
+    #[derive(serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct File {
+        cc: Spec,
+    }
+
+    if !text.ends_with(".toml") {
+        return Ok(text.into());
+    }
+    let content = std::fs::read_to_string(text).map_err(|error| error.to_string())?;
+    toml::from_str::<File>(&content).map(|file| file.cc.into()).map_err(|error| error.to_string())
 }
 
 impl Transport {

@@ -22,7 +22,7 @@ pub(crate) use self::rendezvous::{Invitation, Meeting, accept};
 use self::ring::{Corrupt, Cursor};
 use super::readiness::ReadyList;
 use super::{ByConnection, Geometry, Link, Sink};
-use crate::congestion::{Path, Rate};
+use crate::congestion::{Path, Rate, Signals};
 use crate::units::{ConnectionId, Lane};
 
 /// The most packets that one connection delivers in a turn, by lane.
@@ -50,10 +50,14 @@ impl Pipe {
         let mut any = false;
         for lane in Lane::BOTH {
             let ring = region.ring(side.other(), lane);
-            for _ in 0..limits[lane.index()] {
-                let Some(packet) = self.read[lane.index()].pop(&ring, buffer)? else { break };
+            let (read, limit) = (&mut self.read[lane.index()], limits[lane.index()]);
+            for count in 1..=limit {
+                let Some(packet) = read.pop(&ring, buffer)? else { break };
                 sink.packet(id, lane, packet);
                 any = true;
+                if count == limit && read.peek(&ring)?.is_some() {
+                    sink.left_behind(lane);
+                }
             }
         }
         self.used |= any;
@@ -164,6 +168,7 @@ impl Link for ShmLink {
     fn geometry(&self) -> Geometry {
         Geometry {
             path: Path::new(Rate::from_gbps(400.0), Duration::from_micros(10), 8192),
+            signals: Signals::LIVE,
             bulk_slot_bytes: SLOT_BYTES[Lane::Bulk.index()] as u32,
             connection_slots: SLOT_COUNTS,
             batch_frames: 16,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::congestion::{self, Controller, Path, Rate};
+use crate::congestion::{self, Controller, Path, Rate, Signals};
 use crate::link::Geometry;
 use crate::protocol::*;
 use crate::units::SHORT_SLOT_BYTES;
@@ -100,6 +100,7 @@ impl Fabric {
     pub(super) fn unprobed(setup: &Setup) -> Self {
         let geometry = Geometry {
             path: Path::new(Rate::from_gbps(100.0), Duration::from_micros(10), 1024),
+            signals: Signals::LIVE,
             bulk_slot_bytes: BULK_SLOT_BYTES as u32,
             connection_slots: [32, 8],
             batch_frames: 16,

@@ -24,7 +24,7 @@ use super::sys::{
     AsyncEvent, Chain, CompletionQueue, Device, Domain, QueuePair, SharedReceiveQueue,
 };
 use super::{Route, VerbsError};
-use crate::congestion::Path;
+use crate::congestion::{Path, Signals};
 use crate::link::{Geometry, Link, Sink, Usage};
 use crate::units::{ConnectionId, Lane};
 
@@ -87,6 +87,7 @@ impl Link for VerbsLink {
         };
         Geometry {
             path: self.path,
+            signals: Signals::LIVE,
             bulk_slot_bytes: SLOT_BYTES[Lane::Bulk.index()] as u32,
             connection_slots: Lane::BOTH.map(most),
             batch_frames: BATCH_FRAMES,
@@ -202,6 +203,9 @@ impl VerbsLink {
                 }
                 None => {}
             }
+        }
+        if count >= CompletionQueue::BATCH {
+            Lane::BOTH.into_iter().for_each(|lane| sink.left_behind(lane));
         }
         self.post_receives();
         count
