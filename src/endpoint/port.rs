@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::backlog::Backlog;
 use super::route::{Route, Serving};
 use super::state::Wakers;
-use crate::link::{ByConnection, Link, Sink};
+use crate::link::{ByConnection, Link, Sink, Unread};
 use crate::protocol::{CallKey, CloseReason, Event, Inbound, Protocol, ResetCause, Wire};
 use crate::units::{ConnectionId, Lane, Time};
 
@@ -82,6 +82,12 @@ impl Sink for Delivery<'_> {
         self.protocol.handle_packet(self.now, packet);
     }
 
+    fn bulk_packet(&mut self, connection: ConnectionId, head: &[u8], rest: &dyn Unread) {
+        let (marked, backlog_bytes) = self.backlog.on_packet(Lane::Bulk, head.len() + rest.len());
+        let packet = Inbound { connection, lane: Lane::Bulk, bytes: head, marked, backlog_bytes };
+        self.protocol.handle_split_packet(self.now, packet, rest);
+    }
+
     fn left_behind(&mut self, lane: Lane) {
         self.backlog.on_left_behind(lane);
     }
@@ -137,7 +143,7 @@ impl Port {
     pub(super) fn receive(&mut self, now: Time) -> bool {
         let Self { link, protocol, backlog, released, .. } = self;
         let progress = link.receive(&mut Delivery { now, protocol, backlog, released });
-        backlog.end_poll(|lane| protocol.counters().lent_slots[lane.index()]);
+        backlog.end_poll(|lane| protocol.lent_slots(lane));
         protocol.handle_timeout(now);
         self.note_released();
         progress

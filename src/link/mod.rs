@@ -60,8 +60,35 @@ pub(crate) trait Link: Any + Send {
     }
 }
 
+/// How much of a bulk packet its receiver needs to see before it knows where the rest goes.
+pub(crate) const BULK_HEAD_BYTES: usize = 24;
+
+/// Bytes that can only be copied, since the peer may still be able to write them.
+pub(crate) trait Unread {
+    fn len(&self) -> usize;
+    fn append_to(&self, out: &mut Vec<u8>);
+}
+
+impl Unread for &[u8] {
+    fn len(&self) -> usize {
+        <[u8]>::len(self)
+    }
+
+    fn append_to(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self);
+    }
+}
+
 /// Takes what a link has to report.
 pub(crate) trait Sink {
+    /// A bulk packet of which only the first [`BULK_HEAD_BYTES`] have been copied, so that the rest
+    /// can go straight to its place.
+    fn bulk_packet(&mut self, connection: ConnectionId, head: &[u8], rest: &dyn Unread) {
+        let mut packet = head.to_vec();
+        rest.append_to(&mut packet);
+        self.packet(connection, Lane::Bulk, &packet);
+    }
+
     /// A packet in memory that the peer can no longer write.
     fn packet(&mut self, connection: ConnectionId, lane: Lane, packet: &[u8]);
 

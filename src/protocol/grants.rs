@@ -12,6 +12,7 @@ use super::wire::{
 };
 use super::{Event, Protocol, Wire};
 use crate::congestion::{Demand, Grant};
+use crate::link::Unread;
 use crate::units::{ConnectionId, Lane, Time};
 
 /// One grant in this many goes to the oldest item, so that no stream of shorter ones starves it.
@@ -122,8 +123,13 @@ impl Protocol {
         self.connections.send_control(id, Control::Grant { call, sequence, bytes });
     }
 
-    pub(super) fn handle_chunk(&mut self, now: Time, packet: Inbound<'_>) -> Result<(), Violation> {
-        let (id, mut chunk) = (packet.connection, packet.bytes);
+    pub(super) fn handle_chunk(
+        &mut self,
+        now: Time,
+        packet: Inbound<'_>,
+        chunk: &dyn Unread,
+    ) -> Result<(), Violation> {
+        let (id, is_empty) = (packet.connection, chunk.len() == 0);
         let connection = &mut self.connections[id];
         let grant = connection.issued_grants.pop_front().ok_or(Violation::QuotaExceeded)?;
         connection.granted_bytes -= u64::from(grant.bytes);
@@ -131,7 +137,7 @@ impl Protocol {
         self.grantor.outstanding -= 1;
         self.grantor.due = true;
 
-        let header = ChunkHeader::decode(&mut chunk)?;
+        let header = ChunkHeader::decode(&mut &*packet.bytes)?;
         if header.call != grant.call || chunk.len() > grant.bytes as usize {
             return Err(Violation::BadChunk);
         }
@@ -144,13 +150,13 @@ impl Protocol {
             };
         };
         let transfer = self.reassembly.get(key);
-        if transfer.is_none() || !chunk.is_empty() {
+        if transfer.is_none() || !is_empty {
             self.connections[id].last_progress = now;
         }
         let Some(transfer) = transfer else { return Ok(()) };
         let in_order = header.sequence == transfer.origin.sequence
             && header.offset as usize == transfer.buffer.len();
-        if !in_order && !chunk.is_empty() {
+        if !in_order && !is_empty {
             return Err(Violation::BadChunk);
         }
         let call = transfer.origin.key;

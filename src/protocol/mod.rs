@@ -211,11 +211,15 @@ impl Protocol {
         self.connections.all.len()
     }
 
+    pub(crate) fn lent_slots(&self, lane: Lane) -> u32 {
+        [self.short_slots.committed(), self.grantor.outstanding][lane.index()]
+    }
+
     pub(crate) fn counters(&self) -> Counters {
         Counters {
             quota_stalls: self.quota_stalls,
             packets_sent: self.packets_sent,
-            lent_slots: [self.short_slots.committed(), self.grantor.outstanding],
+            lent_slots: Lane::BOTH.map(|lane| self.lent_slots(lane)),
             buffered_bytes: self.unread_bytes + self.reassembly.reserved_bytes(),
         }
     }

@@ -13,6 +13,7 @@ use super::Role;
 use super::call::CallKey;
 use super::wire::CallId;
 use crate::buffer;
+use crate::link::Unread;
 use crate::units::ConnectionId;
 
 /// Larger items wait for their reader, who may refuse them. This is gRPC's default limit.
@@ -191,13 +192,13 @@ impl Reassembly {
         &mut self,
         key: TransferKey,
         granted: usize,
-        chunk: &[u8],
+        chunk: &dyn Unread,
     ) -> Result<bool, std::collections::TryReserveError> {
         let transfer = &mut self.transfers[key.index];
         if transfer.buffer.capacity() == 0 {
             transfer.buffer = buffer::try_take(transfer.size)?;
         }
-        transfer.buffer.extend_from_slice(chunk);
+        chunk.append_to(&mut transfer.buffer);
         let whole = transfer.buffer.len() == transfer.size;
         let ungranted = transfer.ungranted + granted - chunk.len();
         self.set_ungranted(key, ungranted);

@@ -9,11 +9,12 @@ use super::item::ItemKind;
 use super::method::MethodId;
 use super::reassembly::Origin;
 use super::wire::{
-    CallId, Content, Control, Frame, ItemFrame, MAX_INLINE_BYTES, PacketHeader, Position,
-    ResetCause,
+    CHUNK_HEADER_BYTES, CallId, Content, Control, Frame, ItemFrame, MAX_INLINE_BYTES, PacketHeader,
+    Position, ResetCause,
 };
 use super::{Event, Protocol, Role};
 use crate::congestion::Arrival;
+use crate::link::Unread;
 use crate::units::{ConnectionId, Lane, Time};
 
 /// Far more than an honest peer can cause: a few frames for each of its calls.
@@ -35,12 +36,25 @@ pub(crate) struct Inbound<'a> {
 impl Protocol {
     /// Takes in a packet. A bad one closes its connection.
     pub(crate) fn handle_packet(&mut self, now: Time, packet: Inbound<'_>) {
+        let head_bytes = if packet.lane == Lane::Bulk { CHUNK_HEADER_BYTES } else { usize::MAX };
+        let (bytes, rest) = packet.bytes.split_at(head_bytes.min(packet.bytes.len()));
+        self.handle_split_packet(now, Inbound { bytes, ..packet }, &rest);
+    }
+
+    /// The same, where `packet` has only a chunk's header and `chunk` is what follows that.
+    #[inline]
+    pub(crate) fn handle_split_packet(
+        &mut self,
+        now: Time,
+        packet: Inbound<'_>,
+        chunk: &dyn Unread,
+    ) {
         if self.connections[packet.connection].close_reason().is_some() {
             return;
         }
         let outcome = match packet.lane {
             Lane::Short => self.handle_frames(now, packet),
-            Lane::Bulk => self.handle_chunk(now, packet),
+            Lane::Bulk => self.handle_chunk(now, packet, chunk),
         };
         if let Err(violation) = outcome {
             self.close(packet.connection, violation.into());

@@ -10,7 +10,7 @@ use super::method::{MAX_PATH_BYTES, MethodId};
 use crate::units::{SHORT_SLOT_BYTES, Time, saturating_nanos};
 
 pub(super) const PACKET_HEADER_BYTES: usize = 8;
-pub(super) const CHUNK_HEADER_BYTES: usize = 24;
+pub(super) const CHUNK_HEADER_BYTES: usize = crate::link::BULK_HEAD_BYTES;
 const FRAME_HEADER_BYTES: usize = 4;
 /// The largest item that travels on the short lane: a slot, less every header that it may need.
 pub(crate) const MAX_INLINE_BYTES: usize = SHORT_SLOT_BYTES - 32;

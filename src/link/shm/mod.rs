@@ -19,9 +19,9 @@ use tokio::io::{AsyncRead, ReadBuf};
 
 use self::region::{SLOT_BYTES, SLOT_COUNTS};
 pub(crate) use self::rendezvous::{Invitation, Meeting, accept};
-use self::ring::{Corrupt, Cursor};
+use self::ring::{Corrupt, Cursor, Slots};
 use super::readiness::ReadyList;
-use super::{ByConnection, Geometry, Link, Sink};
+use super::{BULK_HEAD_BYTES, ByConnection, Geometry, Link, Sink};
 use crate::congestion::{Path, Rate, Signals};
 use crate::units::{ConnectionId, Lane};
 
@@ -52,8 +52,15 @@ impl Pipe {
             let ring = region.ring(side.other(), lane);
             let (read, limit) = (&mut self.read[lane.index()], limits[lane.index()]);
             for count in 1..=limit {
-                let Some(packet) = read.pop(&ring, buffer)? else { break };
-                sink.packet(id, lane, packet);
+                if lane == Lane::Short {
+                    let Some(packet) = read.pop(&ring, buffer)? else { break };
+                    sink.packet(id, lane, packet);
+                } else {
+                    let Some((slot, length)) = read.advance(&ring)? else { break };
+                    let head = &mut buffer[..length.min(BULK_HEAD_BYTES)];
+                    ring.read(slot, head);
+                    sink.bulk_packet(id, head, &ring.unread(slot, head.len()..length));
+                }
                 any = true;
                 if count == limit && read.peek(&ring)?.is_some() {
                     sink.left_behind(lane);
@@ -114,7 +121,7 @@ impl ShmLink {
             visiting: Vec::new(),
             awake: false,
             last_sent: None,
-            buffer: vec![0; SLOT_BYTES[Lane::Bulk.index()]].into(),
+            buffer: vec![0; SLOT_BYTES[Lane::Short.index()]].into(),
             released: Vec::new(),
         }
     }

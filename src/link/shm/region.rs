@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
@@ -11,6 +12,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::ring::Slots;
+use crate::link::Unread;
 use crate::units::{Lane, SHORT_SLOT_BYTES};
 
 pub(super) const SLOT_COUNTS: [u32; 2] = [32, 8];
@@ -115,7 +117,36 @@ pub(super) struct Ring<'a> {
     offset: usize,
 }
 
+/// Part of a packet that is still in its slot.
+pub(super) struct SlotRange<'a> {
+    ring: &'a Ring<'a>,
+    slot: u32,
+    range: Range<usize>,
+}
+
+impl Unread for SlotRange<'_> {
+    fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    fn append_to(&self, out: &mut Vec<u8>) {
+        let (packet, length) = (self.ring.packet(self.slot, self.range.end), self.len());
+        out.reserve(length);
+        // SAFETY: the range ends where `packet` has checked, and the vector has just made room for
+        // it, which the copy initialises. Mapped memory cannot overlap the heap.
+        unsafe {
+            let start = packet.add(self.range.end - length);
+            ptr::copy_nonoverlapping(start, out.as_mut_ptr().add(out.len()), length);
+            out.set_len(out.len() + length);
+        }
+    }
+}
+
 impl Ring<'_> {
+    pub(super) fn unread(&self, slot: u32, range: Range<usize>) -> SlotRange<'_> {
+        SlotRange { ring: self, slot, range }
+    }
+
     fn slot_offset(&self, slot: u32) -> usize {
         self.offset + slot as usize * stride(self.lane)
     }

@@ -104,15 +104,23 @@ impl Cursor {
         }
     }
 
+    /// Passes the next packet, and returns its slot and length. It stays in place until its credit
+    /// is returned.
+    pub(super) fn advance(&mut self, ring: &impl Slots) -> Result<Option<(u32, usize)>, Corrupt> {
+        let Some(length) = self.peek(ring)? else { return Ok(None) };
+        let slot = self.slot(ring);
+        self.passed = self.passed.wrapping_add(1);
+        Ok(Some((slot, length)))
+    }
+
     /// Copies the next packet into `buffer`, which is as large as a slot.
     pub(super) fn pop<'a>(
         &mut self,
         ring: &impl Slots,
         buffer: &'a mut [u8],
     ) -> Result<Option<&'a [u8]>, Corrupt> {
-        let Some(length) = self.peek(ring)? else { return Ok(None) };
-        ring.read(self.slot(ring), &mut buffer[..length]);
-        self.passed = self.passed.wrapping_add(1);
+        let Some((slot, length)) = self.advance(ring)? else { return Ok(None) };
+        ring.read(slot, &mut buffer[..length]);
         Ok(Some(&buffer[..length]))
     }
 }
