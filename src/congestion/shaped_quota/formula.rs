@@ -17,9 +17,7 @@ pub struct Conditions {
     pub buffer_bytes: u64,
     /// S: the largest short packet, in bytes.
     pub packet_bytes: u64,
-    /// Short packets each second, from all senders.
-    pub packet_rate: f64,
-    /// L: the share of the link that those packets take.
+    /// L: the share of the link that short packets take.
     pub short_load: f64,
 }
 
@@ -27,9 +25,9 @@ impl Conditions {
     /// The most that a short packet holds. A sender that has had to wait fills it.
     pub const MAX_PACKET_BYTES: u64 = SHORT_SLOT_BYTES as u64;
 
-    /// What granted chunks leave of the buffer: all but two round trips, and at least half.
+    /// What granted chunks leave of the buffer: all but a round trip, and at least half.
     pub fn burst_buffer_bytes(&self) -> u64 {
-        let granted = self.line_rate.bytes_in(self.round_trip.saturating_mul(2));
+        let granted = self.line_rate.bytes_in(self.round_trip);
         self.buffer_bytes - granted.min(self.buffer_bytes / 2)
     }
 
@@ -39,15 +37,16 @@ impl Conditions {
         (self.burst_buffer_bytes() as f64 / burst) as u32
     }
 
-    /// The least N at which a sender of average rate does not wait for credit.
+    /// The least N at which a sender of average load keeps up, by filling its packets.
     ///
-    /// That is two round trips of its packets, because credit returns when half has been used.
+    /// That is two round trips of its traffic, because credit returns when half has been used.
     pub fn allowance_that_flows(&self) -> u32 {
-        let each = self.packet_rate / f64::from(self.fan_in.max(1));
-        ((2.0 * each * self.round_trip.as_secs_f64()).ceil() as u32).max(1)
+        let bytes = 2.0 * self.short_load * self.line_rate.bytes_in(self.round_trip) as f64;
+        let each = bytes / f64::from(self.fan_in.max(1));
+        ((each / Self::MAX_PACKET_BYTES as f64).ceil() as u32).max(1)
     }
 
-    /// N: all that fits, but never so little that steady traffic waits.
+    /// N: all that fits, but never so little that steady traffic falls behind.
     pub fn allowance(&self) -> u32 {
         self.allowance_that_fits().max(self.allowance_that_flows())
     }

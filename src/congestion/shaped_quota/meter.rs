@@ -14,7 +14,6 @@ const MEMORY: f64 = 8.0;
 
 #[derive(Default)]
 struct Tally {
-    packets: u64,
     bytes: u64,
     largest: u64,
 }
@@ -37,7 +36,6 @@ impl Meter {
                 fan_in: 1,
                 buffer_bytes,
                 packet_bytes: Conditions::MAX_PACKET_BYTES,
-                packet_rate: 0.0,
                 short_load: 0.0,
             },
             period: path.base_rtt.saturating_mul(ROUND_TRIPS_PER_PERIOD).max(least),
@@ -52,7 +50,6 @@ impl Meter {
     }
 
     pub(super) fn on_short(&mut self, bytes: u64) {
-        self.tally.packets += 1;
         self.tally.bytes += bytes;
         self.tally.largest = self.tally.largest.max(bytes);
     }
@@ -73,17 +70,17 @@ impl Meter {
 
     #[cold]
     fn close_period(&mut self, now: Time) {
-        let Tally { packets, bytes, largest } = std::mem::take(&mut self.tally);
+        let Tally { bytes, largest } = std::mem::take(&mut self.tally);
         let elapsed = now.since(self.started).max(self.period);
         (self.started, self.ends) = (now, now + self.period);
 
-        let Conditions { line_rate, packet_bytes, packet_rate, short_load, .. } =
-            &mut self.conditions;
+        let Conditions { line_rate, packet_bytes, short_load, .. } = &mut self.conditions;
         let weight = (elapsed.div_duration_f64(self.period) / MEMORY).min(1.0);
         let load = line_rate.time_for(bytes).div_duration_f64(elapsed).min(1.0);
         *short_load += weight * (load - *short_load);
-        *packet_rate += weight * (packets as f64 / elapsed.as_secs_f64() - *packet_rate);
-        // It falls by the period and not by the time, since silence says nothing of the next burst.
-        *packet_bytes = largest.max(*packet_bytes - *packet_bytes / MEMORY as u64);
+        // Silence says nothing of the size of the next burst's packets.
+        if largest > 0 {
+            *packet_bytes = largest.max(*packet_bytes - *packet_bytes / MEMORY as u64);
+        }
     }
 }

@@ -31,10 +31,10 @@ fn demand(connection: usize, own: u64, all: u64) -> Demand {
 /// The share of the link that is granted while short packets take `short_load` of it.
 fn granted_share(spec: &str, short_load: f64) -> f64 {
     let mut receiver = lookup(spec).unwrap().receiver(&exact());
-    let (step, mut now, mut granted) = (Duration::from_nanos(100), Time::ZERO, 0);
-    for _ in 0..20_000 {
+    let (step, mut now, mut granted) = (Duration::from_nanos(10), Time::ZERO, 0);
+    for tick in 0..100_000 {
         now += step;
-        if short_load > 0.0 {
+        if short_load > 0.0 && tick % 10 == 0 {
             let bytes = (short_load * 1250.0) as u64 - 62;
             receiver.on_arrival(now, &arrival(1, Lane::Short, bytes, None));
         }
@@ -49,7 +49,7 @@ fn granted_share(spec: &str, short_load: f64) -> f64 {
 fn bulk_borrows_the_unused_reserve_and_never_yields_more_than_it() {
     for (short_load, expected) in [(0.0, 1.0), (0.1, 0.9), (0.3, 0.7), (0.8, 0.7)] {
         let share = granted_share("shaped-quota:reserve=0.3", short_load);
-        assert!((share - expected).abs() < 0.03, "{share} at a short load of {short_load}");
+        assert!((share - expected).abs() < 0.01, "{share} at a short load of {short_load}");
     }
 }
 
@@ -57,14 +57,14 @@ fn bulk_borrows_the_unused_reserve_and_never_yields_more_than_it() {
 fn the_allowance_follows_fan_in_and_packet_size_unless_it_is_fixed() {
     let mut receiver = ShapedQuota::default().receiver(&exact());
     let (few, many) = (receiver.allowance(Time::ZERO, 8), receiver.allowance(Time::ZERO, 128));
-    assert_eq!((few, many), (59, 3));
+    assert_eq!((few, many), (60, 3));
     let mut now = Time::ZERO;
     for _ in 0..100 {
         now += Duration::from_micros(100);
         receiver.on_arrival(now, &arrival(0, Lane::Short, 100, None));
         receiver.allowance(now, 128);
     }
-    assert_eq!(receiver.allowance(now, 128), 170);
+    assert_eq!(receiver.allowance(now, 128), 174);
     let mut fixed = ShapedQuota::default().allowance(Some(5)).receiver(&exact());
     assert_eq!([1, 1000].map(|fan_in| fixed.allowance(now, fan_in)), [5, 5]);
 }

@@ -100,7 +100,6 @@ impl Arguments {
 
     fn conditions(&self) -> Conditions {
         let call_bytes = self.short_size as u64 + FRAMING_BYTES;
-        let bytes_per_second = self.short_load * self.rate.bits_per_second() / 8.0;
         Conditions {
             line_rate: self.rate,
             round_trip: self.rtt,
@@ -109,7 +108,6 @@ impl Arguments {
             // The calls of a burst share packets.
             packet_bytes: (call_bytes * u64::from(self.burst.max(1)))
                 .min(Conditions::MAX_PACKET_BYTES),
-            packet_rate: bytes_per_second / self.short_size as f64,
             short_load: self.short_load,
         }
     }

@@ -12,7 +12,7 @@ pub(super) fn explain(conditions: &Conditions, advice: &Advice) -> String {
         allowance, reserve, allowance_that_fits: fits, allowance_that_flows: flows, ..
     } = *advice;
     let room = conditions.burst_buffer_bytes() / 1024;
-    let each = conditions.packet_rate / f64::from(fan_in);
+    let each = short_load * conditions.line_rate.bits_per_second() / 1e6 / f64::from(fan_in);
     let burst_bytes = u64::from(fan_in) * u64::from(allowance) * packet_bytes;
     let drain = conditions.line_rate.time_for(burst_bytes).div_f64(reserve);
     let choice = match flows > fits {
@@ -25,7 +25,7 @@ pub(super) fn explain(conditions: &Conditions, advice: &Advice) -> String {
             "  At most {fits}, so that {fan_in} senders' packets of {packet_bytes} B fit in the {room} KiB that grants leave."
         ),
         format!(
-            "  At least {flows}, to cover two round trips of {round_trip:?} at {each:.0} calls a second each."
+            "  At least {flows}, to cover two round trips of {round_trip:?} at {each:.0} Mbit/s each."
         ),
         format!("  {choice}"),
         format!("R = {reserve} of the link reserved for short traffic"),
