@@ -12,6 +12,8 @@ const SCALING_WINDOWS: (f64, f64) = (0.1, 100.0);
 const TIMEOUTS_BEFORE_RESET: u32 = 5;
 /// The first window, in packets, where the line rate says little about the bottleneck.
 const LIVE_INITIAL_WINDOW: f64 = 32.0;
+/// Live delay includes the hosts' own, which no smaller window would shorten.
+const LIVE_MIN_WINDOW: f64 = 2.0;
 
 parameters! {
     /// Swift (Kumar et al., SIGCOMM 2020) with one window, for the whole round trip.
@@ -33,8 +35,8 @@ parameters! {
         /// The largest share of the window that one cut takes.
         max_decrease: f64 where fraction = "0.5" => 0.5,
         /// The smallest window, in packets. Below one, packets are paced.
-        min_window: f64 where positive = "0.001 simulated, 0.1 live" =>
-            if path.exact { 0.001 } else { 0.1 },
+        min_window: f64 where positive = "0.001 simulated, 2 live" =>
+            if path.exact { 0.001 } else { LIVE_MIN_WINDOW },
         /// The largest window, in packets.
         max_window: f64 where positive = "1000, or 2 x line rate x base RTT if that is more" =>
             (2.0 * packets_per_rtt(path)).max(1000.0),

@@ -13,11 +13,13 @@ const LIVE_MIN_FACTOR: f64 = 0.5;
 
 parameters! {
     /// TIMELY (Mittal et al., SIGCOMM 2015), with the parameters of HPCC's simulator.
+    ///
+    /// Live round trips are noisy, so there the two gains are eRPC's.
     pub struct Timely for path {
         /// The weight of the newest difference between round trips.
-        alpha: f64 where fraction = "0.875" => 0.875,
+        alpha: f64 where fraction = "0.875 simulated, 0.46 live" => if path.exact { 0.875 } else { 0.46 },
         /// The depth of a cut.
-        beta: f64 where fraction = "0.8" => 0.8,
+        beta: f64 where fraction = "0.8 simulated, 0.26 live" => if path.exact { 0.8 } else { 0.26 },
         /// The round trip below which the rate always rises.
         t_low: Duration where interval = "50us, stretched" => stretched(path, 50),
         /// The round trip above which it always falls.
@@ -47,7 +49,7 @@ impl Controller for Timely {
         Box::new(GradientFollower {
             settings,
             range,
-            min_factor: if path.exact { 0.0 } else { LIVE_MIN_FACTOR },
+            exact: path.exact,
             rate: range.line,
             round: OncePerRtt::default(),
             previous_rtt: None,
@@ -73,7 +75,7 @@ pub(super) fn high_rtt_factor(beta: f64, t_high: Duration, rtt: Duration) -> f64
 struct GradientFollower {
     settings: Settings,
     range: RateRange,
-    min_factor: f64,
+    exact: bool,
     /// In bits per second.
     rate: f64,
     round: OncePerRtt,
@@ -91,7 +93,8 @@ impl GradientFollower {
     }
 
     fn decrease(&mut self, factor: f64) {
-        self.rate = self.range.clamp(self.rate * factor.max(self.min_factor));
+        let least = if self.exact { 0.0 } else { LIVE_MIN_FACTOR };
+        self.rate = self.range.clamp(self.rate * factor.max(least));
         self.increases = 0;
     }
 }
@@ -102,7 +105,9 @@ impl Sender for GradientFollower {
         let Some(previous) = self.previous_rtt.replace(rtt) else { return };
 
         let Settings { alpha, beta, t_low, t_high, min_rtt, .. } = self.settings;
-        let change = (rtt.as_secs_f64() - previous.as_secs_f64()) / min_rtt.as_secs_f64();
+        // A host's jitter can be many base round trips, and each rise would then halve the rate.
+        let unit = if self.exact { min_rtt } else { min_rtt.max(rtt).max(previous) };
+        let change = (rtt.as_secs_f64() - previous.as_secs_f64()) / unit.as_secs_f64();
         self.gradient += alpha * (change - self.gradient);
         if rtt > t_high {
             self.decrease(high_rtt_factor(beta, t_high, rtt));

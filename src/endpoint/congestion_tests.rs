@@ -95,6 +95,21 @@ async fn swifts_window_binds() {
 }
 
 #[tokio::test]
+async fn shaped_quotas_window_binds() {
+    // What would be one chunk comes in several, while the window opens.
+    for link in LINKS {
+        let drain = Drain::start("shaped-quota:min-window=1KiB", Duration::ZERO).await;
+        let mut packets = Vec::new();
+        for drain in [&drain, &Drain::start("none", Duration::ZERO).await] {
+            let channel = drain.connect("none", link, Wait::Adaptive).await;
+            put(&channel, 64_000).await;
+            packets.push(channel.stats().packets_sent);
+        }
+        assert!(packets[0] >= packets[1] + 3, "{packets:?} on {link}");
+    }
+}
+
+#[tokio::test]
 async fn a_paced_sender_sleeps_between_packets_when_it_waits_for_events() {
     let drain = Drain::start("none", Duration::ZERO).await;
     // A packet every 0.65 ms, which tokio's timers could not keep to.

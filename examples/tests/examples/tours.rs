@@ -34,3 +34,15 @@ fn bincode_keeps_stock() {
     assert!(text.contains("router: None\n"), "{text}");
     assert!(text.contains(r#"Article { name: "cable", quantity: 50, unit: Metres }"#), "{text}");
 }
+
+#[test]
+fn a_users_controller_takes_effect_live_and_in_the_simulator() {
+    let text = printed(example("controller").output().unwrap());
+    let figure = |label: &str| -> u64 {
+        let (_, rest) = text.split_once(label).unwrap();
+        rest.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    assert!(figure("simulated sawtooth:") < figure("simulated none:") / 10, "{text}");
+    // A window cuts chunks short, and asks for reports.
+    assert!(figure("live sawtooth:") > figure("live none:"), "{text}");
+}

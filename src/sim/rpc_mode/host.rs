@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::wiring::{EndId, Parcel};
-use crate::congestion::{Controller, Path};
+use crate::congestion::{Controller, Path, Signals};
 use crate::link::Geometry;
 use crate::protocol::{
     CallKey, Item, Label, Limits, MAX_INLINE_BYTES, MethodId, MethodName, Protocol, Read,
@@ -72,6 +72,7 @@ impl Host {
         let bulk_slots = long_path.clamp(BULK_SLOTS, MAX_BULK_SLOTS) as u32;
         let geometry = Geometry {
             path,
+            signals: Signals::LIVE,
             bulk_slot_bytes: BULK_SLOT_BYTES,
             connection_slots: [SHORT_SLOTS_PER_CONNECTION, bulk_slots],
             batch_frames: BATCH_FRAMES,
