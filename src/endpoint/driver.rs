@@ -271,10 +271,15 @@ impl Future for Driver {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let endpoint = self.endpoint.clone();
+        let traces_calls = super::traces_calls();
         let started = endpoint.now();
         let (mut now, mut busy_at, mut idle_turns) = (started, started, 0);
         loop {
-            match endpoint.with(|state| self.step(&endpoint, state, now, cx)) {
+            let step = endpoint.with(|state| {
+                state.ports.iter_mut().for_each(|port| port.traces_calls = traces_calls);
+                self.step(&endpoint, state, now, cx)
+            });
+            match step {
                 Step::Again { progress: true } => (busy_at, idle_turns) = (now, 0),
                 Step::Again { progress: false } => idle_turns += 1,
                 Step::HandOver => {

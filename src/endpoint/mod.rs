@@ -127,7 +127,7 @@ impl fmt::Debug for LocalEndpoint {
 /// Whether any subscriber wants calls' spans, which the shortcuts for unary calls do not make.
 #[inline]
 pub(crate) fn traces_calls() -> bool {
-    tracing::level_filters::LevelFilter::current() >= tracing::Level::DEBUG
+    tracing::span_enabled!(target: "weir_rpc::rpc", tracing::Level::DEBUG)
 }
 
 fn current_runtime() -> Result<Handle, Error> {

@@ -49,6 +49,8 @@ pub(super) struct Port {
     pub(super) link: Box<dyn Link>,
     pub(super) protocol: Protocol,
     pub(super) attachments: ByConnection<Attachment>,
+    /// Set by the driver, since asking a subscriber is user code.
+    pub(super) traces_calls: bool,
     waiters: Vec<CallWaiters>,
     backlog: Backlog,
     released: Vec<ConnectionId>,
@@ -113,7 +115,7 @@ impl Port {
     pub(super) fn new(index: usize, link: Box<dyn Link>, protocol: Protocol) -> Self {
         let (attachments, waiters, released) = Default::default();
         let backlog = Backlog::new(&link.geometry());
-        Self { index, link, protocol, attachments, waiters, backlog, released }
+        Self { index, link, protocol, attachments, traces_calls: false, waiters, backlog, released }
     }
 
     pub(super) fn link_as<L: Link>(&mut self) -> Option<&mut L> {
@@ -246,7 +248,7 @@ impl Port {
             self.protocol.limit_deadline(key, now + timeout);
         }
         let deadline = self.protocol.deadline(key);
-        let takes_shortcut = route.shortcut.is_some() && !super::traces_calls();
+        let takes_shortcut = route.shortcut.is_some() && !self.traces_calls;
         let message = takes_shortcut.then(|| self.protocol.read_whole(key)).flatten();
         Some(Incoming { port: self.index, key, route, arrived: now, deadline, message })
     }
