@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::wiring::{EndId, Parcel};
-use crate::congestion::{Controller, Path};
+use crate::congestion::{Controller, Path, Signals};
 use crate::link::Geometry;
 use crate::protocol::{
     CallKey, Item, Label, Limits, MAX_INLINE_BYTES, MethodId, MethodName, Protocol, Read,
@@ -75,6 +75,7 @@ impl Host {
             bulk_slot_bytes: BULK_SLOT_BYTES,
             connection_slots: [SHORT_SLOTS_PER_CONNECTION, bulk_slots],
             batch_frames: BATCH_FRAMES,
+            signals: Signals::LIVE,
         };
         let mut protocol = Protocol::new(geometry, Limits::default(), controller);
         protocol.set_slots(Lane::Short, u32::MAX);
