@@ -76,6 +76,7 @@ impl Host {
             bulk_slot_bytes: BULK_SLOT_BYTES,
             connection_slots: [SHORT_SLOTS_PER_CONNECTION, bulk_slots],
             batch_frames: BATCH_FRAMES,
+            signals: Signals::LIVE,
         };
         let mut protocol = Protocol::new(geometry, Limits::default(), controller);
         protocol.set_slots(Lane::Short, u32::MAX);
