@@ -72,7 +72,6 @@ impl Host {
         let bulk_slots = long_path.clamp(BULK_SLOTS, MAX_BULK_SLOTS) as u32;
         let geometry = Geometry {
             path,
-            signals: Signals::LIVE,
             bulk_slot_bytes: BULK_SLOT_BYTES,
             connection_slots: [SHORT_SLOTS_PER_CONNECTION, bulk_slots],
             batch_frames: BATCH_FRAMES,
