@@ -99,17 +99,20 @@ impl Arguments {
     }
 
     fn conditions(&self) -> Conditions {
-        let call_bytes = self.short_size as u64 + FRAMING_BYTES;
-        Conditions {
+        let one_call_each = Conditions {
             line_rate: self.rate,
             round_trip: self.rtt,
             fan_in: self.fan_in,
             buffer_bytes: self.buffer as u64,
-            // The calls of a burst share packets.
-            packet_bytes: (call_bytes * u64::from(self.burst.max(1)))
-                .min(Conditions::MAX_PACKET_BYTES),
+            packet_bytes: self.short_size as u64 + FRAMING_BYTES,
             short_load: self.short_load,
+        };
+        // Calls share packets only when they have had to wait for credit.
+        if one_call_each.allowance_that_fits() >= self.burst {
+            return one_call_each;
         }
+        let whole_burst = one_call_each.packet_bytes * u64::from(self.burst);
+        Conditions { packet_bytes: whole_burst.min(Conditions::MAX_PACKET_BYTES), ..one_call_each }
     }
 
     fn spec(&self, fixed: Option<(u32, f64)>) -> String {
