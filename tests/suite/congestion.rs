@@ -22,6 +22,8 @@ on_every_link![
     a_registered_receiver_sizes_the_grants,
 ];
 
+once![an_unknown_controller_is_refused_with_the_choices];
+
 async fn the_two_ends_can_choose_any_built_in_controllers(link: LinkKind) {
     const NAMES: [&str; 2] = ["shaped-quota", "none"];
     for theirs in NAMES {
@@ -142,7 +144,6 @@ async fn a_registered_receiver_sizes_the_grants(link: LinkKind) {
     assert_eq!(counts.largest_chunk.load(Relaxed), GRANT_BYTES);
 }
 
-#[tokio::test]
 async fn an_unknown_controller_is_refused_with_the_choices() {
     let port = ReservedPort::new();
     let client = Channel::builder(port.address()).congestion("reno").connect().await.unwrap_err();

@@ -28,6 +28,12 @@ on_every_link![
     connections_beyond_the_limit_are_refused_until_one_closes,
 ];
 
+once![
+    the_defaults_take_shared_memory_on_one_host_and_say_why,
+    mistakes_in_settings_are_named,
+    a_port_that_is_taken_is_named
+];
+
 fn puppet_server() -> ServerBuilder {
     Server::builder().add_service(Puppet::default().tonic())
 }
@@ -181,9 +187,13 @@ async fn a_thousand_channels_share_one_connection(link: LinkKind) {
 
 async fn a_channel_for_each_call_reuses_one_connection(link: LinkKind) {
     let server = ServerProcess::start(link).await;
-    for _ in 0..10_000 {
+    let connect_call_and_drop = async |_| {
         let client = weir_rpc::native::Client::new(server.channel(Path::Tonic).await);
         assert_eq!(client.raw(&ECHO, "again".into()).await.unwrap(), "again");
+    };
+    // No channel is left between one round and the next.
+    for _ in 0..200 {
+        join_all((0..50).map(connect_call_and_drop)).await;
     }
     assert_one_connection(link, &server).await;
     assert_eq!(server.log().await.matches("accepted").count(), 1);
@@ -225,7 +235,6 @@ async fn connections_beyond_the_limit_are_refused_until_one_closes(link: LinkKin
     Client::new(Path::Native, connect(link, to(2)).await).assert_echoes(8).await;
 }
 
-#[tokio::test]
 async fn the_defaults_take_shared_memory_on_one_host_and_say_why() {
     let server = puppet_server().bind(ANY_PORT).await.unwrap();
     let address = server.local_addr();
@@ -235,7 +244,6 @@ async fn the_defaults_take_shared_memory_on_one_host_and_say_why() {
     Client::new(Path::Tonic, channel).assert_echoes(8).await;
 }
 
-#[tokio::test]
 async fn mistakes_in_settings_are_named() {
     let port = ReservedPort::new();
     let tls = Channel::builder(format!("https://{}", port.address()));
@@ -254,7 +262,6 @@ async fn mistakes_in_settings_are_named() {
     assert_mentions(failure(lazy.unary(echo(8)).await, Code::FailedPrecondition), &["TLS"]);
 }
 
-#[tokio::test]
 async fn a_port_that_is_taken_is_named() {
     let first = puppet_server().bind(ANY_PORT).await.unwrap();
     let error = puppet_server().bind(first.local_addr()).await.unwrap_err();

@@ -17,6 +17,12 @@ on_every_link![
     a_client_that_leaves_in_the_middle_of_a_message_leaves_nothing_behind,
 ];
 
+once![
+    a_call_written_by_hand_is_answered_and_optional_frames_are_skipped,
+    malformed_metadata_fails_only_its_call,
+    a_client_names_what_its_server_got_wrong
+];
+
 const HEAD: u8 = 1;
 const MESSAGE: u8 = 2;
 const END: u8 = 1 << 2;
@@ -44,7 +50,6 @@ async fn assert_closed(mut peer: Connection, reason: &str) {
 }
 
 /// This shows that the tests below are wrong only where they mean to be.
-#[tokio::test]
 async fn a_call_written_by_hand_is_answered_and_optional_frames_are_skipped() {
     let server = ServerProcess::start(LinkKind::Tcp).await;
     let mut peer = Connection::open(server.address()).await;
@@ -56,7 +61,6 @@ async fn a_call_written_by_hand_is_answered_and_optional_frames_are_skipped() {
     assert_eq!(peer.next_frame(ITEM).await, b"\0\0\0\0\0\0hi");
 }
 
-#[tokio::test]
 async fn malformed_metadata_fails_only_its_call() {
     let server = ServerProcess::start(LinkKind::Tcp).await;
     let mut peer = Connection::open(server.address()).await;
@@ -151,7 +155,6 @@ async fn a_client_that_leaves_in_the_middle_of_a_message_leaves_nothing_behind(l
     bystander.assert_unharmed(&server).await;
 }
 
-#[tokio::test]
 async fn a_client_names_what_its_server_got_wrong() {
     let listener = TcpListener::bind(ANY_PORT).await.unwrap();
     let builder = Channel::builder(listener.local_addr().unwrap()).link(LinkKind::Tcp);

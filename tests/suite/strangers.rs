@@ -14,6 +14,8 @@ on_every_link![
     a_server_of_another_protocol_or_version_is_named,
 ];
 
+once![a_silent_socket_is_closed_in_the_end];
+
 async fn read_to_end(mut socket: TcpStream) -> String {
     let mut bytes = Vec::new();
     socket.read_to_end(&mut bytes).await.unwrap();
@@ -70,13 +72,10 @@ async fn silent_sockets_hold_up_nobody(link: LinkKind) {
     Bystander::join(&server).await.assert_unharmed(&server).await;
 }
 
-#[test]
-fn a_silent_socket_is_closed_in_the_end() {
-    run(LinkKind::Tcp, async {
-        let server = ServerProcess::start(LinkKind::Tcp).await;
-        assert_eq!(read_to_end(send(server.address(), b"").await).await, "");
-        server.until_logged(&["WARN", "said nothing"]).await;
-    });
+async fn a_silent_socket_is_closed_in_the_end() {
+    let server = ServerProcess::start(LinkKind::Tcp).await;
+    assert_eq!(read_to_end(send(server.address(), b"").await).await, "");
+    server.until_logged(&["WARN", "said nothing"]).await;
 }
 
 async fn a_server_of_another_protocol_or_version_is_named(link: LinkKind) {
@@ -111,7 +110,8 @@ mod stock_tonic {
 
     use super::*;
 
-    #[tokio::test]
+    once![its_client_fails_and_harms_nobody, its_server_is_named];
+
     async fn its_client_fails_and_harms_nobody() {
         let server = ServerProcess::start(LinkKind::Tcp).await;
         let bystander = Bystander::join(&server).await;
@@ -121,7 +121,6 @@ mod stock_tonic {
         bystander.assert_unharmed(&server).await;
     }
 
-    #[tokio::test]
     async fn its_server_is_named() {
         let incoming = TcpIncoming::bind(ANY_PORT.parse().unwrap()).unwrap();
         let address = incoming.local_addr().unwrap();

@@ -45,6 +45,18 @@ macro_rules! on_every_link {
     };
 }
 
+/// Makes the test `once::name` of each `async fn name()`, which does not depend on the link.
+macro_rules! once {
+    ($($test:ident),+ $(,)?) => {
+        mod once {
+            $(#[test]
+            fn $test() {
+                $crate::support::run(weir_rpc::LinkKind::Auto, super::$test());
+            })+
+        }
+    };
+}
+
 /// Runs a test on a current-thread runtime of its own, and fails it if it hangs.
 pub(crate) fn run(link: LinkKind, test: impl Future<Output = ()>) {
     /// Tests on RDMA take turns, because they share the process's `memlock` limit.
