@@ -190,7 +190,7 @@ impl Connection {
 
     /// `outcome` must have an answer once the connection has closed.
     async fn wait_for<T>(&mut self, outcome: impl Fn(&Attachment) -> Option<T>) -> T {
-        let Self { endpoint, port, id, liveness, .. } = self;
+        let Self { endpoint, port, id, remote, liveness } = self;
         let mut changed = poll_fn(|cx| {
             endpoint.with(|state| {
                 let attachment = state.ports[*port].attachments.get_mut(*id);
@@ -210,7 +210,13 @@ impl Connection {
                 Err(error) => format!("the handshake's socket failed: {error}"),
             },
         };
-        endpoint.with(State::wake_driver);
+        endpoint.with(|state| {
+            // The grace is for the calls under way. New ones must connect again.
+            if let Some(remote) = *remote {
+                state.remotes.forget_connection(remote, (*port, *id));
+            }
+            state.wake_driver();
+        });
         if let Ok(outcome) = tokio::time::timeout(FAREWELL_GRACE, &mut changed).await {
             return outcome;
         }
