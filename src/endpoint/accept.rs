@@ -110,6 +110,7 @@ impl Acceptor {
         let opening =
             Box::pin(timeout(HELLO_TIMEOUT + STEP_TIMEOUT, self.open(socket, client, permit)));
         let opened = tokio::select! {
+            biased;
             opened = opening => opened.unwrap_or_else(|_| Err("the handshake timed out".into())),
             _ = draining.changed() => return,
         };
@@ -124,7 +125,7 @@ impl Acceptor {
         }
         // The client closes first, because only it knows that the last reply has arrived.
         loop {
-            let was_idle = connection.live_calls() == 0;
+            let was_idle = connection.is_quiet();
             match timeout(LINGER, connection.closed()).await {
                 Ok(reason) => return log_close(client, &reason),
                 Err(_) if was_idle => return,

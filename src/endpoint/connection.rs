@@ -44,6 +44,7 @@ pub(super) struct Connection {
     remote: Option<usize>,
     /// The handshake's socket, whose end tells that the peer has gone.
     liveness: Option<TcpStream>,
+    is_opening: bool,
 }
 
 impl State {
@@ -116,11 +117,12 @@ impl Connection {
             attachment.serving = serving.take();
             port.attachments.insert(id, attachment);
             state.serving += usize::from(role == Role::Server);
+            state.opening += 1;
             state.driver.tick_soon(now);
             state.wake_driver();
             Ok((index, id))
         })?;
-        Ok(Self { endpoint: endpoint.clone(), port, id, remote, liveness: None })
+        Ok(Self { endpoint: endpoint.clone(), port, id, remote, liveness: None, is_opening: true })
     }
 
     /// Works on the connection's port, and has the driver look at the result.
@@ -182,8 +184,9 @@ impl Connection {
         self.with_port(|port| port.protocol.go_away(self.id));
     }
 
-    pub(super) fn live_calls(&self) -> u32 {
-        self.endpoint.with(|state| state.ports[self.port].protocol.live_call_count(self.id))
+    pub(super) fn is_quiet(&self) -> bool {
+        let now = self.endpoint.now();
+        self.endpoint.with(|state| state.ports[self.port].protocol.is_quiet(now, self.id))
     }
 
     /// Waits until the probes have crossed.
@@ -192,7 +195,10 @@ impl Connection {
             _ if attachment.is_ready => Some(Ok(())),
             reason => reason.clone().map(Err),
         })
-        .await
+        .await?;
+        self.endpoint
+            .with(|state| state.opening -= usize::from(std::mem::take(&mut self.is_opening)));
+        Ok(())
     }
 
     pub(super) async fn closed(&mut self) -> Arc<CloseReason> {
@@ -201,7 +207,7 @@ impl Connection {
 
     /// `outcome` must have an answer once the connection has closed.
     async fn wait_for<T>(&mut self, outcome: impl Fn(&Attachment) -> Option<T>) -> T {
-        let Self { endpoint, port, id, remote, liveness } = self;
+        let Self { endpoint, port, id, remote, liveness, .. } = self;
         let mut changed = poll_fn(|cx| {
             endpoint.with(|state| {
                 let attachment = state.ports[*port].attachments.get_mut(*id);
@@ -249,6 +255,7 @@ impl Drop for Connection {
         let _serving = self.endpoint.with(|state| {
             state.ports[self.port].protocol.close(self.id, CloseReason::Done(reason));
             state.settle(self.port, true);
+            state.opening -= usize::from(self.is_opening);
             match self.remote {
                 Some(remote) => state.remotes.forget_connection(remote, (self.port, self.id)),
                 None => state.serving -= 1,

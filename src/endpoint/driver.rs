@@ -207,7 +207,7 @@ impl Driver {
             }
         }
 
-        if !state.wakers.is_empty() {
+        if !state.deferred.wakers.is_empty() {
             self.handed_over_at = Some(state.driver.call_operations);
             Step::HandOver
         } else if !tasks_have_run || !progress && state.serving > 0 && state.call_count() > 0 {

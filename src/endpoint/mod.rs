@@ -156,10 +156,10 @@ impl Endpoint {
     fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
         let result = work(&mut state);
-        if !state.wakers.is_empty() {
-            let wakers = std::mem::take(&mut state.wakers);
+        if !state.deferred.wakers.is_empty() || !state.deferred.spent.is_empty() {
+            let deferred = std::mem::take(&mut state.deferred);
             drop(state);
-            wakers.into_iter().for_each(std::task::Waker::wake);
+            deferred.wakers.into_iter().for_each(std::task::Waker::wake);
         }
         result
     }

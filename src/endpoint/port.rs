@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::backlog::Backlog;
 use super::route::{Route, Serving};
-use super::state::Wakers;
+use super::state::Deferred;
 use crate::link::{ByConnection, Link, Sink, Unread};
 use crate::protocol::{CallKey, CloseReason, Event, Inbound, Protocol, ResetCause, Wire};
 use crate::units::{ConnectionId, Lane, Time};
@@ -179,7 +179,7 @@ impl Port {
     pub(super) fn handle_events(
         &mut self,
         now: Time,
-        wakers: &mut Wakers,
+        deferred: &mut Deferred,
         incoming: &mut Vec<Incoming>,
     ) -> bool {
         let mut link_has_work = false;
@@ -187,13 +187,14 @@ impl Port {
             match event {
                 Event::Readable(key) => {
                     if let Some(reader) = self.waiters(key).reader.take() {
-                        wakers.push(reader);
+                        deferred.wakers.push(reader);
                     }
                 }
-                Event::Writable(key) => wakers.extend(self.waiters(key).writer.take()),
+                Event::Writable(key) => deferred.wakers.extend(self.waiters(key).writer.take()),
+                Event::Spent(bytes) => deferred.spent.push(bytes),
                 Event::Failed(key) => {
                     let CallWaiters { reader, writer, watcher } = std::mem::take(self.waiters(key));
-                    wakers.extend([reader, writer, watcher].into_iter().flatten());
+                    deferred.wakers.extend([reader, writer, watcher].into_iter().flatten());
                 }
                 Event::Incoming { connection, method, call } => {
                     incoming.extend(self.route(now, connection, method, call));
@@ -203,11 +204,11 @@ impl Port {
                         serving.define(id, path);
                     }
                 }
-                Event::Ready(id) => self.tell_owner(id, wakers, |a| a.is_ready = true),
+                Event::Ready(id) => self.tell_owner(id, deferred, |a| a.is_ready = true),
                 Event::Closed(id, reason) => {
                     self.link.close(id);
                     link_has_work = true;
-                    self.tell_owner(id, wakers, |a| a.closed = Some(reason));
+                    self.tell_owner(id, deferred, |a| a.closed = Some(reason));
                 }
             }
         }
@@ -221,12 +222,12 @@ impl Port {
     fn tell_owner(
         &mut self,
         id: ConnectionId,
-        wakers: &mut Wakers,
+        deferred: &mut Deferred,
         change: impl FnOnce(&mut Attachment),
     ) {
         if let Some(attachment) = self.attachments.get_mut(id) {
             change(attachment);
-            wakers.extend(attachment.owner.take());
+            deferred.wakers.extend(attachment.owner.take());
         }
     }
 

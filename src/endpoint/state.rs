@@ -2,6 +2,7 @@
 
 use std::task::Waker;
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::driver::DriverState;
@@ -11,7 +12,12 @@ use crate::Stats;
 use crate::stats::MethodTable;
 use crate::units::Time;
 
-pub(super) type Wakers = SmallVec<[Waker; 8]>;
+/// What must wait until the lock is released, since it can run any code.
+#[derive(Default)]
+pub(super) struct Deferred {
+    pub(super) wakers: SmallVec<[Waker; 8]>,
+    pub(super) spent: SmallVec<[Bytes; 2]>,
+}
 
 #[derive(Default)]
 pub(super) struct State {
@@ -19,12 +25,13 @@ pub(super) struct State {
     pub(super) remotes: Remotes,
     /// Connections on which this end serves.
     pub(super) serving: usize,
+    /// Connections whose probes have yet to cross.
+    pub(super) opening: usize,
     /// The latest reading of the clock.
     pub(super) now: Time,
     pub(super) driver: DriverState,
     pub(super) incoming: Vec<Incoming>,
-    /// To be woken when the lock is released.
-    pub(super) wakers: Wakers,
+    pub(super) deferred: Deferred,
     pub(super) client_stats: MethodTable,
     /// The row of each method that this process has called, by its identifier.
     pub(super) client_rows: Vec<Option<usize>>,
@@ -48,12 +55,12 @@ impl State {
             }
             progress |= port.receive(now);
             if port.protocol.has_events() {
-                port.handle_events(now, &mut self.wakers, &mut self.incoming);
+                port.handle_events(now, &mut self.deferred, &mut self.incoming);
             }
             // With calls to answer, their replies will carry the credit.
             if port.protocol.wants_transmit() && self.incoming.is_empty() {
                 port.transmit(now);
-                port.handle_events(now, &mut self.wakers, &mut self.incoming);
+                port.handle_events(now, &mut self.deferred, &mut self.incoming);
             }
         }
         progress
@@ -68,7 +75,7 @@ impl State {
             port.transmit(self.now);
         }
         let link_has_work = port.protocol.has_events()
-            && port.handle_events(self.now, &mut self.wakers, &mut self.incoming);
+            && port.handle_events(self.now, &mut self.deferred, &mut self.incoming);
         if self.driver.is_running() {
             return;
         }
@@ -80,7 +87,7 @@ impl State {
     }
 
     pub(super) fn wake_driver(&mut self) {
-        self.wakers.extend(self.driver.summon());
+        self.deferred.wakers.extend(self.driver.summon());
     }
 
     #[inline]

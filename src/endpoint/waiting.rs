@@ -51,7 +51,7 @@ impl State {
         let protocol = &self.ports[call.port].protocol;
         protocol.call_count() == 1
             && wait != Wait::Event
-            && self.serving == 0
+            && self.serving + self.opening == 0
             && self.call_count() == 1
             && protocol.awaits_small_reply(call.key)
     }

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use super::Role;
 use super::error::{CallError, Violation};
 use super::item::{Item, ItemKind, Label};
 use super::method::MethodName;
 use super::reassembly::TransferKey;
 use super::wire::CallId;
+use super::{Event, Role};
 use crate::units::{ConnectionId, Time};
 
 /// How much of one direction of a call may be unread, in [`window_cost`]s.
@@ -22,7 +22,12 @@ const KEPT_QUEUE_ENTRIES: usize = 4;
 /// What an item takes of its stream's window. Large items are bounded by the reassembly budget,
 /// so they count for little, and every message counts for the entry that queues it.
 pub(super) fn window_cost(kind: ItemKind, size: usize) -> u32 {
-    if kind == ItemKind::Message { size.min(8 << 10) as u32 + 64 } else { 0 }
+    if kind == ItemKind::Message { queued_cost(size.min(8 << 10)) as u32 } else { 0 }
+}
+
+/// The memory that an inline item takes while it is unread.
+pub(super) fn queued_cost(size: usize) -> usize {
+    size + 64
 }
 
 /// Names a call at this end. A key that has outlived its call finds nothing.
@@ -112,12 +117,17 @@ impl Outbox {
     }
 
     #[inline]
-    pub(super) fn abandon(&mut self) {
+    pub(super) fn abandon(&mut self, events: &mut VecDeque<Event>) {
         self.closed = true;
         if !self.is_drained() {
-            self.queue.clear();
-            self.unsent.clear();
+            self.spend_all(events);
         }
+    }
+
+    #[cold]
+    fn spend_all(&mut self, events: &mut VecDeque<Event>) {
+        events.extend(self.queue.drain(..).map(|item| Event::Spent(item.bytes)));
+        events.extend(self.unsent.drain(..).map(|unsent| Event::Spent(unsent.bytes)));
     }
 }
 
@@ -132,7 +142,7 @@ pub(super) struct Inbox {
     pub(super) queue: VecDeque<(Label, Stored)>,
     /// Large items in the queue that are not all here.
     pub(super) incomplete: u32,
-    /// The bytes of the inline items in the queue.
+    /// The [`queued_cost`] of the inline items in the queue.
     pub(super) inline_bytes: usize,
     pub(super) ended: bool,
     next_sequence: u16,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Role;
 use super::allowance::Share;
@@ -54,6 +55,31 @@ pub(super) struct Probes {
     pub(super) confirmed: bool,
 }
 
+/// How long a peer has sat on grants. Chunks of next to nothing do not start the count again.
+#[derive(Debug, Default)]
+pub(super) struct Progress {
+    /// While grants are outstanding: since when `waited` has not been brought up to date.
+    pub(super) since: Time,
+    waited: Duration,
+    bytes: usize,
+}
+
+impl Progress {
+    /// Short chunks, which a paced sender makes, count once they add up to this.
+    const ENOUGH_BYTES: usize = 16 << 10;
+
+    pub(super) fn waited(&self, now: Time) -> Duration {
+        self.waited + now.since(self.since)
+    }
+
+    pub(super) fn on_chunk(&mut self, now: Time, bytes: usize, settles_grant: bool) {
+        *self = Self { since: now, waited: self.waited(now), bytes: self.bytes + bytes };
+        if settles_grant || self.bytes >= Self::ENOUGH_BYTES {
+            *self = Self { since: now, ..Self::default() };
+        }
+    }
+}
+
 /// The short packet that is being filled. A credit is available for it.
 #[derive(Debug, Default)]
 pub(super) struct Draft {
@@ -93,8 +119,9 @@ pub(super) struct Connection {
     pub(super) held_grants: VecDeque<HeldGrant>,
     pub(super) issued_grants: VecDeque<IssuedGrant>,
     pub(super) granted_bytes: u64,
-    /// When a grant was last answered in earnest, or the first of those outstanding was issued.
-    pub(super) last_progress: Time,
+    pub(super) progress: Progress,
+    /// When this end last sent a chunk. Nothing tells it when one has arrived.
+    pub(super) last_chunk: Option<Time>,
     /// When its pacer lets it send again.
     pub(super) paced_until: Option<Time>,
 }
@@ -123,7 +150,8 @@ impl Connection {
             held_grants: VecDeque::new(),
             issued_grants: VecDeque::new(),
             granted_bytes: 0,
-            last_progress: Time::ZERO,
+            progress: Progress::default(),
+            last_chunk: None,
             paced_until: None,
         }
     }

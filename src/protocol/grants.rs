@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use super::connection::{HeldGrant, IssuedGrant};
 use super::error::Violation;
 use super::reassembly::{Order, TransferKey};
-use super::receive::Inbound;
+use super::receive::{Inbound, MAX_HELD_GRANTS};
 use super::wire::{
     CHUNK_HEADER_BYTES, CallId, ChunkHeader, Control, PROBE_BYTES, PROBE_PADDING, ResetCause, Stamp,
 };
@@ -71,7 +71,8 @@ impl Protocol {
         };
         // No peer gets more than half, so one that stalls cannot stop the others.
         let slots_per_peer = self.geometry.connection_slots[Lane::Bulk.index()]
-            .min(self.grantor.capacity.div_ceil(2));
+            .min(self.grantor.capacity.div_ceil(2))
+            .min(MAX_HELD_GRANTS as u32);
         let mut position = None;
         loop {
             let (rank, key) = self.reassembly.next_needing_grant(order, position)?;
@@ -114,7 +115,7 @@ impl Protocol {
         let bytes = bytes as u32;
         let connection = &mut self.connections[id];
         if connection.issued_grants.is_empty() {
-            connection.last_progress = now;
+            connection.progress.since = now;
         }
         connection.issued_grants.push_back(IssuedGrant { call, transfer, bytes, issued: now });
         connection.granted_bytes += u64::from(bytes);
@@ -150,9 +151,8 @@ impl Protocol {
             };
         };
         let transfer = self.reassembly.get(key);
-        if transfer.is_none() || !is_empty {
-            self.connections[id].last_progress = now;
-        }
+        let settles_grant = transfer.is_none() || chunk.len() == grant.bytes as usize;
+        self.connections[id].progress.on_chunk(now, chunk.len(), settles_grant);
         let Some(transfer) = transfer else { return Ok(()) };
         let in_order = header.sequence == transfer.origin.sequence
             && header.offset as usize == transfer.buffer.len();
@@ -222,6 +222,7 @@ impl Protocol {
             return send(0, &PROBE_PADDING);
         }
         let Some(key) = key else { return send(0, &[]) };
+        connection.last_chunk = Some(now);
         let unsent = &mut self.calls[key].outbox.unsent;
         let Some(position) = unsent.iter().position(|item| item.sequence == sequence) else {
             return send(0, &[]);
@@ -231,7 +232,7 @@ impl Protocol {
         let length = send(item.offset, &rest[..rest.len().min(most)]);
         item.offset += length;
         if item.offset == item.bytes.len() {
-            unsent.remove(position);
+            self.events.push_back(Event::Spent(unsent.remove(position).bytes));
             self.events.push_back(Event::Writable(key));
             self.complete_if_done(key);
         }

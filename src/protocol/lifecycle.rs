@@ -8,7 +8,7 @@ use super::error::{CallError, Cause, CloseReason, Violation};
 use super::pacing::Pacer;
 use super::wire::Control;
 use super::{Event, Protocol, Role};
-use crate::units::ConnectionId;
+use crate::units::{ConnectionId, Time};
 
 impl Protocol {
     /// Admits a connection, unless there are no buffers for its least allowance.
@@ -106,6 +106,13 @@ impl Protocol {
     /// Calls on the connection that are not over.
     pub(crate) fn live_call_count(&self, id: ConnectionId) -> u32 {
         self.connections[id].live_calls
+    }
+
+    /// Whether the connection has no calls, and no chunks that could still be on their way.
+    pub(crate) fn is_quiet(&self, now: Time, id: ConnectionId) -> bool {
+        let connection = &self.connections[id];
+        let is_long_ago = |sent| now.since(sent) > self.limits.progress_timeout;
+        connection.live_calls == 0 && connection.last_chunk.is_none_or(is_long_ago)
     }
 
     /// Whether `start_call` may be used.

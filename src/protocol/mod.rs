@@ -116,6 +116,8 @@ pub(crate) enum Event {
     /// `writable` may have a new answer.
     Writable(CallKey),
     Failed(CallKey),
+    /// Bytes that were written and are no longer needed. Dropping them can run the writer's code.
+    Spent(bytes::Bytes),
 }
 
 /// Counts of what has happened, and of what is held now.

@@ -80,14 +80,23 @@ pub(super) enum Order {
 /// A transfer's place in an [`Order`].
 pub(super) type Rank = (usize, u64);
 
+/// What is arriving from one connection.
+#[derive(Debug, Default)]
+struct Peer {
+    bytes: usize,
+    items: u32,
+    needing_grants: [BTreeMap<Rank, TransferKey>; 2],
+}
+
 #[derive(Debug)]
 pub(super) struct Reassembly {
     transfers: Slab<Transfer>,
     announcements: u64,
     budget_bytes: usize,
     budgets: [Budget; 2],
-    /// Arriving bytes and items, by connection. Those that have none are left out.
-    peers: BTreeMap<ConnectionId, (usize, u32)>,
+    /// Connections that have items arriving.
+    peers: BTreeMap<ConnectionId, Peer>,
+    /// Each peer's first transfer in each order, so that passing a peer over is one step.
     needing_grants: [BTreeMap<Rank, TransferKey>; 2],
 }
 
@@ -171,7 +180,7 @@ impl Reassembly {
         }
     }
 
-    /// The first transfer after `rank` that needs a grant.
+    /// The first transfer after `rank` that needs a grant and is the first of its connection to.
     pub(super) fn next_needing_grant(
         &self,
         order: Order,
@@ -242,7 +251,7 @@ impl Reassembly {
     }
 
     fn peer_has_room(&self, connection: ConnectionId, size: usize) -> bool {
-        let arriving = self.peers.get(&connection).map_or(0, |&(bytes, _)| bytes);
+        let arriving = self.peers.get(&connection).map_or(0, |peer| peer.bytes);
         arriving + self.charge(size) <= self.budget_bytes / 2
     }
 
@@ -274,8 +283,8 @@ impl Reassembly {
         let budget = &mut self.budgets[origin.role as usize];
         budget.arriving += charge;
         budget.oversized_arriving |= oversized;
-        let (bytes, items) = self.peers.entry(origin.connection).or_default();
-        (*bytes, *items) = (*bytes + charge, *items + 1);
+        let peer = self.peers.entry(origin.connection).or_default();
+        (peer.bytes, peer.items) = (peer.bytes + charge, peer.items + 1);
         let transfer = &mut self.transfers[key.index];
         (transfer.state, transfer.ungranted) = (State::Arriving, 0);
         self.set_ungranted(key, size);
@@ -289,7 +298,9 @@ impl Reassembly {
         budget.arriving -= charge;
         budget.oversized_arriving &= !oversized;
         match self.peers.get_mut(&origin.connection) {
-            Some((bytes, items @ 2..)) => (*bytes, *items) = (*bytes - charge, *items - 1),
+            Some(Peer { bytes, items: items @ 2.., .. }) => {
+                (*bytes, *items) = (*bytes - charge, *items - 1)
+            }
             _ => drop(self.peers.remove(&origin.connection)),
         }
         self.admit_wanted(origin.role);
@@ -300,13 +311,20 @@ impl Reassembly {
         if before == ungranted {
             return;
         }
-        let [shortest, oldest] = &mut self.needing_grants;
-        shortest.remove(&(before, key.serial));
-        if ungranted == 0 {
-            oldest.remove(&(0, key.serial));
-        } else {
-            shortest.insert((ungranted, key.serial), key);
-            oldest.insert((0, key.serial), key);
+        let connection = self.transfers[key.index].origin.connection;
+        let peer = self.peers.get_mut(&connection).expect("only an arriving item needs grants");
+        let ranks = [(before, ungranted), (0, 0)];
+        for ((own, firsts), (old, new)) in
+            peer.needing_grants.iter_mut().zip(&mut self.needing_grants).zip(ranks)
+        {
+            if let Some((first, _)) = own.first_key_value() {
+                firsts.remove(first);
+            }
+            own.remove(&(old, key.serial));
+            if ungranted > 0 {
+                own.insert((new, key.serial), key);
+            }
+            firsts.extend(own.first_key_value());
         }
     }
 }

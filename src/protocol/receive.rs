@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::call::{CallKey, Stage, Stored};
+use super::call::{CallKey, Stage, Stored, queued_cost};
 use super::connection::{HeldGrant, Phase};
 use super::error::{CallError, Cause, CloseReason, Violation};
 use super::item::ItemKind;
@@ -19,7 +19,7 @@ use crate::units::{ConnectionId, Lane, Time};
 
 /// Far more than an honest peer can cause: a few frames for each of its calls.
 const MAX_CONTROL_BACKLOG: usize = 1 << 17;
-const MAX_HELD_GRANTS: usize = 1024;
+pub(super) const MAX_HELD_GRANTS: usize = 1024;
 
 /// A packet, and what the link knows about its journey.
 #[derive(Clone, Copy, Debug)]
@@ -220,7 +220,7 @@ impl Protocol {
                 if !call.outbox.closed {
                     self.events.push_back(Event::Writable(key));
                 }
-                call.outbox.abandon();
+                call.outbox.abandon(&mut self.events);
                 self.complete_if_done(key);
             }
             Role::Client => {}
@@ -269,9 +269,9 @@ impl Protocol {
         let stored = match item.content {
             _ if item.label.kind == ItemKind::Nothing => return Ok(()),
             Content::Inline(bytes) => {
-                call.inbox.inline_bytes += size;
-                self.connections[call.connection].unread_bytes += size;
-                self.unread_bytes += size;
+                call.inbox.inline_bytes += queued_cost(size);
+                self.connections[call.connection].unread_bytes += queued_cost(size);
+                self.unread_bytes += queued_cost(size);
                 // Each message of a long queue could otherwise keep a whole page alive.
                 Stored::Inline(match call.inbox.queue.len() {
                     0 | 1 => self.arena.copy(bytes),

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::call::{CallKey, Stage, Stored, window_cost};
+use super::call::{CallKey, Stage, Stored, queued_cost, window_cost};
 use super::connection::Phase;
 use super::error::{CallError, Cause};
 use super::item::{Item, Label, MAX_ITEM_BYTES, Read};
@@ -80,7 +80,9 @@ impl Protocol {
 
     /// Sends an item, or drops it if nobody would read it.
     pub(crate) fn write(&mut self, now: Time, key: CallKey, item: Item) {
-        if !self.write_at_once(now, key, item.label, &item.bytes) {
+        if self.write_at_once(now, key, item.label, &item.bytes) {
+            self.events.push_back(Event::Spent(item.bytes));
+        } else {
             self.enqueue(key, item);
         }
     }
@@ -147,8 +149,8 @@ impl Protocol {
         call.inbox.queue.clear();
         call.inbox.inline_bytes = 0;
         if !call.is_over() {
-            self.connections[call.connection].unread_bytes -= bytes.len();
-            self.unread_bytes -= bytes.len();
+            self.connections[call.connection].unread_bytes -= queued_cost(bytes.len());
+            self.unread_bytes -= queued_cost(bytes.len());
         }
         Some(bytes)
     }
@@ -177,10 +179,10 @@ impl Protocol {
             }
             None => return Ok(Read::Pending),
             Some((label, Stored::Inline(bytes))) => {
-                call.inbox.inline_bytes -= bytes.len();
+                call.inbox.inline_bytes -= queued_cost(bytes.len());
                 if !call.is_over() {
-                    self.connections[call.connection].unread_bytes -= bytes.len();
-                    self.unread_bytes -= bytes.len();
+                    self.connections[call.connection].unread_bytes -= queued_cost(bytes.len());
+                    self.unread_bytes -= queued_cost(bytes.len());
                 }
                 (label, bytes)
             }
@@ -280,7 +282,7 @@ impl Protocol {
         if let Some(deadline) = call.deadline.take() {
             self.deadlines.remove(&(deadline, key));
         }
-        call.outbox.abandon();
+        call.outbox.abandon(&mut self.events);
         call.stage = outcome;
         let id = call.connection;
         self.remove_if_unused(key);

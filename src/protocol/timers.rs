@@ -43,7 +43,8 @@ impl Protocol {
     fn review(&mut self, now: Time, id: ConnectionId) {
         let connection = &mut self.connections[id];
         let is_overdue = |since: Time| now.since(since) > self.limits.progress_timeout;
-        if !connection.issued_grants.is_empty() && is_overdue(connection.last_progress) {
+        let sits_on_grants = connection.progress.waited(now) > self.limits.progress_timeout;
+        if !connection.issued_grants.is_empty() && sits_on_grants {
             return self.close(id, CloseReason::Stalled("a grant"));
         }
         if let Some(recalled) = connection.recalled {

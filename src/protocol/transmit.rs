@@ -195,6 +195,8 @@ impl Protocol {
                     if item.bytes.len() > MAX_INLINE_BYTES {
                         let sequence = outbox.next_sequence.wrapping_sub(1);
                         outbox.unsent.push(Unsent { sequence, bytes: item.bytes, offset: 0 });
+                    } else {
+                        self.events.push_back(Event::Spent(item.bytes));
                     }
                     if !outbox.queue.is_empty() {
                         self.connections[id].backlog.push_back(key);
@@ -203,6 +205,7 @@ impl Protocol {
                     continue;
                 }
                 Err(Obstacle::Expired) => {
+                    self.events.push_back(Event::Spent(item.bytes));
                     self.reset(key, ResetCause::DeadlineExceeded);
                     continue;
                 }

@@ -201,3 +201,14 @@ fn a_hundred_thousand_cancellations_leave_nothing_behind() {
     assert_eq!(fabric.nodes[CLIENT].closed[0], None);
     fabric.assert_all_is_back();
 }
+
+#[test]
+fn empty_messages_count_towards_unread_memory() {
+    let mut fabric = Fabric::new(&Setup::default());
+    let call = fabric.call(CLIENT, Item::empty(Label::NOTHING), None);
+    for _ in 0..1000 {
+        fabric.write(CLIENT, call, message(Bytes::new(), false));
+    }
+    fabric.settle();
+    assert_eq!(fabric.at(SERVER).counters().buffered_bytes, 64_000);
+}

@@ -211,7 +211,7 @@ impl Fabric {
                 Event::Incoming { call, .. } => node.incoming.push_back(call),
                 Event::Closed(id, reason) => node.closed[id.index()] = Some(reason),
                 Event::Method { path, .. } => node.paths.push(path),
-                Event::Ready(_) => {}
+                Event::Ready(_) | Event::Spent(_) => {}
                 _ => node.woken.push(event),
             }
         }

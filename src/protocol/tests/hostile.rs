@@ -202,3 +202,20 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn chunks_of_next_to_nothing_do_not_hold_off_the_progress_timeout() {
+    let mut fabric = two_clients();
+    fabric.call(HOSTILE, message(pattern(0, 100_000), true), None);
+    for second in 0..25 {
+        for _ in 0..4 {
+            for grant in &mut fabric.at(HOSTILE).connections[ONLY].held_grants {
+                grant.bytes = 1;
+            }
+            fabric.step();
+        }
+        fabric.tick(Duration::from_secs(1));
+        assert!(second > 18 || fabric.nodes[SERVER].closed[0].is_none());
+    }
+    assert_eq!(fabric.nodes[SERVER].closed[0].as_deref(), Some(&CloseReason::Stalled("a grant")));
+}

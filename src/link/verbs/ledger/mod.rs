@@ -295,6 +295,20 @@ impl Ledger {
         let account = self.accounts.get(id.index()).and_then(Option::as_ref);
         account.is_none_or(|account| account.lanes.iter().all(|lane| lane.sends.is_empty()))
     }
+
+    /// Counts a periodic check, and returns the connections that have held send buffers for `checks`
+    /// in a row with no send finishing.
+    pub(super) fn stuck_senders(&mut self, checks: u32) -> Vec<ConnectionId> {
+        let is_stuck = |account: &mut Account| {
+            account.lanes.iter_mut().any(|lane| lane.sends.check_progress() >= checks)
+        };
+        let accounts = self.accounts.iter_mut().enumerate();
+        accounts
+            .filter_map(|(index, account)| {
+                account.as_mut().is_some_and(is_stuck).then_some(ConnectionId::new(index))
+            })
+            .collect()
+    }
 }
 
 /// Receiving.

@@ -14,11 +14,20 @@ pub(super) struct SendQueue {
     signalled_until: u64,
     buffers: u32,
     depth: u32,
+    /// Checks in a row that found it holding buffers, with nothing finished in between.
+    stuck_checks: u32,
 }
 
 impl SendQueue {
     pub(super) fn new(depth: u32) -> Self {
-        Self { entries: VecDeque::new(), oldest: 0, signalled_until: 0, buffers: 0, depth }
+        Self {
+            entries: VecDeque::new(),
+            oldest: 0,
+            signalled_until: 0,
+            buffers: 0,
+            depth,
+            stuck_checks: 0,
+        }
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -51,15 +60,36 @@ impl SendQueue {
         signalled
     }
 
+    /// Counts a periodic check, and returns how many in a row have found the queue stuck.
+    pub(super) fn check_progress(&mut self) -> u32 {
+        self.stuck_checks += u32::from(self.buffers > 0);
+        self.stuck_checks
+    }
+
     /// Finishes every send up to `sequence`, and hands back their buffers.
     pub(super) fn finish_through(&mut self, sequence: u64, mut release: impl FnMut(u32)) {
         while self.oldest <= sequence {
             let Some(entry) = self.entries.pop_front() else { break };
             self.oldest += 1;
+            self.stuck_checks = 0;
             if let Some(buffer) = entry {
                 self.buffers -= 1;
                 release(buffer);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_queue_is_stuck_only_while_it_holds_buffers_and_nothing_finishes() {
+        let mut queue = super::SendQueue::new(8);
+        queue.push(None);
+        assert_eq!(queue.check_progress(), 0);
+        queue.push(Some(1));
+        assert_eq!([queue.check_progress(), queue.check_progress()], [1, 2]);
+        queue.finish_through(0, drop);
+        assert_eq!(queue.check_progress(), 1);
     }
 }

@@ -34,6 +34,10 @@ const BATCH_FRAMES: u32 = 16;
 /// How often a pool that could not grow may try again. Another link may have freed memory.
 const GROWTH_RETRY: Duration = Duration::from_secs(1);
 
+/// About 20 s of maintenance. A peer that posts no buffers is retried without end, and would
+/// otherwise keep its part of the shared send pool for ever.
+const STUCK_SENDER_CHECKS: u32 = 200;
+
 /// All of an endpoint's connections on one RDMA device.
 pub(crate) struct VerbsLink {
     // Fields drop in order: queue pairs before their buffers, and buffers before their budget.
@@ -150,6 +154,9 @@ impl Link for VerbsLink {
     fn maintain(&mut self, sink: &mut dyn Sink) {
         let read = self.device.take_events(&mut self.events);
         self.break_on_error(read);
+        for id in self.ledger.stuck_senders(STUCK_SENDER_CHECKS) {
+            self.fail(id, "the peer has taken none of the packets that it gave quota for".into());
+        }
         self.receive(sink);
         self.recover_swallowed_slots();
 
