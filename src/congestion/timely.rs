@@ -14,12 +14,12 @@ const LIVE_MIN_FACTOR: f64 = 0.5;
 parameters! {
     /// TIMELY (Mittal et al., SIGCOMM 2015), with the parameters of HPCC's simulator.
     ///
-    /// Live round trips are noisy, so there the two gains are eRPC's.
+    /// Live round trips are noisy, so there their differences are smoothed as in eRPC.
     pub struct Timely for path {
         /// The weight of the newest difference between round trips.
         alpha: f64 where fraction = "0.875 simulated, 0.46 live" => if path.exact { 0.875 } else { 0.46 },
         /// The depth of a cut.
-        beta: f64 where fraction = "0.8 simulated, 0.26 live" => if path.exact { 0.8 } else { 0.26 },
+        beta: f64 where fraction = "0.8" => 0.8,
         /// The round trip below which the rate always rises.
         t_low: Duration where interval = "50us, stretched" => stretched(path, 50),
         /// The round trip above which it always falls.

@@ -44,8 +44,8 @@ parameters! {
         target_delay: Duration where interval = "base RTT; live, 1ms" =>
             if path.exact { path.base_rtt } else { Duration::from_millis(1) },
         /// The least that a sender may be granted at once, whatever the delay.
-        min_window: u64 where size = "2 packets; live, 12KiB" =>
-            if path.exact { 2 * u64::from(path.mtu) } else { 12 << 10 },
+        min_window: u64 where size = "2 packets; live, 24KiB" =>
+            if path.exact { 2 * u64::from(path.mtu) } else { 24 << 10 },
     }
 }
 
