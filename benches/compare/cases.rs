@@ -21,9 +21,9 @@ pub(crate) struct Row {
 
 const ALONE: &[&str] = &[""];
 const PIPELINED: &[&str] = &["--in-flight 64"];
-/// Large windows and frames suit its bulk rate, and small ones the tail of the calls beside it.
-const BESIDE_BULK: &[&str] =
-    &["--bulk 1m", "--bulk 1m --window 64k", "--bulk 1m --window 4m --frame 1m"];
+const BESIDE_BULK: &[&str] = &["--bulk 1m", "--bulk 1m --window 4m --frame 1m"];
+/// A window this small shortens tonic's tail, and costs it little where the round trip is so short.
+const BESIDE_WINDOWED_BULK: &[&str] = &["--bulk 1m --window 64k"];
 const BULK_ALONE: &[&str] = &[
     "--size 1m --in-flight 4",
     "--size 1m --in-flight 4 --window 4m --frame 128k",
@@ -55,6 +55,7 @@ pub(crate) const ROWS: &[Row] = &[
     row("tonic stubs, 64 in flight", Rate, "--link shm --in-flight 64 --api tonic", PIPELINED),
     row("native, 64 in flight, multi-thread runtime", Rate, "--link shm --in-flight 64 --threads 2", &["--in-flight 64 --threads 2"]),
     row("native, small calls beside bulk", P99, "--link shm --bulk 1m", BESIDE_BULK),
+    row("the same, tonic with 64 KiB windows", P99, "--link shm --bulk 1m", BESIDE_WINDOWED_BULK),
     row("native, the bulk beside them", Bulk, "--link shm --bulk 1m", BULK_ALONE),
     row("native", P50, "--link tcp", ALONE),
     row("native", P50, "--link tcp --wait event", ALONE),
@@ -63,7 +64,9 @@ pub(crate) const ROWS: &[Row] = &[
     row("native, 64 in flight", Rate, "--link tcp --in-flight 64", PIPELINED),
     row("native, 64 in flight", Rate, "--link tcp --in-flight 64 --wait event", PIPELINED),
     row("native, small calls beside bulk", P99, "--link tcp --bulk 1m", BESIDE_BULK),
+    row("the same, tonic with 64 KiB windows", P99, "--link tcp --bulk 1m", BESIDE_WINDOWED_BULK),
     row("native, the bulk beside them", Bulk, "--link tcp --bulk 1m", BULK_ALONE),
     row("native, small calls beside bulk", P99, "--link tcp --bulk 1m --wait event", BESIDE_BULK),
+    row("the same, tonic with 64 KiB windows", P99, "--link tcp --bulk 1m --wait event", BESIDE_WINDOWED_BULK),
     row("native, the bulk beside them", Bulk, "--link tcp --bulk 1m --wait event", BULK_ALONE),
 ];

@@ -275,7 +275,9 @@ impl Link for TcpLink {
         let mut progress = !self.failures.is_empty() || !self.released.is_empty();
         let mut visiting = std::mem::take(&mut self.visiting);
         self.ready.take(&mut visiting);
-        for index in 0..if self.awake { self.hot.len() } else { 0 } {
+        // While bulk keeps the runtime busy, its news of the short lane would come late.
+        let polls_hot = self.awake || visiting.iter().any(|&(_, is_bulk)| is_bulk);
+        for index in 0..if polls_hot { self.hot.len() } else { 0 } {
             let id = self.hot[index];
             if !visiting.contains(&(id, false)) {
                 match self.serve_hot(id, sink) {

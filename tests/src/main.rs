@@ -44,7 +44,7 @@ fn serve(control: File) -> Result {
     let Some(settings) = lines.next() else { return Ok(()) };
     let settings: Settings = serde_json::from_str(&settings)?;
     let level = if settings.verbose { Level::DEBUG } else { Level::INFO };
-    tracing_subscriber::fmt().with_max_level(level).with_writer(|| Log).init();
+    tracing_subscriber::fmt().with_ansi(false).with_max_level(level).with_writer(|| Log).init();
 
     let mut runtime = match settings.multi_thread {
         true => tokio::runtime::Builder::new_multi_thread(),

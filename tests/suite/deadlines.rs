@@ -178,7 +178,8 @@ impl Controller for Miser {
 
 impl Receiver for Miser {
     fn poll_grant(&mut self, now: Time, _: &Demand) -> Grant {
-        Grant::At(now + AN_HOUR)
+        // A controller that asked for much longer would be taken for broken, and retired.
+        Grant::At(now + std::time::Duration::from_millis(50))
     }
 }
 

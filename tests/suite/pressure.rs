@@ -85,11 +85,12 @@ pub(crate) async fn far_more_calls_than_receive_slots_all_succeed(link: LinkKind
 }
 
 async fn streams_that_flood_both_ways_end_with_the_smallest_pools(link: LinkKind) {
-    let server = ServerProcess::with(link, smallest_settings()).await;
+    // The smallest pools have room for two connections: to a tonic server and to a native one.
+    let server = ServerProcess::with(link, Settings { servers: 2, ..smallest_settings() }).await;
     let clients = server.clients_from(&smallest_endpoint()).await;
     let flood = async |seed| {
         let sizes = mixed_sizes(seed, 60);
-        let call = clients[seed as usize % 3].exchange(stream::iter(sizes.clone()).map(echo));
+        let call = clients[seed as usize % 2].exchange(stream::iter(sizes.clone()).map(echo));
         call.await.unwrap().into_inner().assert_rest(&sizes).await;
     };
     join_all((0..12).map(flood)).await;

@@ -234,7 +234,7 @@ impl Run {
                 let item = match own.get(task.written) {
                     Some(&size) => message(
                         content(call, side, task.written, size),
-                        task.written + 1 == own.len() && call % 2 == 0,
+                        task.written + 1 == own.len() && call.is_multiple_of(2),
                     ),
                     None => Item::empty(Label::NOTHING.ending(true)),
                 };
