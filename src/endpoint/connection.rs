@@ -265,6 +265,9 @@ impl Drop for Connection {
             attachment.owner_has_left = true;
             let serving = attachment.serving.take();
             port.forget_if_left(self.id);
+            if state.driver.has_stopped() {
+                port.retire_if_unowned();
+            }
             state.wake_driver();
             serving
         });

@@ -214,6 +214,11 @@ impl Driver {
             // What `block_on` runs is not in the run queue, and a handler's task may be.
             Step::Yield
         } else {
+            // Not while callers on other threads may want the lock.
+            let has_lock_to_itself = endpoint.is_single_threaded || state.call_count() == 0;
+            if self.expects_traffic && !progress && !has_work && has_lock_to_itself {
+                state.watch_links();
+            }
             Step::Again { progress: progress || sends }
         }
     }
@@ -258,6 +263,9 @@ fn tick(endpoint: &Endpoint, state: &mut State, now: Time) {
     for index in 0..state.ports.len() {
         let port = &mut state.ports[index];
         port.maintain(now);
+        if port.link.is_broken() && port.protocol.connection_count() == 0 {
+            port.retire_if_unowned();
+        }
         if judges_peers {
             port.protocol.handle_tick(now);
         }
@@ -314,6 +322,7 @@ impl Drop for Driver {
         // They hold user code, which must not be dropped under the lock.
         let _undispatched = self.endpoint.with(|state| {
             state.driver.mode = Mode::Stopped;
+            state.ports.iter_mut().for_each(|port| port.retire_if_unowned());
             std::mem::take(&mut state.incoming)
         });
         self.endpoint.leave_defaults();

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::backlog::Backlog;
 use super::route::{Route, Serving};
 use super::state::Deferred;
-use crate::link::{ByConnection, Link, Sink, Unread};
+use crate::link::{ByConnection, Link, Retired, Sink, Unread};
 use crate::protocol::{CallKey, CloseReason, Event, Inbound, Protocol, ResetCause, Wire};
 use crate::units::{ConnectionId, Lane, Time};
 
@@ -164,6 +164,14 @@ impl Port {
                 attachment.link_has_left = true;
                 self.forget_if_left(id);
             }
+        }
+    }
+
+    /// Frees the link, and so its pinned memory, unless a task still owns a connection on it.
+    /// Channels and calls can keep the port itself for much longer.
+    pub(super) fn retire_if_unowned(&mut self) {
+        if self.attachments.values_mut().all(|attachment| attachment.owner_has_left) {
+            self.link = Box::new(Retired(self.link.geometry()));
         }
     }
 

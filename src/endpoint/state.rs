@@ -12,6 +12,8 @@ use crate::Stats;
 use crate::stats::MethodTable;
 use crate::units::Time;
 
+const LOOKS_BETWEEN_TURNS: u32 = 48;
+
 /// What must wait until the lock is released, since it can run any code.
 #[derive(Default)]
 pub(super) struct Deferred {
@@ -64,6 +66,17 @@ impl State {
             }
         }
         progress
+    }
+
+    /// Watches the links for a fraction of a microsecond, after a turn that found nothing. A look
+    /// costs far less than a turn, with its lock and its reading of the clock, so a packet is
+    /// seen sooner.
+    pub(super) fn watch_links(&mut self) {
+        for _ in 0..LOOKS_BETWEEN_TURNS {
+            if self.ports.iter_mut().any(|port| port.link.may_have_news()) {
+                return;
+            }
+        }
     }
 
     /// Follows whatever a task has done to a port. What is not sent here is left to the driver,

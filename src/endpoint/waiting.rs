@@ -57,13 +57,24 @@ impl State {
     }
 
     #[inline]
-    fn wait_to_read<T>(&mut self, call: Place, wait: Wait, cx: &Context<'_>) -> Attempt<T> {
+    fn wait_to_read<T>(
+        &mut self,
+        call: Place,
+        wait: Wait,
+        has_just_begun: bool,
+        cx: &Context<'_>,
+    ) -> Attempt<T> {
         if !self.is_alone(call, wait) {
             self.driver.caller_spinner.interrupt();
         } else if self.driver.caller_spinner.keeps_polling(wait, self.now) {
             self.driver.relieve();
             self.ports[call.port].link.stay_awake();
-            if self.driver.caller_polled < POLLING_SLICE {
+            // A yield costs least just after the request has left, so that is when it comes first.
+            let slice = if has_just_begun { POLLING_SLICE } else { 2 * POLLING_SLICE };
+            if self.driver.caller_polled < slice {
+                if !self.ports[call.port].protocol.wants_transmit() {
+                    self.watch_links();
+                }
                 return Attempt::PollLinks;
             }
             self.driver.caller_polled = Duration::ZERO;
@@ -91,7 +102,7 @@ impl Endpoint {
                     state.turn(now);
                 }
                 let Some(found) = read(state) else {
-                    return state.wait_to_read(call, self.config.wait, cx);
+                    return state.wait_to_read(call, self.config.wait, turn_at.is_none(), cx);
                 };
                 state.driver.caller_spinner.on_arrival();
                 Attempt::Done(Poll::Ready(found))

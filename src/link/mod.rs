@@ -1,6 +1,7 @@
 //! Links move whole packets, in order, on two lanes. They know nothing of what is in them.
 
 mod readiness;
+mod retired;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 mod token;
@@ -9,6 +10,7 @@ pub(crate) mod verbs;
 use std::any::Any;
 use std::task::{Context, Poll};
 
+pub(crate) use self::retired::Retired;
 pub(crate) use self::token::Token;
 use crate::congestion::{Path, Signals};
 use crate::units::{ConnectionId, Lane};
@@ -45,6 +47,12 @@ pub(crate) trait Link: Any + Send {
     /// Says that `receive` is about to be called in a loop, so notifications are not needed.
     fn stay_awake(&mut self) {}
 
+    /// A cheap look, while awake, at whether `receive` is worth calling. It may miss news that has
+    /// to come through the runtime. A link that cannot look cheaply says yes.
+    fn may_have_news(&mut self) -> bool {
+        true
+    }
+
     /// Does what is too slow for `receive` and must not wait for a sleep that may never come.
     /// Called about ten times a second while the link has connections, closing ones included.
     fn maintain(&mut self, sink: &mut dyn Sink) {
@@ -54,6 +62,11 @@ pub(crate) trait Link: Any + Send {
     /// Starts to close a connection, failed or not, set up or not. From then on the link reports
     /// nothing for it except one [`Sink::released`].
     fn close(&mut self, connection: ConnectionId);
+
+    /// Whether it has failed as a whole, and will never carry another connection.
+    fn is_broken(&self) -> bool {
+        false
+    }
 
     fn usage(&self) -> Usage {
         Usage::default()

@@ -71,15 +71,19 @@ impl Pipe {
         Ok(any)
     }
 
+    fn has_packets(&self) -> bool {
+        let Meeting { region, side, .. } = &self.meeting;
+        let peek = |lane: Lane| self.read[lane.index()].peek(&region.ring(side.other(), lane));
+        Lane::BOTH.into_iter().any(|lane| peek(lane) != Ok(None))
+    }
+
     /// Goes cold, unless a packet slips in first.
     fn cool(&mut self) {
-        let Meeting { region, side, .. } = &self.meeting;
-        ring::request_doorbell(region.doorbell_flag(*side));
-        let is_empty =
-            |lane: Lane| self.read[lane.index()].peek(&region.ring(side.other(), lane)) == Ok(None);
-        self.hot = !Lane::BOTH.into_iter().all(is_empty);
+        let flag = self.meeting.region.doorbell_flag(self.meeting.side);
+        ring::request_doorbell(flag);
+        self.hot = self.has_packets();
         if self.hot {
-            ring::cancel_doorbell(region.doorbell_flag(*side));
+            ring::cancel_doorbell(flag);
         }
     }
 
@@ -243,6 +247,10 @@ impl Link for ShmLink {
         if let Some(id) = self.last_sent.take() {
             self.heat(id);
         }
+    }
+
+    fn may_have_news(&mut self) -> bool {
+        self.hot.iter().any(|&id| self.pipes.get_mut(id).is_some_and(|pipe| pipe.has_packets()))
     }
 
     fn maintain(&mut self, _: &mut dyn Sink) {

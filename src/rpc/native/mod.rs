@@ -10,7 +10,7 @@
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let text = native::Service::new("demo.Text")
-//!     .raw("Reverse", |bytes| async move { Ok(bytes.into_iter().rev().collect()) });
+//!     .raw("Reverse", |bytes| async move { Ok(bytes.iter().rev().copied().collect()) });
 //! let server = Server::builder().add_native_service(text).bind("127.0.0.1:0").await?;
 //! let address = server.local_addr();
 //! tokio::spawn(server.serve());

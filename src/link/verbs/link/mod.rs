@@ -171,6 +171,18 @@ impl Link for VerbsLink {
         self.begin_closing(connection);
     }
 
+    fn may_have_news(&mut self) -> bool {
+        if self.polled.is_empty() {
+            let polled = self.completions.poll(&mut self.polled);
+            self.break_on_error(polled);
+        }
+        self.has_news()
+    }
+
+    fn is_broken(&self) -> bool {
+        self.broken.is_some()
+    }
+
     fn usage(&self) -> Usage {
         Usage {
             queue_pairs: 2 * u64::from(self.ledger.connections()),
