@@ -109,7 +109,10 @@ fn a_server_that_stops_prints_its_statistics_and_fails_the_run() {
     log.for_each(drop);
     assert!(child.wait().unwrap().success());
 
-    assert_fails_with(&client.wait_with_output().unwrap(), &server.1);
+    // The first call to fail either crosses the server's notice or finds its port closed.
+    let output = client.wait_with_output().unwrap();
+    let crossed = text(&output.stderr).contains("the server is shutting down");
+    assert_fails_with(&output, if crossed { "shutting down" } else { &server.1 });
 }
 
 #[test]
