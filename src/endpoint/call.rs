@@ -31,9 +31,9 @@ pub(crate) struct Call {
     endpoint: Arc<Endpoint>,
     port: usize,
     key: CallKey,
+    /// Only the first handle has one. That handle stands for the call: when it goes, the call is
+    /// cancelled for the others too.
     meter: Option<Meter>,
-    /// This handle stands for the call: when it goes, the call is cancelled for the others too.
-    is_primary: bool,
 }
 
 impl State {
@@ -63,13 +63,13 @@ impl Call {
         started: Time,
     ) -> Self {
         let meter = Some(Meter { subject: Subject::Client { stats_row }, started, outcome: None });
-        Self { endpoint, port, key, meter, is_primary: true }
+        Self { endpoint, port, key, meter }
     }
 
     pub(super) fn incoming(endpoint: Arc<Endpoint>, incoming: Incoming) -> Self {
         let Incoming { port, key, route, arrived: started, .. } = incoming;
         let meter = Some(Meter { subject: Subject::Server(route), started, outcome: None });
-        Self { endpoint, port, key, meter, is_primary: true }
+        Self { endpoint, port, key, meter }
     }
 
     /// The method and the peer of a server's call, on its first handle.
@@ -91,7 +91,7 @@ impl Call {
     /// Another handle, for the direction that this one does not serve.
     pub(crate) fn split(&self) -> Self {
         self.endpoint.with(|state| state.ports[self.port].protocol.hold(self.key));
-        Self { endpoint: self.endpoint.clone(), meter: None, is_primary: false, ..*self }
+        Self { endpoint: self.endpoint.clone(), meter: None, ..*self }
     }
 
     /// Sends items. A message after the first needs `poll_writable` to have agreed.
@@ -208,7 +208,7 @@ impl Drop for Call {
                 meter.record(state);
             }
             let port = &mut state.ports[self.port];
-            if self.is_primary {
+            if self.meter.is_some() {
                 port.protocol.abandon(self.key);
             }
             if port.protocol.release(self.key) {
