@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use crate::congestion::RegistryError;
-
 /// Why a channel could not connect, or a server could not start.
 #[derive(Clone, thiserror::Error)]
 #[error("{message}")]
@@ -47,11 +45,5 @@ impl Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {}", self.kind, self.message)
-    }
-}
-
-impl From<RegistryError> for Error {
-    fn from(error: RegistryError) -> Self {
-        Self::config(error)
     }
 }

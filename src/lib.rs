@@ -49,9 +49,10 @@ mod units;
 pub use tower::discover::Change;
 
 pub use self::endpoint::{
-    Cancellation, EndpointBuilder, LinkChoice, LinkKind, LocalEndpoint, Peer, Wait, settings,
+    Cancellation, EndpointBuilder, LinkChoice, LocalEndpoint, Peer, Wait, settings,
 };
 pub use self::error::{Error, ErrorKind};
+pub use self::link::LinkKind;
 pub use self::link::verbs::{Finding, Severity};
 pub use self::mux::{Multiplexer, MultiplexerBuilder, MultiplexerStats};
 pub use self::rpc::{AttachmentBuffer, Attachments, TraceContext};

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::Error;
 use crate::units::Rate;
 
 /// A value that can be read from text.
@@ -51,11 +52,11 @@ impl Quantity for Rate {
 }
 
 impl std::str::FromStr for Rate {
-    type Err = String;
+    type Err = Error;
 
     /// Reads a rate in bits, such as `100Mbps` or `25 Gbit/s`.
-    fn from_str(text: &str) -> Result<Self, String> {
-        Self::parse(text)
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::parse(text).map_err(Error::config)
     }
 }
 

@@ -72,7 +72,7 @@ pub use seam::{
     Arrival, Controller, Demand, Feedback, Grant, Hop, Loss, Pace, Path, Receiver, Sender,
 };
 pub use shaped_quota::{Conditions, ShapedQuota};
-pub use signals::{PairingError, Signals};
+pub use signals::Signals;
 #[cfg(feature = "serde")]
 pub use spec::Spec;
 pub use swift::Swift;

@@ -7,6 +7,7 @@ use parking_lot::RwLock;
 use super::none::Unrestrained;
 use super::shaped_quota::ShapedQuota;
 use super::{Controller, Dcqcn, Hpcc, Pacc, ParameterError, RttDcqcn, Swift, Timely};
+use crate::Error;
 use crate::text::{NAME_RULE, is_name};
 
 /// The controller of an endpoint that names none.
@@ -45,6 +46,12 @@ pub enum RegistryError {
     /// The controller refused one of its parameters.
     #[error("congestion controller {0}: {1}")]
     Parameter(String, ParameterError),
+}
+
+impl From<RegistryError> for Error {
+    fn from(error: RegistryError) -> Self {
+        Self::config(error)
+    }
 }
 
 /// Makes a controller available to every endpoint of this process.

@@ -51,7 +51,7 @@ impl Signals {
     }
 
     /// Checks that these signals, which `supplier` gives, are enough for the controller `name`.
-    pub fn check(
+    pub(crate) fn check(
         self,
         supplier: &str,
         name: &str,
@@ -77,15 +77,8 @@ impl fmt::Display for Signals {
 /// A controller was paired with a link on which it would do nothing.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("congestion controller {controller} needs {missing}, which {supplier} does not supply")]
-pub struct PairingError {
+pub(crate) struct PairingError {
     controller: String,
     supplier: String,
     missing: Signals,
-}
-
-impl PairingError {
-    /// What the controller needs and the link lacks.
-    pub fn missing(&self) -> Signals {
-        self.missing
-    }
 }

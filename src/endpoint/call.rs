@@ -10,12 +10,12 @@ use tonic::Code;
 
 use super::Endpoint;
 use super::mailbox::Mailbox;
+use super::place::Place;
 use super::port::{CallWaiters, Incoming};
 use super::route::Route;
 use super::state::State;
-use super::waiting::Place;
 use crate::protocol::{
-    CallError, CallKey, Item, Label, MethodId, MethodName, Read, ResetCause, Visit, Writable,
+    CallError, Item, Label, MethodId, MethodName, Read, ResetCause, Visit, Writable,
 };
 use crate::stats::OTHER_METHODS;
 use crate::units::Time;
@@ -42,8 +42,7 @@ struct Meter {
 /// Dropping a call's last handle cancels it, unless its reply is complete.
 pub(crate) struct Call {
     endpoint: Arc<Endpoint>,
-    port: usize,
-    key: CallKey,
+    place: Place,
     /// Only the first handle has one. That handle stands for the call: when it goes, the call is
     /// cancelled for the others too.
     meter: Option<Meter>,
@@ -62,7 +61,7 @@ impl State {
     }
 
     #[inline]
-    pub(super) fn settle_call(&mut self, port: usize, key: CallKey) {
+    pub(super) fn settle_call(&mut self, Place { port, key }: Place) {
         self.driver.call_operations += 1;
         self.settle(port, self.ports[port].protocol.is_worth_transmitting(key));
     }
@@ -71,13 +70,12 @@ impl State {
 impl Call {
     pub(super) fn outgoing(
         endpoint: Arc<Endpoint>,
-        port: usize,
-        key: CallKey,
+        place: Place,
         stats_row: usize,
         started: Time,
     ) -> Self {
         let meter = Some(Meter { subject: Subject::Client { stats_row }, started, outcome: None });
-        Self { endpoint, port, key, meter, mailbox: None }
+        Self { endpoint, place, meter, mailbox: None }
     }
 
     pub(super) fn with_mailbox(mut self, mailbox: Option<Arc<Mailbox>>) -> Self {
@@ -86,11 +84,11 @@ impl Call {
     }
 
     pub(super) fn incoming(endpoint: Arc<Endpoint>, incoming: Incoming) -> Self {
-        let Incoming { port, key, route, visit, .. } = incoming;
+        let Incoming { place, route, visit, .. } = incoming;
         let (begun, weight) = (visit.begun.as_nanos().into(), visit.weight);
         let subject = Subject::Server { route, begun, weight };
         let meter = Some(Meter { subject, started: visit.arrived, outcome: None });
-        Self { endpoint, port, key, meter, mailbox: None }
+        Self { endpoint, place, meter, mailbox: None }
     }
 
     /// The method and the peer of a server's call, on its first handle.
@@ -113,7 +111,7 @@ impl Call {
 
     /// Names the call's trace, for the list of slow calls.
     pub(crate) fn note_trace(&self, id: NonZeroU128) {
-        let Place { port, key } = self.place();
+        let Place { port, key } = self.place;
         self.endpoint.hand_in(move |state| state.ports[port].protocol.note_trace(key, id));
     }
 
@@ -136,22 +134,22 @@ impl Call {
 
     /// Another handle, for the direction that this one does not serve.
     pub(crate) fn split(&self) -> Self {
-        let Place { port, key } = self.place();
+        let Place { port, key } = self.place;
         self.endpoint.hand_in(move |state| state.ports[port].protocol.hold(key));
         Self { endpoint: self.endpoint.clone(), meter: None, mailbox: None, ..*self }
     }
 
-    /// Hands the call's port and key to a holder who works on the protocol directly, and who must
+    /// Hands the call to a holder who works on the protocol directly, and who must
     /// release it there.
-    pub(crate) fn detach(mut self) -> (usize, CallKey) {
+    pub(crate) fn detach(mut self) -> Place {
         self.meter = None;
-        self.endpoint.with(|state| state.ports[self.port].protocol.hold(self.key));
-        (self.port, self.key)
+        self.endpoint.with(|state| state.ports[self.place.port].protocol.hold(self.place.key));
+        self.place
     }
 
     /// Sends items. A message after the first needs `poll_writable` to have agreed.
     pub(crate) fn write(&self, items: impl IntoIterator<Item = Item, IntoIter: Send + 'static>) {
-        let (now, Place { port, key }) = (self.endpoint.now(), self.place());
+        let (now, Place { port, key }) = (self.endpoint.now(), self.place);
         let mut items = items.into_iter();
         let visit = self.meter.as_ref().and_then(Meter::visit);
         self.endpoint.hand_in(move |state| {
@@ -162,19 +160,21 @@ impl Call {
                 }
                 state.ports[port].protocol.write(now, key, item);
             }
-            state.settle_call(port, key);
+            state.settle_call(Place { port, key });
         });
     }
 
     /// Waits for room for a message. False means that nobody would read it.
     pub(crate) fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<bool> {
-        self.poll(cx, |state| match state.ports[self.port].protocol.writable(self.key) {
-            Writable::Yes => Poll::Ready(true),
-            Writable::Never => Poll::Ready(false),
-            Writable::NotYet => {
-                state.ports[self.port].protocol.note_held(state.now, self.key);
-                state.wait_for(self.place(), cx, |waiters| &mut waiters.writer);
-                Poll::Pending
+        self.poll(cx, |state| {
+            match state.ports[self.place.port].protocol.writable(self.place.key) {
+                Writable::Yes => Poll::Ready(true),
+                Writable::Never => Poll::Ready(false),
+                Writable::NotYet => {
+                    state.ports[self.place.port].protocol.note_held(state.now, self.place.key);
+                    state.wait_for(self.place, cx, |waiters| &mut waiters.writer);
+                    Poll::Pending
+                }
             }
         })
     }
@@ -182,19 +182,19 @@ impl Call {
     /// Waits until nobody would read what is written.
     pub(crate) fn poll_unwanted(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.poll(cx, |state| {
-            if state.ports[self.port].protocol.writable(self.key) == Writable::Never {
+            if state.ports[self.place.port].protocol.writable(self.place.key) == Writable::Never {
                 return Poll::Ready(());
             }
-            state.wait_for(self.place(), cx, |waiters| &mut waiters.writer);
+            state.wait_for(self.place, cx, |waiters| &mut waiters.writer);
             Poll::Pending
         })
     }
 
     pub(crate) fn poll_failed(&self, cx: &mut Context<'_>) -> Poll<CallError> {
-        self.poll(cx, |state| match state.ports[self.port].protocol.failure(self.key) {
+        self.poll(cx, |state| match state.ports[self.place.port].protocol.failure(self.place.key) {
             Some(error) => Poll::Ready(error.clone()),
             None => {
-                state.wait_for(self.place(), cx, |waiters| &mut waiters.watcher);
+                state.wait_for(self.place, cx, |waiters| &mut waiters.watcher);
                 Poll::Pending
             }
         })
@@ -203,8 +203,8 @@ impl Call {
     /// The next item if it is here, without fetching a large one. It waits only for the lock.
     pub(crate) fn read_now(&self, cx: &Context<'_>) -> Poll<Result<Read, CallError>> {
         self.endpoint.poll_with(cx, |state| {
-            let read = state.ports[self.port].protocol.read(self.key, 0);
-            state.settle(self.port, false);
+            let read = state.ports[self.place.port].protocol.read(self.place.key, 0);
+            state.settle(self.place.port, false);
             read
         })
     }
@@ -218,14 +218,16 @@ impl Call {
         if let Some(bytes) = ready!(Mailbox::poll_reply(self.mailbox.as_deref(), cx)) {
             return Poll::Ready(Ok(Read::Item(Item { label: Label::MESSAGE.ending(true), bytes })));
         }
-        self.endpoint.poll_call(self.place(), cx, |state| {
-            let read = state.ports[self.port].protocol.read(self.key, fetch_limit);
+        self.endpoint.poll_call(self.place, cx, |state| {
+            let read = state.ports[self.place.port].protocol.read(self.place.key, fetch_limit);
             if read == Ok(Read::Pending) {
                 return None;
             }
-            state.settle_call(self.port, self.key);
+            state.settle_call(self.place);
             let is_coming = matches!(read, Ok(Read::Announced { size, .. }) if size <= fetch_limit);
-            state.ports[self.port].protocol.note_fetching(self.key, is_coming, || self.now());
+            state.ports[self.place.port]
+                .protocol
+                .note_fetching(self.place.key, is_coming, || self.now());
             (!is_coming).then_some(read)
         })
     }
@@ -235,16 +237,12 @@ impl Call {
         ready!(self.endpoint.poll_with(cx, look))
     }
 
-    fn place(&self) -> Place {
-        Place { port: self.port, key: self.key }
-    }
-
     /// Gives the call up, for every handle.
     pub(crate) fn reset(&self, cause: ResetCause) {
-        let Place { port, key } = self.place();
+        let Place { port, key } = self.place;
         self.endpoint.hand_in(move |state| {
             state.ports[port].protocol.reset(key, cause);
-            state.settle_call(port, key);
+            state.settle_call(Place { port, key });
         });
     }
 
@@ -281,7 +279,7 @@ impl Drop for Call {
         // A call that succeeded has just been written or read, so the last reading is its end.
         let succeeded = self.meter.as_ref().is_some_and(|meter| meter.outcome == Some(Code::Ok));
         let now = if succeeded { Time::ZERO } else { self.endpoint.now() };
-        let (meter, place @ Place { port: index, key }) = (self.meter.take(), self.place());
+        let (meter, place @ Place { port: index, key }) = (self.meter.take(), self.place);
         self.endpoint.hand_in(move |state| {
             state.advance(now);
             if let Some(meter) = &meter {

@@ -7,6 +7,12 @@ use tokio::sync::watch;
 ///
 /// It is in the extensions of requests to methods that
 /// [run to completion](crate::ServerBuilder::run_to_completion). Other handlers are dropped instead.
+///
+/// ```
+/// fn has_caller_left<T>(request: &tonic::Request<T>) -> bool {
+///     request.extensions().get().is_some_and(weir_rpc::Cancellation::is_cancelled)
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Cancellation(watch::Sender<bool>);
 

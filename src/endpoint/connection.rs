@@ -10,6 +10,7 @@ use tokio::net::TcpStream;
 
 use super::Endpoint;
 use super::liveness::is_path_failure;
+use super::place::{ConnectionPlace, PortId, RemoteId};
 use super::port::{Berth, Port};
 use super::route::Serving;
 use super::stages::Nameplate;
@@ -31,7 +32,7 @@ const FAREWELL_GRACE: Duration = Duration::from_millis(20);
 
 /// What a connection is for.
 pub(super) enum Purpose {
-    Calling { remote: usize },
+    Calling { remote: RemoteId },
     Serving(Serving),
 }
 
@@ -48,16 +49,16 @@ pub(super) enum Medium<'a> {
 /// Dropping it closes the connection.
 pub(super) struct Connection {
     pub(super) endpoint: Arc<Endpoint>,
-    pub(super) port: usize,
+    pub(super) port: PortId,
     pub(super) id: ConnectionId,
-    remote: Option<usize>,
+    remote: Option<RemoteId>,
     /// The handshake's socket, whose end tells that the peer has gone.
     liveness: Option<Stream>,
     is_opening: bool,
 }
 
 impl State {
-    fn port_for(&mut self, endpoint: &Endpoint, medium: Medium<'_>) -> Result<usize, String> {
+    fn port_for(&mut self, endpoint: &Endpoint, medium: Medium<'_>) -> Result<PortId, String> {
         let existing = self.ports.iter_mut().position(|port| match medium {
             Medium::Shm => port.link_as::<ShmLink>().is_some(),
             Medium::Multiplexer => port.link_as::<MuxLink>().is_some(),
@@ -70,7 +71,7 @@ impl State {
             }
         });
         if let Some(index) = existing {
-            return Ok(index);
+            return Ok(PortId(index));
         }
         let link: Box<dyn Link> = match medium {
             Medium::Shm => Box::new(ShmLink::new()),
@@ -91,8 +92,9 @@ impl State {
             _ => endpoint.controller.clone(),
         };
         let protocol = Protocol::new(geometry, endpoint.config.limits, controller);
-        self.ports.push(Port::new(self.ports.len(), link, protocol));
-        Ok(self.ports.len() - 1)
+        let id = PortId(self.ports.len());
+        self.ports.push(Port::new(id, link, protocol));
+        Ok(id)
     }
 }
 
@@ -152,6 +154,10 @@ impl Connection {
             Ok((index, id))
         })?;
         Ok(Self { endpoint: endpoint.clone(), port, id, remote, liveness: None, is_opening: true })
+    }
+
+    pub(super) fn place(&self) -> ConnectionPlace {
+        ConnectionPlace { port: self.port, id: self.id }
     }
 
     /// Works on the connection's port, and has the driver look at the result.
@@ -280,6 +286,7 @@ impl Connection {
 
     /// `outcome` must have an answer once the connection has closed.
     async fn wait_for<T>(&mut self, outcome: impl Fn(&Berth) -> Option<T>) -> T {
+        let place = self.place();
         let Self { endpoint, port, id, remote, liveness, .. } = self;
         let mut changed = poll_fn(|cx| {
             endpoint.with(|state| {
@@ -309,7 +316,7 @@ impl Connection {
         endpoint.with(|state| {
             // The grace is for the calls under way. New ones must connect again.
             if let Some(remote) = *remote {
-                state.remotes.forget_connection(remote, (*port, *id));
+                state.remotes.forget_connection(remote, place);
             }
             state.wake_driver();
         });
@@ -336,7 +343,7 @@ impl Drop for Connection {
             state.settle(self.port, true);
             state.opening -= usize::from(self.is_opening);
             match self.remote {
-                Some(remote) => state.remotes.forget_connection(remote, (self.port, self.id)),
+                Some(remote) => state.remotes.forget_connection(remote, self.place()),
                 None => state.serving -= 1,
             }
             let port = &mut state.ports[self.port];

@@ -10,14 +10,14 @@ use futures::future::BoxFuture;
 use parking_lot::RwLock;
 use prost::Message;
 
-use super::accept::hang_up;
-use super::{LinkKind, handshake};
+use super::LinkKind;
+use super::handshake::{self, hang_up};
 use crate::Error;
 use crate::congestion::{Path, Rate, Signals};
 use crate::link::pipe::{Guarded, Pipe, Pipes};
 use crate::link::piped::Shape;
 use crate::link::{Geometry, Stream};
-use crate::text::{NAME_RULE, is_name, printable};
+use crate::text::printable;
 use crate::tls::Socket;
 use crate::units::{Lane, SHORT_SLOT_BYTES};
 
@@ -47,21 +47,11 @@ pub trait Link: Send + Sync + 'static {
 /// The name is 1 to 64 of `a-z`, `0-9`, `-` and `_`, and must not be taken. Register it before the
 /// first use of Weir if an operator's [settings](crate::settings) are to name it.
 pub fn register(name: &'static str, link: impl Link) -> Result<LinkKind, Error> {
-    if !is_name(name) {
-        return Err(Error::config(format!("link name {name:?} must be {NAME_RULE}")));
-    }
     let mut links = LINKS.write();
-    let taken = LinkKind::BUILT_IN.map(LinkKind::name).into_iter();
-    if taken.chain(links.iter().map(|link| link.name)).any(|taken| taken == name) {
-        return Err(Error::config(format!("there is already a link named {name:?}")));
-    }
+    let kind = LinkKind::claim(name)?;
     let shape = Shape { geometry, pool_slots: [u32::MAX; 2] };
     links.push(Box::leak(Box::new(Registered { name, shape, link: Box::new(link) })));
-    Ok(LinkKind::Custom(name))
-}
-
-pub(super) fn names() -> Vec<&'static str> {
-    LINKS.read().iter().map(|link| link.name).collect()
+    Ok(kind)
 }
 
 pub(super) fn find(name: &str) -> Result<&'static Registered, String> {

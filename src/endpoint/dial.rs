@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::connection::{Connection, Medium, Purpose};
-use super::handshake::{self, Answer, HandshakeError, Hello};
+use super::handshake::{self, Answer, HandshakeError, Hello, STEP_TIMEOUT, step};
 use super::tunnel::{self, Session};
 use super::{Address, LinkChoice, LinkKind, Remote, custom};
 #[cfg(feature = "fault-injection")]
@@ -18,8 +18,6 @@ use crate::text::printable;
 use crate::tls::{Alpn, Socket};
 use crate::{Error, ErrorKind};
 
-/// For the TCP connection, and again for each step of the handshake. Channels can give up sooner.
-pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long the probes have to cross before the data path is taken for dead.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -52,16 +50,6 @@ fn broken(error: io::Error) -> Setback {
     match error.kind() {
         io::ErrorKind::InvalidData => Setback::Fatal(ErrorKind::Refused, error.to_string()),
         _ => unreachable(error),
-    }
-}
-
-pub(super) async fn step<T, E: Display>(
-    what: &str,
-    work: impl Future<Output = Result<T, E>>,
-) -> Result<T, String> {
-    match timeout(STEP_TIMEOUT, work).await {
-        Ok(outcome) => outcome.map_err(|error| error.to_string()),
-        Err(_) => Err(format!("{what} took more than {STEP_TIMEOUT:?}")),
     }
 }
 
@@ -191,7 +179,7 @@ impl Dialer<'_> {
         Connection::admit(
             &self.remote.endpoint,
             medium,
-            Purpose::Calling { remote: self.remote.index },
+            Purpose::Calling { remote: self.remote.id },
         )
     }
 
@@ -348,7 +336,7 @@ impl Dialer<'_> {
         let socket = self.socket.take().expect("`try_link` has opened one");
         let socket = self.secure(socket, &[Alpn::HTTP2]).await?;
         self.is_encrypted = socket.is_encrypted();
-        let purpose = Purpose::Calling { remote: self.remote.index };
+        let purpose = Purpose::Calling { remote: self.remote.id };
         let opening =
             super::gateway::fall_back(&self.remote.endpoint, purpose, self.address, socket);
         step("HTTP/2", opening).await.map_err(|cause| {

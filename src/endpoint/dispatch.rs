@@ -10,11 +10,11 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use tonic::Code;
 
+use super::place::{Place, PortId};
 use super::port::Incoming;
 use super::spares::Spares;
 use super::state::State;
 use super::stopwatch::Stopwatch;
-use super::waiting::Place;
 use super::{Answer, Call, Endpoint, Request, WholeRequest};
 use crate::units::Time;
 
@@ -54,7 +54,9 @@ impl Dispatcher {
         }
         for mut call in state.incoming.drain(..self.batch_size.min(state.incoming.len())) {
             // The general way sees that a call has failed while it waited, and runs no handler.
-            call.message.take_if(|_| state.ports[call.port].protocol.failure(call.key).is_some());
+            call.message.take_if(|_| {
+                state.ports[call.place.port].protocol.failure(call.place.key).is_some()
+            });
             self.incoming.push_back(call);
         }
         self.has_queue = !state.incoming.is_empty();
@@ -122,22 +124,23 @@ impl Dispatcher {
             let now = state.advance(now);
             let mut is_worth_sending = is_last;
             for (call, reply) in &self.answered {
-                let protocol = &mut state.ports[call.port].protocol;
+                let protocol = &mut state.ports[call.place.port].protocol;
                 if call.deadline.is_some() {
                     protocol.handle_timeout(now);
                 }
                 if call.visit.is_worth_noting(now) {
-                    protocol.note_visit(now, call.key, call.visit);
+                    protocol.note_visit(now, call.place.key, call.visit);
                 }
-                protocol.write_whole(now, call.key, &self.replies[reply.clone()]);
-                is_worth_sending = is_worth_sending || protocol.is_worth_transmitting(call.key);
+                protocol.write_whole(now, call.place.key, &self.replies[reply.clone()]);
+                is_worth_sending =
+                    is_worth_sending || protocol.is_worth_transmitting(call.place.key);
             }
-            (0..state.ports.len()).for_each(|port| state.settle(port, is_worth_sending));
+            PortId::all(&state.ports).for_each(|port| state.settle(port, is_worth_sending));
             // The replies are on their way, so this delays nobody.
             for (call, _) in &self.answered {
-                let Incoming { port, key, .. } = *call;
+                let Place { port, key } = call.place;
                 let outcome = state.ports[port].protocol.failure(key).is_none().then_some(Code::Ok);
-                state.count_visit(Place { port, key }, &call.route, &call.visit, outcome);
+                state.count_visit(call.place, &call.route, &call.visit, outcome);
                 state.ports[port].protocol.release(key);
             }
         });

@@ -9,6 +9,7 @@ use tokio::time::Sleep;
 
 use super::alarm::Alarm;
 use super::dispatch::Dispatcher;
+use super::place::PortId;
 use super::port::KEPT_CALLS;
 use super::spin::Spinner;
 use super::state::State;
@@ -306,7 +307,7 @@ fn tick(endpoint: &Endpoint, state: &mut State, now: Time) {
     // If this end was not running, its peers are not to blame for the time that has passed.
     let judges_peers = !state.driver.has_stalled(now);
     state.close_idle_remotes(now, endpoint.config.idle_timeout);
-    for index in 0..state.ports.len() {
+    for index in PortId::all(&state.ports) {
         let port = &mut state.ports[index];
         port.maintain(now);
         if port.link.is_broken() && port.protocol.connection_count() == 0 {

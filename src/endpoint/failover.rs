@@ -9,11 +9,12 @@ use tokio::time::{sleep, timeout};
 use super::backoff::Backoff;
 use super::connection::Connection;
 use super::dial::{dial, dial_because};
+use super::place::{ConnectionPlace, RemoteId};
 use super::state::State;
 use super::{Address, Endpoint, LinkChoice, LinkKind, Remote};
 use crate::link::verbs::{Route, VerbsError};
 use crate::protocol::CloseReason;
-use crate::units::{ConnectionId, Time};
+use crate::units::Time;
 use crate::{Error, ErrorKind};
 
 /// Between looks at a path that has worked before.
@@ -42,9 +43,9 @@ pub(super) struct RdmaPath {
 impl State {
     /// Remembers it if the remote's connection is over RDMA and has failed there. One whose peer
     /// has closed the handshake's socket has been forgotten by now.
-    pub(super) fn note_rdma_loss(&mut self, remote: usize) {
+    pub(super) fn note_rdma_loss(&mut self, remote: RemoteId) {
         let entry = &mut self.remotes.entries[remote];
-        let Some((port, id)) = entry.connection else { return };
+        let Some(ConnectionPlace { port, id }) = entry.connection else { return };
         // A multiplexer does the same for its trunk.
         if entry.choice.kind == Some(LinkKind::Rdma)
             && !entry.choice.is_multiplexed
@@ -70,7 +71,7 @@ impl Remote {
         address: &Address,
         link: LinkKind,
     ) -> Result<(Connection, LinkChoice), Error> {
-        let loss = self.endpoint.with(|state| state.remotes.entries[self.index].rdma.loss.take());
+        let loss = self.endpoint.with(|state| state.remotes.entries[self.id].rdma.loss.take());
         if link != LinkKind::Auto {
             return dial(self, address, link).await;
         }
@@ -98,7 +99,7 @@ impl Remote {
         let is_rdma = choice.kind == Some(LinkKind::Rdma);
         let now = self.endpoint.now();
         let (fails_over, returns) = self.endpoint.with(|state| {
-            let path = &mut state.remotes.entries[self.index].rdma;
+            let path = &mut state.remotes.entries[self.id].rdma;
             let was_bypassed = std::mem::replace(&mut path.is_bypassed, is_bypassed);
             let (fails_over, returns) = (is_bypassed && !was_bypassed, is_rdma && was_bypassed);
             if is_rdma {
@@ -121,11 +122,11 @@ impl Remote {
 /// Owns a client's connection, and any that replaces it, until that closes.
 pub(super) async fn keep(
     endpoint: Arc<Endpoint>,
-    remote: usize,
+    remote: RemoteId,
     address: Address,
     mut connection: Connection,
 ) {
-    let bypass = (connection.port, connection.id);
+    let bypass = connection.place();
     let is_bypass = endpoint.with(|state| {
         state.remotes.entry_using(remote, bypass).is_some_and(|entry| entry.rdma.is_bypassed)
     });
@@ -142,7 +143,7 @@ pub(super) async fn keep(
     }
     let reason = connection.closed().await;
     endpoint.with(|state| {
-        if state.remotes.entry_using(remote, (connection.port, connection.id)).is_some() {
+        if state.remotes.entry_using(remote, connection.place()).is_some() {
             state.note_rdma_loss(remote);
         }
     });
@@ -157,13 +158,13 @@ pub(super) async fn keep(
 /// ready, they take that.
 async fn wait_for_rdma(
     endpoint: &Arc<Endpoint>,
-    index: usize,
-    bypass: (usize, ConnectionId),
+    remote: RemoteId,
+    bypass: ConnectionPlace,
     address: &Address,
 ) -> Option<Connection> {
     loop {
         let pause = endpoint.with(|state| {
-            let path = &mut state.remotes.entry_using(index, bypass)?.rdma;
+            let path = &mut state.remotes.entry_using(remote, bypass)?.rdma;
             let pause =
                 if path.opened.is_some() { AFTER_LOSS } else { NEVER_WORKED }.pause(path.looks);
             path.looks = path.looks.saturating_add(1);
@@ -173,22 +174,22 @@ async fn wait_for_rdma(
         sleep(pause).await;
         // A look counts as a use, so one that nobody wants would keep the connection for ever.
         let is_wanted = endpoint.with(|state| {
-            Some(state.remotes.entry_using(index, bypass)?.hold_if_used_since(paused_at))
+            Some(state.remotes.entry_using(remote, bypass)?.hold_if_used_since(paused_at))
         })?;
         if !is_wanted {
             continue;
         }
-        let remote = Remote { endpoint: endpoint.clone(), index };
+        let server = Remote { endpoint: endpoint.clone(), id: remote };
         let why = vec!["returning from tcp".to_owned()];
-        match dial_because(&remote, address, LinkKind::Rdma, why).await {
+        match dial_because(&server, address, LinkKind::Rdma, why).await {
             Ok((connection, choice)) => {
                 endpoint.with(|state| {
-                    let entry = state.remotes.entry_using(index, bypass)?;
-                    entry.connection = Some((connection.port, connection.id));
+                    let entry = state.remotes.entry_using(remote, bypass)?;
+                    entry.connection = Some(connection.place());
                     entry.choice = choice.clone();
                     Some(())
                 })?;
-                remote.note_link(address, &choice, false);
+                server.note_link(address, &choice, false);
                 return Some(connection);
             }
             Err(error) => tracing::debug!(%error, "rdma is still out of reach"),

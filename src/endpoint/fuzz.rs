@@ -42,7 +42,7 @@ fn read<M: Message + Default + PartialEq + std::fmt::Debug>(bytes: &[u8]) -> Opt
             assert_eq!(M::decode(&message.encode_to_vec()[..]).as_ref(), Ok(&message));
             return Some(message);
         }
-        Err(HandshakeError::Stranger(start)) => drop(handshake::notice_for_stranger(start)),
+        Err(HandshakeError::Stranger(start)) => drop(handshake::notice(start, "text")),
         Err(error) => refuse(&error.to_string()),
     }
     None

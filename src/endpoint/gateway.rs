@@ -13,15 +13,16 @@ use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use parking_lot::Mutex;
 use rustix::net::sockopt::set_tcp_user_timeout;
+use slotmap::Key;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf, ReadHalf};
 use tokio::task::JoinSet;
 
-use super::accept::hang_up;
 use super::connection::{Connection, Medium, Purpose};
+use super::handshake::{self, HTTP2_START, hang_up};
+use super::place::{Place, RemoteId};
 use super::route::Serving;
 use super::translator::{GrpcClient, NewTranslator, Translator};
-use super::waiting::Place;
-use super::{Address, Call, Config, Endpoint, LinkKind, LocalEndpoint, Peer, Wait, handshake};
+use super::{Address, Call, Config, Endpoint, LinkKind, LocalEndpoint, Peer, Wait};
 use crate::congestion::{Path, Rate, Signals};
 use crate::link::Geometry;
 use crate::link::pipe::{Pipe, Pipes};
@@ -29,11 +30,6 @@ use crate::link::piped::Shape;
 use crate::protocol::{Item, MethodName};
 use crate::stats::OTHER_METHODS;
 use crate::tls::Socket;
-
-/// How an HTTP/2 client begins.
-pub(super) const PREFACE_START: [u8; 4] = *b"PRI ";
-/// Stands for the server of a connection that no channel has.
-const NO_REMOTE: usize = usize::MAX;
 
 static SHAPE: Shape = Shape {
     geometry: || Geometry {
@@ -149,17 +145,18 @@ impl Entrance {
     ) -> Option<Call> {
         let Connection { endpoint, port, id, .. } = &self.calling;
         let now = endpoint.now();
-        let (Place { port, key }, row) = endpoint.with(|state| {
+        let (place, row) = endpoint.with(|state| {
             let (now, protocol) = (state.advance(now), &mut state.ports[*port].protocol);
             if !protocol.accepts_calls(*id) {
                 return None;
             }
             let key = protocol.start_call(*id, method.clone(), timeout.map(|left| now + left));
             items.into_iter().flatten().for_each(|item| protocol.write(now, key, item));
-            state.settle_call(*port, key);
-            Some((Place { port: *port, key }, state.client_stats.row(OTHER_METHODS)))
+            let place = Place { port: *port, key };
+            state.settle_call(place);
+            Some((place, state.client_stats.row(OTHER_METHODS)))
         })?;
-        Some(Call::outgoing(endpoint.clone(), port, key, row, now))
+        Some(Call::outgoing(endpoint.clone(), place, row, now))
     }
 }
 
@@ -185,7 +182,7 @@ impl AsyncRead for SharedReader {
 }
 
 impl Visitor {
-    /// [`PREFACE_START`] has been read from the socket.
+    /// [`HTTP2_START`] has been read from the socket.
     pub(super) async fn admit(
         endpoint: &Arc<Endpoint>,
         mut socket: Socket,
@@ -194,18 +191,19 @@ impl Visitor {
         let mut serving = match admit(endpoint, Purpose::Serving(serving)) {
             Ok(serving) => serving,
             Err(cause) => {
-                let _ = socket.write_all(&handshake::notice(PREFACE_START, &cause)).await;
+                let _ = socket.write_all(&handshake::notice(HTTP2_START, &cause)).await;
                 hang_up(socket).await;
                 return Err(cause);
             }
         };
         endpoint.watch_over(&socket);
         let gateway = endpoint.gateway()?;
-        let mut calling = admit(&gateway.endpoint, Purpose::Calling { remote: NO_REMOTE })?;
+        // No channel has this connection.
+        let mut calling = admit(&gateway.endpoint, Purpose::Calling { remote: RemoteId::null() })?;
         join(&mut calling, &mut serving).await?;
         let (reader, writer) = tokio::io::split(socket);
         let reader = SharedReader(Arc::new(Mutex::new(reader)));
-        let socket = tokio::io::join(Cursor::new(PREFACE_START).chain(reader.clone()), writer);
+        let socket = tokio::io::join(Cursor::new(HTTP2_START).chain(reader.clone()), writer);
         Ok(Box::new(Self {
             client: gateway.translator.accept(Box::new(socket)).await?,
             reader,

@@ -6,10 +6,12 @@ use std::net::SocketAddr;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::net::{TcpListener, TcpStream};
 
+use super::Address;
 #[cfg(feature = "fault-injection")]
 use crate::link::network::Process;
 use crate::link::{Listener, Stream};
 use crate::units::Time;
+use crate::{Error, ErrorKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Host {
@@ -63,12 +65,16 @@ impl Host {
         }
     }
 
-    pub(crate) async fn listen(&self, name: &str, port: u16) -> io::Result<Listener> {
-        match self {
+    pub(crate) async fn listen(&self, address: &Address) -> Result<Listener, Error> {
+        let (name, port) = (&*address.host, address.port);
+        let listener = match self {
             Self::Real => TcpListener::bind((name, port)).await.map(Listener::Tcp),
             #[cfg(feature = "fault-injection")]
             Self::Simulated(process) => process.listen(name, port).map(Listener::Simulated),
-        }
+        };
+        listener.map_err(|error| {
+            Error::new(ErrorKind::Bind, format!("cannot listen on {address}: {error}"))
+        })
     }
 
     /// Only a simulated host lives to see this end.

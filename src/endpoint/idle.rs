@@ -5,9 +5,10 @@
 
 use std::time::Duration;
 
+use super::place::{ConnectionPlace, RemoteId};
 use super::state::State;
 use crate::protocol::CloseReason;
-use crate::units::{ConnectionId, Time};
+use crate::units::Time;
 
 /// How often each server's entry is looked at in one `idle_timeout`. Calls keep no record for this.
 const LOOKS_PER_TIMEOUT: u32 = 8;
@@ -17,7 +18,7 @@ const LOOKS_PER_TICK: usize = 256;
 /// Since when a connection has been seen with no calls.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Lull {
-    connection: (usize, ConnectionId),
+    connection: ConnectionPlace,
     calls_opened: u32,
     since: Time,
 }
@@ -37,10 +38,10 @@ impl State {
         }
     }
 
-    fn close_if_idle(&mut self, remote: usize, now: Time, timeout: Duration) {
+    fn close_if_idle(&mut self, remote: RemoteId, now: Time, timeout: Duration) {
         let entry = &mut self.remotes.entries[remote];
         let lull = entry.lull.take();
-        let Some(connection @ (port, id)) = entry.connection else { return };
+        let Some(connection @ ConnectionPlace { port, id }) = entry.connection else { return };
         let protocol = &mut self.ports[port].protocol;
         if protocol.live_call_count(id) > 0 {
             return;

@@ -12,6 +12,7 @@ use rustix::net::sockopt;
 use tokio::net::TcpStream;
 
 use super::Endpoint;
+use super::place::PortId;
 use super::port::Incoming;
 
 /// How often the stand-in looks at every endpoint.
@@ -68,15 +69,15 @@ impl Endpoint {
             }
             let now = state.advance(now);
             state.stand_in(now);
-            for index in 0..state.ports.len() {
+            for index in PortId::all(&state.ports) {
                 state.ports[index].receive_unprompted(now);
                 state.settle(index, true);
             }
             state.wake_driver();
             // A call that has failed has given its slot back, so these could pile up without end.
             let has_failed = |call: &Incoming| {
-                let protocol = &mut state.ports[call.port].protocol;
-                protocol.failure(call.key).is_some() && protocol.release(call.key)
+                let protocol = &mut state.ports[call.place.port].protocol;
+                protocol.failure(call.place.key).is_some() && protocol.release(call.place.key)
             };
             let (failed, waiting) = state.incoming.drain(..).partition(has_failed);
             state.incoming = waiting;

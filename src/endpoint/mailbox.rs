@@ -12,8 +12,8 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::place::{Place, RemoteId};
 use super::state::State;
-use super::waiting::Place;
 use super::{Call, Endpoint, Remote};
 use crate::protocol::{Item, MethodName};
 use crate::units::Time;
@@ -95,7 +95,7 @@ impl State {
     #[inline]
     fn start_with(
         &mut self,
-        remote: usize,
+        remote: RemoteId,
         method: &MethodName,
         (now, timeout): (Time, Option<Duration>),
         items: &mut [Option<Item>],
@@ -104,7 +104,7 @@ impl State {
         for item in items.iter_mut().filter_map(Option::take) {
             self.ports[place.port].protocol.write(self.now, place.key, item);
         }
-        self.settle_call(place.port, place.key);
+        self.settle_call(place);
         Some((place, self.client_row(method)))
     }
 }
@@ -118,9 +118,9 @@ impl Remote {
         items: &mut [Option<Item>],
     ) -> Option<Call> {
         let now = self.endpoint.now();
-        let start = |state: &mut State| state.start_with(self.index, method, (now, timeout), items);
-        let (Place { port, key }, row) = self.endpoint.with(start)?;
-        Some(Call::outgoing(self.endpoint.clone(), port, key, row, now))
+        let start = |state: &mut State| state.start_with(self.id, method, (now, timeout), items);
+        let (place, row) = self.endpoint.with(start)?;
+        Some(Call::outgoing(self.endpoint.clone(), place, row, now))
     }
 
     /// The same without blocking. If the items are the whole request, this may not return until
@@ -135,7 +135,7 @@ impl Remote {
         let (endpoint, now) = (&self.endpoint, self.endpoint.now());
         let is_whole = items.iter().flatten().any(|item| item.label.end);
         let mut start = |state: &mut State| {
-            let started = state.start_with(self.index, method, (now, timeout), items)?;
+            let started = state.start_with(self.id, method, (now, timeout), items)?;
             Some((started, is_whole.then(|| state.mailbox_for(endpoint, started.0)).flatten()))
         };
         let started = match endpoint.try_with(&mut start) {
@@ -143,8 +143,8 @@ impl Remote {
             None if is_whole => return self.hand_in_start(method, (now, timeout), items).await,
             None => poll_fn(|cx| endpoint.poll_with(cx, &mut start)).await,
         };
-        let ((Place { port, key }, row), mailbox) = started?;
-        Some(Call::outgoing(endpoint.clone(), port, key, row, now).with_mailbox(mailbox))
+        let ((place, row), mailbox) = started?;
+        Some(Call::outgoing(endpoint.clone(), place, row, now).with_mailbox(mailbox))
     }
 
     async fn hand_in_start(
@@ -154,7 +154,7 @@ impl Remote {
         items: &mut [Option<Item>],
     ) -> Option<Call> {
         let handed = HandedIn { endpoint: &self.endpoint, mailbox: Arc::default(), now };
-        let (remote, method, mailbox) = (self.index, method.clone(), handed.mailbox.clone());
+        let (remote, method, mailbox) = (self.id, method.clone(), handed.mailbox.clone());
         let mut taken: SmallVec<[_; 2]> = items.iter_mut().map(Option::take).collect();
         self.endpoint.hand_in(move |state| {
             let started = state.start_with(remote, &method, timing, &mut taken);
@@ -177,8 +177,8 @@ struct HandedIn<'a> {
 }
 
 impl HandedIn<'_> {
-    fn call(&self, (Place { port, key }, row): Started) -> Call {
-        Call::outgoing(self.endpoint.clone(), port, key, row, self.now)
+    fn call(&self, (place, row): Started) -> Call {
+        Call::outgoing(self.endpoint.clone(), place, row, self.now)
             .with_mailbox(Some(self.mailbox.clone()))
     }
 }

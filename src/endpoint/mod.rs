@@ -3,13 +3,23 @@
 //! An endpoint's state is behind one lock. A task that makes a call writes it into a packet
 //! itself, and the *driver*, an ordinary task, does the rest. No user code but a congestion
 //! controller runs under the lock, and no task is woken under it.
+//!
+//! | To follow | Start at |
+//! |---|---|
+//! | A setting | `builder`, `settings`, `config` |
+//! | A connection | `remote` and `dial` at the client, `accept` at the server, and then `connection` |
+//! | A client's call | `unary`, or `call` for the general way, and then `waiting` |
+//! | A server's call | `port`, `dispatch`, `route` |
+//! | The lock and the links | `lock`, `state`, `driver` |
 
 mod accept;
+mod address;
 mod agreement;
 mod alarm;
 mod attendance;
 mod backlog;
 mod backoff;
+mod builder;
 mod call;
 mod cancellation;
 mod choice;
@@ -18,6 +28,7 @@ mod config;
 mod congestion_tests;
 mod connection;
 pub(crate) mod custom;
+mod defaults;
 mod dial;
 mod dispatch;
 mod driver;
@@ -35,12 +46,13 @@ mod limits;
 mod liveness;
 mod lock;
 mod mailbox;
-mod newcomers;
+mod peer;
+mod place;
 mod port;
 mod remote;
 mod route;
 mod seats;
-mod secure;
+
 pub mod settings;
 mod shards;
 mod spares;
@@ -57,25 +69,27 @@ pub(crate) mod tunnel;
 mod unary;
 mod waiting;
 
-use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::runtime::{self, Handle, RuntimeFlavor};
+use tokio::runtime::{Handle, RuntimeFlavor};
 
 pub(crate) use self::accept::Acceptor;
+pub(crate) use self::address::Address;
 pub(crate) use self::backoff::Patience;
+pub use self::builder::EndpointBuilder;
 pub(crate) use self::call::Call;
 pub use self::cancellation::Cancellation;
-pub use self::choice::{LinkChoice, LinkKind, Peer};
+pub use self::choice::LinkChoice;
 pub(crate) use self::config::Config;
-pub use self::config::{EndpointBuilder, Wait};
 #[cfg(feature = "grpc")]
 pub(crate) use self::gateway::Entrance;
 pub(crate) use self::host::Host;
 use self::lock::Lobby;
-pub(crate) use self::remote::{Address, Load, Remote};
+pub use self::peer::Peer;
+pub(crate) use self::place::{Place, PortId};
+pub(crate) use self::remote::{Load, Remote};
 pub(crate) use self::route::{
     Answer, Handler, Placement, Request, Resume, Routes, Shortcut, WholeRequest,
 };
@@ -84,16 +98,14 @@ use self::seats::Seats;
 use self::shards::ShardRoll;
 pub(crate) use self::shards::Shards;
 pub(crate) use self::spares::Pinned;
+pub use self::spin::Wait;
 use self::state::State;
 pub(crate) use self::steering::{Passenger, Ports, Steering};
 pub(crate) use self::unary::UnaryCall;
 use crate::congestion::{self, Controller, Faults, Guarded, Signals};
+use crate::link::LinkKind;
 use crate::units::Time;
 use crate::{Error, Stats};
-
-/// Each runtime's endpoint for each configuration that its channels and servers have asked for.
-static DEFAULTS: LazyLock<Mutex<HashMap<(runtime::Id, Config), LocalEndpoint>>> =
-    LazyLock::new(Mutex::default);
 
 /// One owner of connections and buffers, with one congestion controller. It can call and serve.
 ///
@@ -121,20 +133,6 @@ impl LocalEndpoint {
     /// [shards](crate::ServerBuilder::shards) of its servers.
     pub fn stats(&self) -> Stats {
         self.0.stats()
-    }
-
-    pub(crate) fn shared(config: &Config) -> Result<Self, Error> {
-        let key = (current_runtime()?.id(), config.clone());
-        if let Some(endpoint) = DEFAULTS.lock().get(&key) {
-            return Ok(endpoint.clone());
-        }
-        // Not under the lock: a runtime that is shutting down drops the driver at once.
-        let endpoint = Self::start(config.clone())?;
-        let mut defaults = DEFAULTS.lock();
-        if endpoint.0.with(|state| state.driver.has_stopped()) {
-            return Ok(endpoint);
-        }
-        Ok(defaults.entry(key).or_insert(endpoint).clone())
     }
 
     fn start(config: Config) -> Result<Self, Error> {
@@ -225,10 +223,5 @@ impl Endpoint {
         let mut stats = Stats { controller_faults, ..self.with(|state| state.stats(now)) };
         self.add_shard_stats(&mut stats);
         stats
-    }
-
-    fn leave_defaults(&self) {
-        let is_this = |endpoint: &LocalEndpoint| std::ptr::eq(&*endpoint.0, self);
-        DEFAULTS.lock().retain(|_, endpoint| !is_this(endpoint));
     }
 }

@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::backlog::Backlog;
 use super::mailbox::Mailbox;
+use super::place::{Place, PortId};
 use super::route::{Route, Serving};
 use super::seats::Seat;
 use super::stages::Nameplate;
@@ -25,8 +26,7 @@ pub(super) const KEPT_CALLS: usize = 256;
 
 /// A call that waits for the driver to start its handler.
 pub(super) struct Incoming {
-    pub(super) port: usize,
-    pub(super) key: CallKey,
+    pub(super) place: Place,
     pub(super) route: Arc<Route>,
     pub(super) visit: Visit,
     pub(super) deadline: Option<Time>,
@@ -64,7 +64,7 @@ pub(super) struct Berth {
 }
 
 pub(super) struct Port {
-    index: usize,
+    id: PortId,
     pub(super) link: Box<dyn Link>,
     pub(super) protocol: Protocol,
     pub(super) berths: ByConnection<Berth>,
@@ -163,20 +163,10 @@ impl Sink for Delivery<'_> {
 }
 
 impl Port {
-    pub(super) fn new(index: usize, link: Box<dyn Link>, protocol: Protocol) -> Self {
+    pub(super) fn new(id: PortId, link: Box<dyn Link>, protocol: Protocol) -> Self {
         let (berths, seals, waiters, released) = Default::default();
         let backlog = Backlog::new(&link.geometry());
-        Self {
-            index,
-            link,
-            protocol,
-            berths,
-            seals,
-            traces_calls: false,
-            waiters,
-            backlog,
-            released,
-        }
+        Self { id, link, protocol, berths, seals, traces_calls: false, waiters, backlog, released }
     }
 
     pub(super) fn link_as<L: Link>(&mut self) -> Option<&mut L> {
@@ -351,6 +341,7 @@ impl Port {
         let takes_shortcut = route.shortcut.is_some() && !self.traces_calls;
         let message = takes_shortcut.then(|| self.protocol.read_whole(key)).flatten();
         let visit = Visit::new(self.protocol.arrival(now, key), weight);
-        Some(Incoming { port: self.index, key, route, visit, deadline, start_by, message })
+        let place = Place { port: self.id, key };
+        Some(Incoming { place, route, visit, deadline, start_by, message })
     }
 }

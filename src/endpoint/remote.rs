@@ -1,47 +1,28 @@
 //! The servers that an endpoint calls: one connection for each, however many channels use it.
 
 use std::collections::{HashMap, VecDeque};
-use std::fmt;
-use std::net::SocketAddr;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::Shared;
-use slab::Slab;
+use slotmap::SlotMap;
 use tokio::sync::oneshot;
 
 use super::backoff::{Attempts, Patience, Pause, RetryBudget};
 use super::failover::{self, RdmaPath};
 use super::idle::Lull;
+use super::place::{ConnectionPlace, Place, RemoteId};
 use super::seats::{Seat, Seats};
 use super::state::State;
-use super::waiting::Place;
-use super::{Endpoint, LinkChoice, LinkKind};
+use super::{Address, Endpoint, LinkChoice, LinkKind};
 use crate::link::shm::ShmLink;
 use crate::link::shm::blocks::Audience;
 use crate::protocol::MethodName;
-use crate::tls::ClientSecurity;
-use crate::units::{ConnectionId, Time};
+
+use crate::units::Time;
 use crate::{Error, ErrorKind, Stats};
-
-/// A host name or an IP address, without brackets, a port, and the credentials to use there.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Address {
-    pub(crate) host: String,
-    pub(crate) port: u16,
-    pub(crate) security: ClientSecurity,
-    /// Which of the name's addresses is meant, if not the first that answers.
-    pub(crate) resolved: Option<SocketAddr>,
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port, resolved, .. } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }?;
-        resolved.map_or(Ok(()), |resolved| write!(f, " at {}", resolved.ip()))
-    }
-}
 
 /// How busy a server's connection is. Less is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,7 +48,7 @@ pub(super) struct Entry {
     /// How many [`Remote`]s there are.
     users: usize,
     unused_since: Time,
-    pub(super) connection: Option<(usize, ConnectionId)>,
+    pub(super) connection: Option<ConnectionPlace>,
     pub(super) lull: Option<Lull>,
     /// Calls that wait for a connection.
     waiting_calls: Arc<Seats>,
@@ -88,10 +69,10 @@ impl Entry {
 
 #[derive(Default)]
 pub(super) struct Remotes {
-    pub(super) entries: Slab<Entry>,
-    by_target: HashMap<(Address, LinkKind), usize>,
+    pub(super) entries: SlotMap<RemoteId, Entry>,
+    by_target: HashMap<(Address, LinkKind), RemoteId>,
     /// Each entry, in the order of when it was last checked for idleness.
-    pub(super) to_look_at: VecDeque<(Time, usize)>,
+    pub(super) to_look_at: VecDeque<(Time, RemoteId)>,
     retry_budget: RetryBudget,
     retries: u64,
     pub(super) failovers: u64,
@@ -102,15 +83,15 @@ impl Remotes {
     /// The entry, if its new calls take this connection.
     pub(super) fn entry_using(
         &mut self,
-        index: usize,
-        connection: (usize, ConnectionId),
+        remote: RemoteId,
+        connection: ConnectionPlace,
     ) -> Option<&mut Entry> {
-        self.entries.get_mut(index).filter(|entry| entry.connection == Some(connection))
+        self.entries.get_mut(remote).filter(|entry| entry.connection == Some(connection))
     }
 
     /// Empty if there is no such entry.
-    pub(super) fn address(&self, index: usize) -> String {
-        self.entries.get(index).map(|entry| entry.target.0.to_string()).unwrap_or_default()
+    pub(super) fn address(&self, remote: RemoteId) -> String {
+        self.entries.get(remote).map(|entry| entry.target.0.to_string()).unwrap_or_default()
     }
 
     pub(super) fn add_to(&self, stats: &mut Stats) {
@@ -121,38 +102,40 @@ impl Remotes {
     }
 
     /// Forgets a server that has no channel and no connection. Returns whether it did.
-    pub(super) fn remove_if_unused(&mut self, index: usize) -> bool {
-        let is_unused = self.entries[index].users == 0 && self.entries[index].connection.is_none();
-        if is_unused {
-            self.by_target.remove(&self.entries.remove(index).target);
+    pub(super) fn remove_if_unused(&mut self, remote: RemoteId) -> bool {
+        let is_unused =
+            self.entries[remote].users == 0 && self.entries[remote].connection.is_none();
+        if is_unused && let Some(entry) = self.entries.remove(remote) {
+            self.by_target.remove(&entry.target);
         }
         is_unused
     }
 
-    pub(super) fn forget_connection(&mut self, index: usize, connection: (usize, ConnectionId)) {
-        if let Some(entry) = self.entries.get_mut(index) {
+    pub(super) fn forget_connection(&mut self, remote: RemoteId, connection: ConnectionPlace) {
+        if let Some(entry) = self.entries.get_mut(remote) {
             entry.connection.take_if(|current| *current == connection);
         }
     }
 }
 
 impl State {
-    fn usable_connection(&self, remote: usize) -> Option<(usize, ConnectionId)> {
+    fn usable_connection(&self, remote: RemoteId) -> Option<ConnectionPlace> {
         let connection = self.remotes.entries[remote].connection;
-        connection.filter(|&(port, id)| self.ports[port].protocol.accepts_calls(id))
+        connection
+            .filter(|&ConnectionPlace { port, id }| self.ports[port].protocol.accepts_calls(id))
     }
 
     /// Starts a call if there is a connection. Its first item must be written under this lock.
     #[inline]
     pub(super) fn start_call(
         &mut self,
-        remote: usize,
+        remote: RemoteId,
         method: &MethodName,
         now: Time,
         timeout: Option<Duration>,
     ) -> Option<Place> {
         self.advance(now);
-        let (port, id) =
+        let ConnectionPlace { port, id } =
             self.usable_connection(remote).filter(|_| !self.driver.has_stalled(now))?;
         let deadline = timeout.map(|timeout| now + timeout);
         Some(Place {
@@ -165,18 +148,17 @@ impl State {
 /// Keeps a server's entry alive.
 pub(crate) struct Remote {
     pub(super) endpoint: Arc<Endpoint>,
-    pub(super) index: usize,
+    pub(super) id: RemoteId,
 }
 
 impl Remote {
     pub(crate) fn new(endpoint: Arc<Endpoint>, address: Address, link: LinkKind) -> Self {
         let link = endpoint.config.link_for(link);
-        let index = endpoint.with(|state| {
+        let remote = endpoint.with(|state| {
             let Remotes { entries, by_target, to_look_at, .. } = &mut state.remotes;
-            let index = *by_target.entry((address, link)).or_insert_with_key(|target| {
-                to_look_at.push_back((state.now, entries.vacant_key()));
+            let remote = *by_target.entry((address, link)).or_insert_with_key(|target| {
                 let queued_calls = endpoint.config.limits.overload.queued_calls;
-                entries.insert(Entry {
+                let remote = entries.insert(Entry {
                     target: target.clone(),
                     users: 0,
                     unused_since: Time::ZERO,
@@ -187,16 +169,18 @@ impl Remote {
                     attempts: Attempts::default(),
                     choice: LinkChoice::unconnected(),
                     rdma: RdmaPath::default(),
-                })
+                });
+                to_look_at.push_back((state.now, remote));
+                remote
             });
-            entries[index].users += 1;
-            index
+            entries[remote].users += 1;
+            remote
         });
-        Self { endpoint, index }
+        Self { endpoint, id: remote }
     }
 
     pub(crate) fn choice(&self) -> LinkChoice {
-        self.endpoint.with(|state| state.remotes.entries[self.index].choice.clone())
+        self.endpoint.with(|state| state.remotes.entries[self.id].choice.clone())
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -206,7 +190,7 @@ impl Remote {
     /// Who would see an attachment that was sent now.
     pub(crate) fn audience(&self) -> Audience {
         let audience = self.endpoint.with(|state| {
-            let (port, id) = state.usable_connection(self.index)?;
+            let ConnectionPlace { port, id } = state.usable_connection(self.id)?;
             Some(state.ports[port].link_as::<ShmLink>()?.audience(id))
         });
         audience.unwrap_or_default()
@@ -214,16 +198,16 @@ impl Remote {
 
     /// A place for a call that has to wait for a connection, or the limit that leaves none.
     pub(crate) fn queue_call(&self) -> Result<Seat, u32> {
-        let seat = self.endpoint.with(|it| it.remotes.entries[self.index].waiting_calls.take());
+        let seat = self.endpoint.with(|it| it.remotes.entries[self.id].waiting_calls.take());
         seat.ok_or(self.endpoint.config.limits.overload.queued_calls)
     }
 
     /// The load on the connection. If there is none, an attempt starts as soon as one is due.
     pub(crate) fn load(&self) -> Option<Load> {
         let (load, is_due) = self.endpoint.with(|state| {
-            let Some((port, id)) = state.usable_connection(self.index) else {
+            let Some(ConnectionPlace { port, id }) = state.usable_connection(self.id) else {
                 // The last reading is at most a tick old, and a dead server should cost calls little.
-                let entry = &state.remotes.entries[self.index];
+                let entry = &state.remotes.entries[self.id];
                 return (None, entry.dialing.is_none() && entry.attempts.is_due(state.now));
             };
             let protocol = &state.ports[port].protocol;
@@ -283,10 +267,10 @@ impl Remote {
             if state.driver.has_stopped() {
                 return Err(stopped());
             }
-            if state.usable_connection(self.index).is_some() {
+            if state.usable_connection(self.id).is_some() {
                 return Ok(Step::Connected);
             }
-            let Entry { dialing, attempts, .. } = &state.remotes.entries[self.index];
+            let Entry { dialing, attempts, .. } = &state.remotes.entries[self.id];
             Ok(match dialing {
                 Some(dialing) => {
                     attempts.may_join(patience).map(|()| Step::Join(dialing.clone()))?
@@ -302,21 +286,21 @@ impl Remote {
     fn start_dialing(&self) -> Option<Dialing> {
         let mut task = None;
         let dialing = self.endpoint.with(|state| {
-            if state.usable_connection(self.index).is_some() {
+            if state.usable_connection(self.id).is_some() {
                 return None;
             }
-            if state.remotes.entries[self.index].dialing.is_none() {
-                state.note_rdma_loss(self.index);
-                let entry = &mut state.remotes.entries[self.index];
+            if state.remotes.entries[self.id].dialing.is_none() {
+                state.note_rdma_loss(self.id);
+                let entry = &mut state.remotes.entries[self.id];
                 let (outcome, dialing) = oneshot::channel();
                 (entry.connection, entry.dialing) = (None, Some(dialing.shared()));
                 entry.users += 1;
                 task = Some((entry.target.clone(), outcome));
             }
-            state.remotes.entries[self.index].dialing.clone()
+            state.remotes.entries[self.id].dialing.clone()
         });
         if let Some((target, outcome)) = task {
-            let remote = Self { endpoint: self.endpoint.clone(), index: self.index };
+            let remote = Self { endpoint: self.endpoint.clone(), id: self.id };
             self.endpoint.runtime.spawn(remote.dial_and_keep(target, outcome));
         }
         dialing
@@ -327,14 +311,14 @@ impl Remote {
         (address, link): (Address, LinkKind),
         outcome: oneshot::Sender<Result<(), Error>>,
     ) {
-        let (endpoint, index, started) = (self.endpoint.clone(), self.index, self.endpoint.now());
+        let (endpoint, remote, started) = (self.endpoint.clone(), self.id, self.endpoint.now());
         // Boxed, so that an open connection's task does not keep the handshake's memory.
         let dialed = Box::pin(self.dial_with_failover(&address, link)).await;
         let (error, now) = (dialed.as_ref().err().cloned(), endpoint.now());
         let _dialing = endpoint.with(|state| {
-            let entry = &mut state.remotes.entries[index];
+            let entry = &mut state.remotes.entries[remote];
             if let Ok((connection, choice)) = &dialed {
-                entry.connection = Some((connection.port, connection.id));
+                entry.connection = Some(connection.place());
                 entry.choice = choice.clone();
             }
             entry.attempts.record(endpoint.config.backoff, started, now, error.clone());
@@ -343,7 +327,7 @@ impl Remote {
         drop(self);
         let _ = outcome.send(error.map_or(Ok(()), Err));
         match dialed {
-            Ok((connection, _)) => failover::keep(endpoint, index, address, connection).await,
+            Ok((connection, _)) => failover::keep(endpoint, remote, address, connection).await,
             Err(error) => tracing::debug!(%error, "an attempt to connect has failed"),
         }
     }
@@ -357,7 +341,7 @@ impl Drop for Remote {
     fn drop(&mut self) {
         let now = self.endpoint.now();
         self.endpoint.with(|state| {
-            let entry = &mut state.remotes.entries[self.index];
+            let entry = &mut state.remotes.entries[self.id];
             entry.users -= 1;
             entry.unused_since = now;
         });

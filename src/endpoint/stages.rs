@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use tonic::Code;
 
+use super::place::{Place, PortId, RemoteId};
 use super::route::Route;
 use super::state::State;
-use super::waiting::Place;
 use crate::protocol::{Standing, Visit};
 use crate::stats::{ALWAYS_COUNTED, ConnectionStats, EndedCall, MAX_LISTED_CONNECTIONS};
 use crate::units::Time;
@@ -17,7 +17,7 @@ pub(super) struct Nameplate {
     pub(super) address: Arc<str>,
     pub(super) admitted: Time,
     /// The server's entry, if this end calls.
-    pub(super) remote: Option<usize>,
+    pub(super) remote: Option<RemoteId>,
 }
 
 impl State {
@@ -70,7 +70,7 @@ impl State {
     }
 
     pub(super) fn busiest_connections(&mut self) -> Vec<ConnectionStats> {
-        let ports = self.ports.iter().zip(0..);
+        let ports = self.ports.iter().zip(PortId::all(&self.ports));
         let mut all: Vec<_> = ports
             .flat_map(|(port, at)| port.protocol.standings().map(move |it| (it, at)))
             .collect();
@@ -78,7 +78,7 @@ impl State {
             all.select_nth_unstable_by(MAX_LISTED_CONNECTIONS, |a, b| b.cmp(a));
             all.truncate(MAX_LISTED_CONNECTIONS);
         }
-        let describe = |(standing, port): (Standing, usize)| {
+        let describe = |(standing, port): (Standing, PortId)| {
             let berth = self.ports[port].berths.get_mut(standing.id)?;
             let link = match (&berth.serving, berth.nameplate.remote) {
                 (Some(serving), _) => serving.peer.link,

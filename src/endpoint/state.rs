@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::attendance::Attendance;
 use super::driver::DriverState;
+use super::place::PortId;
 use super::port::{Incoming, Port};
 use super::remote::Remotes;
 use crate::Stats;
@@ -84,7 +85,7 @@ impl State {
     /// Follows whatever a task has done to a port. What is not sent here is left to the driver,
     /// which lets other tasks add to the packet first.
     #[inline]
-    pub(super) fn settle(&mut self, port: usize, transmit: bool) {
+    pub(super) fn settle(&mut self, port: PortId, transmit: bool) {
         let port = &mut self.ports[port];
         if transmit && port.protocol.wants_transmit() {
             port.transmit(self.now);

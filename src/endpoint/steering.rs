@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 use super::Endpoint;
 use super::driver::{Slice, yield_to_runtime};
+use super::place::PortId;
 use super::spin::Spinner;
 use super::state::State;
 use crate::protocol::{CallKey, Protocol};
@@ -24,16 +25,16 @@ pub(crate) trait Passenger {
 pub(crate) struct Ports<'a>(&'a mut State);
 
 impl Ports<'_> {
-    pub(crate) fn protocol(&mut self, port: usize) -> &mut Protocol {
+    pub(crate) fn protocol(&mut self, port: PortId) -> &mut Protocol {
         &mut self.0.ports[port].protocol
     }
 
-    pub(crate) fn transmit(&mut self, port: usize) {
+    pub(crate) fn transmit(&mut self, port: PortId) {
         self.0.ports[port].transmit(self.0.now);
     }
 
     /// Has `waker` woken when the call is next readable or writable, or fails.
-    pub(crate) fn watch(&mut self, port: usize, call: CallKey, waker: &Waker) {
+    pub(crate) fn watch(&mut self, port: PortId, call: CallKey, waker: &Waker) {
         let waiters = self.0.ports[port].waiters(call);
         for slot in [&mut waiters.reader, &mut waiters.writer] {
             if !slot.as_ref().is_some_and(|current| current.will_wake(waker)) {
@@ -51,7 +52,7 @@ impl Endpoint {
     pub(crate) fn with_ports<T>(&self, work: impl FnOnce(&mut Ports<'_>) -> T) -> T {
         self.with(|state| {
             let result = work(&mut Ports(state));
-            (0..state.ports.len()).for_each(|port| state.settle(port, true));
+            PortId::all(&state.ports).for_each(|port| state.settle(port, true));
             result
         })
     }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::mailbox::Mailbox;
+use super::place::Place;
 use super::state::State;
-use super::waiting::Place;
 use super::{Call, Endpoint, Remote};
 use crate::protocol::MethodName;
 use crate::units::Time;
@@ -50,9 +50,9 @@ impl<'a> UnaryCall<'a> {
     ) -> Option<(Self, Poll<()>)> {
         let (endpoint, started) = (&remote.endpoint, remote.endpoint.now());
         endpoint.try_with(|state| {
-            let place = state.start_call(remote.index, method, started, timeout)?;
+            let place = state.start_call(remote.id, method, started, timeout)?;
             state.ports[place.port].protocol.write_whole(state.now, place.key, message);
-            state.settle_call(place.port, place.key);
+            state.settle_call(place);
             let stats_row = state.client_row(method);
             let mailbox = state.mailbox_for(endpoint, place);
             let call = Self { endpoint, place: Some(place), stats_row, started, mailbox };
@@ -92,8 +92,8 @@ impl<'a> UnaryCall<'a> {
     }
 
     #[cold]
-    fn widen(&self, Place { port, key }: Place) -> Call {
-        Call::outgoing(self.endpoint.clone(), port, key, self.stats_row, self.started)
+    fn widen(&self, place: Place) -> Call {
+        Call::outgoing(self.endpoint.clone(), place, self.stats_row, self.started)
     }
 }
 

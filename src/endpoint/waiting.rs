@@ -7,21 +7,15 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use super::driver::yield_to_runtime;
+use super::place::Place;
 use super::port::CallWaiters;
 use super::state::State;
 use super::{Endpoint, Wait};
-use crate::protocol::CallKey;
+
 use crate::units::Time;
 
 /// How long lone callers poll the links, in all, before one lets the runtime's other tasks run.
 const POLLING_SLICE: Duration = Duration::from_micros(200);
-
-/// Where a call is in its endpoint.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
-    pub(super) port: usize,
-    pub(super) key: CallKey,
-}
 
 enum Attempt<T> {
     Done(Poll<T>),

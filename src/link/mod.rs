@@ -1,5 +1,6 @@
 //! Links move whole packets, in order, on two lanes. They know nothing of what is in them.
 
+mod kind;
 mod lending;
 pub(crate) mod mux;
 #[cfg(feature = "fault-injection")]
@@ -17,6 +18,7 @@ pub(crate) mod verbs;
 use std::any::Any;
 use std::task::{Context, Poll};
 
+pub use self::kind::LinkKind;
 pub(crate) use self::lending::{Landing, Lending, Lent, Loan};
 pub(crate) use self::retired::Retired;
 pub(crate) use self::stream::{Listener, Stream};

@@ -360,3 +360,18 @@ impl Link for TcpLink {
         self.released.push(id);
     }
 }
+
+#[tokio::test]
+async fn the_envelope_is_that_of_wire_version_1() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let connect = || TcpStream::connect(listener.local_addr().unwrap());
+    let (mut link, id) = (TcpLink::new(), ConnectionId::new(0));
+    link.attach(id, connect().await.unwrap(), connect().await.unwrap());
+    for lane in Lane::BOTH {
+        link.send(id, lane, b"head", b"!");
+        link.flush(id);
+        let (mut peer, mut bytes) = (listener.accept().await.unwrap().0, [0; 9]);
+        tokio::io::AsyncReadExt::read_exact(&mut peer, &mut bytes).await.unwrap();
+        assert_eq!(&bytes, b"\x05\0\0\0head!");
+    }
+}

@@ -13,7 +13,7 @@ use super::MultiplexerStats;
 use super::relay::Relay;
 use super::switch::{ProcessKey, Refusal, SessionKey, Tenant, TrunkId};
 use crate::Peer;
-use crate::endpoint::{Call, Endpoint, Steering};
+use crate::endpoint::{Call, Endpoint, Place, Steering};
 use crate::link::Token;
 use crate::units::Lane;
 
@@ -61,7 +61,7 @@ impl Hub {
         tenant: Tenant,
         call: Call,
     ) -> Result<bool, Refusal> {
-        let (port, key) = call.detach();
+        let Place { port, key } = call.detach();
         self.with(|tables| {
             self.endpoint.with_ports(|ports| {
                 let protocol = ports.protocol(port);

@@ -18,15 +18,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, ToSocketAddrs};
-
 use self::desk::Desk;
 use self::hub::Hub;
 use self::socket::Socket;
 pub use self::stats::MultiplexerStats;
 use self::trunk::{Dialer, Door};
 use crate::endpoint::tunnel::{self, control::Ask};
-use crate::endpoint::{Acceptor, Shards};
+use crate::endpoint::{Acceptor, Address, Shards};
 use crate::link::Listener;
 use crate::tls::{ClientSecurity, ServerSecurity};
 use crate::{EndpointBuilder, Error, ErrorKind, LinkKind};
@@ -43,7 +41,7 @@ use crate::{EndpointBuilder, Error, ErrorKind, LinkKind};
 /// ```
 pub struct Multiplexer {
     socket: Socket,
-    listener: TcpListener,
+    listener: Listener,
     local_addr: SocketAddr,
     acceptor: Acceptor,
     desk: Desk,
@@ -76,7 +74,7 @@ impl Multiplexer {
         tokio::select! {
             never = hub.forward() => match never {},
             never = desk.run(&socket.listener) => match never {},
-            () = acceptor.run(Listener::Tcp(listener), std::future::pending(), Duration::ZERO) => Ok(()),
+            () = acceptor.run(listener, std::future::pending(), Duration::ZERO) => Ok(()),
         }
     }
 }
@@ -142,19 +140,16 @@ impl MultiplexerBuilder {
 
     /// Binds the Unix socket, and the TCP port for other hosts' multiplexers. That must be
     /// reachable at every IP address by which clients reach this host's servers.
-    pub async fn bind(
-        self,
-        address: impl ToSocketAddrs + fmt::Debug,
-    ) -> Result<Multiplexer, Error> {
+    pub async fn bind(self, address: impl fmt::Display) -> Result<Multiplexer, Error> {
         let Self { path, link, endpoint, guests, calling, serving } = self;
-        let cannot_listen = |place: &dyn fmt::Debug, error| {
-            Error::new(ErrorKind::Bind, format!("cannot listen on {place:?}: {error}"))
-        };
+        let address = Address::parse_own(&address.to_string(), &serving)?;
         let endpoint = endpoint.for_trunks().build()?.0;
-        let socket = Socket::bind(&path).map_err(|error| cannot_listen(&path, error))?;
-        let listener =
-            TcpListener::bind(&address).await.map_err(|error| cannot_listen(&address, error))?;
-        let local_addr = listener.local_addr().map_err(|error| cannot_listen(&address, error))?;
+        let socket = Socket::bind(&path).map_err(|error| {
+            Error::new(ErrorKind::Bind, format!("cannot listen on {path:?}: {error}"))
+        })?;
+        let listener = endpoint.host().listen(&address).await?;
+        let local_addr =
+            listener.local_addr().map_err(|error| Error::new(ErrorKind::Bind, error))?;
         let hub = Arc::new(Hub::new(endpoint.clone()));
         let (shards, door) = (Shards::start(endpoint, None)?, Arc::new(Door::new(&hub)));
         let acceptor = Acceptor::new(shards, door, link, serving, None, local_addr.ip())?;

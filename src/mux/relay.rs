@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 
 use super::switch::{ProcessKey, Rings, Switch, Trunks};
 use crate::buffer::Arena;
+use crate::endpoint::PortId;
 use crate::endpoint::{Passenger, Ports};
 use crate::link::readiness::ReadyList;
 use crate::link::shm::{Broken, Duct, Label};
@@ -58,15 +59,15 @@ impl Rings for Ducts {
 }
 
 impl Trunks for Ports<'_> {
-    fn protocol(&mut self, port: usize) -> &mut Protocol {
+    fn protocol(&mut self, port: PortId) -> &mut Protocol {
         self.protocol(port)
     }
 
-    fn transmit(&mut self, port: usize) {
+    fn transmit(&mut self, port: PortId) {
         self.transmit(port);
     }
 
-    fn watch(&mut self, port: usize, call: CallKey, waker: &Waker) {
+    fn watch(&mut self, port: PortId, call: CallKey, waker: &Waker) {
         self.watch(port, call, waker);
     }
 }

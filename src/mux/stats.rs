@@ -66,3 +66,18 @@ impl fmt::Display for MultiplexerStats {
         write!(f, "buffered bytes  {}", self.buffered_bytes)
     }
 }
+
+#[test]
+fn a_report_has_the_bytes_of_wire_version_1() {
+    let bytes = b"\x08\x01\x12\x01\x02\x18\x03\x20\x04\x28\x05\x30\x06";
+    let stats = MultiplexerStats {
+        endpoints: 1,
+        ports: vec![2],
+        sessions: 3,
+        trunks: 4,
+        queue_pairs: 5,
+        buffered_bytes: 6,
+    };
+    assert_eq!(MultiplexerStats::decode(bytes).as_ref(), Ok(&stats));
+    assert_eq!(stats.encode(), bytes);
+}

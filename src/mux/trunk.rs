@@ -116,3 +116,15 @@ impl Handler for Door {
         Placement::InPlace
     }
 }
+
+#[test]
+fn the_paths_and_the_head_are_those_of_wire_version_1() {
+    assert_eq!(PATHS, ["/weir.Mux/Short", "/weir.Mux/Bulk"]);
+    let ticket = Token::from_slice(b"0123456789abcdef").unwrap();
+    let head = Pass { ticket, tenant: Tenant(0x0102) }.encode();
+    assert_eq!(head.bytes, b"0123456789abcdef\x02\x01\0\0\0\0\0\0"[..]);
+
+    let longer = Item { bytes: [&head.bytes[..], b"later"].concat().into(), ..head };
+    let pass = Pass::decode(Read::Item(longer)).unwrap();
+    assert_eq!((pass.ticket, pass.tenant), (ticket, Tenant(0x0102)));
+}

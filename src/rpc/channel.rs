@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::address;
 use super::attachments::AttachmentBuffer;
 use super::attempt::Picked;
 use super::balance::Balancer;
@@ -140,7 +139,7 @@ impl Channel {
     /// a `Uri` or a `SocketAddr`. A bad address is reported on connecting.
     pub fn builder(address: impl fmt::Display) -> ChannelBuilder {
         ChannelBuilder {
-            address: address::parse(&address.to_string()),
+            address: Address::parse(&address.to_string()),
             link: LinkKind::Auto,
             timeout: None,
             connect_timeout: None,

@@ -12,7 +12,8 @@ use tonic::body::Body;
 use tonic::metadata::MetadataMap;
 
 use super::grpc::deframe::Deframed;
-use super::{address, metadata, trace};
+use super::{metadata, trace};
+use crate::endpoint::Address;
 use crate::fuzzing::Input;
 use crate::protocol::{ItemKind, Role};
 
@@ -115,7 +116,7 @@ pub(crate) fn body(mut input: Input<'_>) {
 }
 
 pub(crate) fn address(text: &str) {
-    if let Ok(address) = address::parse(text) {
+    if let Ok(address) = Address::parse(text) {
         let asks_for_tls = text.trim().to_ascii_lowercase().starts_with("https://");
         assert_eq!(address.security.check().is_err(), asks_for_tls);
         assert!(!address.host.is_empty());

@@ -1,6 +1,5 @@
 //! Channels and servers, and the three ways to use them: tonic's stubs, native stubs, raw bytes.
 
-mod address;
 mod attachments;
 mod attempt;
 mod balance;

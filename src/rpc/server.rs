@@ -18,13 +18,13 @@ use tower_service::Service;
 use super::completion::Completions;
 use super::grpc::{self, GrpcService};
 use super::method_set::MethodSet;
+use super::native;
 use super::options::{EndpointChoice, endpoint_setters};
 use super::router::{Router, ServerRoutes};
 use super::statistics::{self, Statistics};
-use super::{address, native};
 use crate::endpoint::{Acceptor, Address, Shards};
 use crate::link::Listener;
-use crate::tls::{ClientSecurity, ServerSecurity};
+use crate::tls::ServerSecurity;
 use crate::{Error, ErrorKind, LinkKind, LocalEndpoint, Stats};
 
 /// A server that has its address, and is ready to serve.
@@ -272,16 +272,9 @@ where
     /// Binds the TCP port on which clients find the server, whatever link they then use. The address
     /// is written as for a [`Channel`](crate::Channel::builder), so it may be `http://host:port`.
     pub async fn bind(self, address: impl fmt::Display) -> Result<Server, Error> {
-        let address @ Address { host, port, security, .. } = &address::parse(&address.to_string())?;
-        if *security != ClientSecurity::Plaintext
-            && matches!(self.parts.security, ServerSecurity::Plaintext)
-        {
-            return Err(Error::config("https asks for TLS: give the server a tls_config"));
-        }
+        let address = Address::parse_own(&address.to_string(), &self.parts.security)?;
         let endpoint = self.endpoint.resolve()?;
-        let listener = endpoint.0.host().listen(host, *port).await.map_err(|error| {
-            Error::new(ErrorKind::Bind, format!("cannot listen on {address}: {error}"))
-        })?;
+        let listener = endpoint.0.host().listen(&address).await?;
         self.start(listener, endpoint)
     }
 

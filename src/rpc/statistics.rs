@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::header::CONTENT_TYPE;
 use http_body::Frame;
@@ -16,7 +16,9 @@ use tonic::{Code, Request, Status};
 
 use super::codec::Prost;
 use super::grpc::GrpcService;
+use super::grpc::prefix::put_prefixed;
 use super::{metadata, native, router};
+use crate::protocol::Label;
 use crate::stats::{Assembly, Part};
 use crate::{Channel, LocalEndpoint, Method, Stats};
 
@@ -78,9 +80,8 @@ impl http_body::Body for Snapshot {
         _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let message = self.parts.next().map(|part| {
-            let mut bytes = vec![0];
-            bytes.put_u32(part.encoded_len() as u32);
-            bytes.extend(part.encode_to_vec());
+            let (message, mut bytes) = (part.encode_to_vec(), Vec::new());
+            put_prefixed(&mut bytes, Label::MESSAGE, message.len(), &message);
             Frame::data(bytes.into())
         });
         Poll::Ready(message.or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))

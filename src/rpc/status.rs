@@ -18,6 +18,12 @@ struct NeverSent;
 ///
 /// Weir has by then tried such a call again itself, as far as
 /// [`max_retries`](crate::ChannelBuilder::max_retries) and the deadline allowed.
+///
+/// ```
+/// fn may_repeat_payment(status: &tonic::Status) -> bool {
+///     status.code() == tonic::Code::Unavailable && weir_rpc::was_never_sent(status)
+/// }
+/// ```
 pub fn was_never_sent(status: &Status) -> bool {
     status.source().is_some_and(|source| source.is::<NeverSent>())
 }

@@ -36,7 +36,7 @@ impl AnyScenario {
     }
 
     /// Reads a TOML scenario. The files that it names are relative to its folder.
-    pub fn from_toml(path: &Path) -> Result<Self> {
+    pub fn from_file(path: &Path) -> Result<Self> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         scenario::read(path, |text| Self::parse(&name, text, path.parent().unwrap_or(path)))
     }

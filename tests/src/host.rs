@@ -33,7 +33,7 @@ impl Host {
         if let Some(path) = multiplexer.as_ref().filter(|_| settings.is_multiplexer) {
             let trunks = LocalEndpoint::builder().wait(weir_rpc::Wait::Event);
             let builder = Multiplexer::builder(path).link(link).endpoint(trunks);
-            tokio::spawn(builder.bind((settings.ip, 0)).await?.serve());
+            tokio::spawn(builder.bind(std::net::SocketAddr::new(settings.ip, 0)).await?.serve());
         }
         let (runtime, endpoint) = (Handle::current(), endpoint.clone());
         Ok(Self { runtime, endpoint, link, multiplexer, tallies: Arc::default() })

@@ -1,6 +1,8 @@
 //! A server's listening, its first words with a client, and the life of the connections that it accepts.
 
+mod newcomers;
 mod offer;
+mod secure;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -9,22 +11,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::connection::{Connection, Medium};
-use super::dial::STEP_TIMEOUT;
+
+use self::newcomers::{Newcomer, Newcomers};
+use self::secure::secure;
 #[cfg(feature = "grpc")]
-use super::gateway::{self, PREFACE_START, Visitor};
-use super::handshake::{self, Answer, HandshakeError, Hello};
-use super::newcomers::{Newcomer, Newcomers};
+use super::gateway::{self, Visitor};
+use super::handshake::{self, Answer, HTTP2_START, HandshakeError, Hello, STEP_TIMEOUT, hang_up};
 #[cfg(feature = "grpc")]
 use super::route::Serving;
-use super::secure::secure;
 use super::{Endpoint, LinkKind, Routes, Shards, custom, tunnel};
 use crate::link::{Listener, Stream, Token, verbs};
+use crate::protocol::CloseReason;
 use crate::tls::{ServerSecurity, Socket};
 use crate::{Error, ErrorKind};
 
@@ -204,7 +207,7 @@ impl Acceptor {
             Ok(Ok(hello)) => hello,
             Ok(Err(HandshakeError::Closed | HandshakeError::Io(_))) => return Ok(None),
             #[cfg(feature = "grpc")]
-            Ok(Err(HandshakeError::Stranger(PREFACE_START))) if self.answers_grpc => {
+            Ok(Err(HandshakeError::Stranger(HTTP2_START))) if self.answers_grpc => {
                 drop(permit);
                 return self.open_grpc(socket).await.map(|visitor| Some(Opened::Grpc(visitor)));
             }
@@ -226,7 +229,8 @@ impl Acceptor {
         }
         if self.link == LinkKind::Grpc {
             // A channel falls back when it is answered as a gRPC server would.
-            let _ = socket.write_all(&handshake::notice(*b"PRI ", "This port takes gRPC.")).await;
+            let _ =
+                socket.write_all(&handshake::notice(HTTP2_START, "This port takes gRPC.")).await;
             hang_up(socket).await;
             return Ok(None);
         }
@@ -294,21 +298,15 @@ async fn refuse(socket: &mut Socket, cause: &str) {
 async fn turn_away(mut socket: Socket, error: &HandshakeError) {
     match error {
         HandshakeError::Stranger(start) => {
-            let _ = socket.write_all(&handshake::notice_for_stranger(*start)).await;
+            let text = "This port speaks Weir, not HTTP or gRPC. Connect with weir_rpc::Channel.\n";
+            let _ = socket.write_all(&handshake::notice(*start, text)).await;
         }
         _ => refuse(&mut socket, &error.to_string().replace("the peer", "the client")).await,
     }
     hang_up(socket).await;
 }
 
-/// Closing with bytes unread would reset the socket, and the last answer could be lost.
-pub(super) async fn hang_up(mut socket: impl AsyncRead + AsyncWrite + Unpin) {
-    let _ = socket.shutdown().await;
-    let _ =
-        timeout(LINGER, tokio::io::copy(&mut socket.take(64 << 10), &mut tokio::io::sink())).await;
-}
-
-fn log_close(client: SocketAddr, reason: &crate::protocol::CloseReason) {
+fn log_close(client: SocketAddr, reason: &CloseReason) {
     if reason.blames_peer() {
         tracing::warn!(%client, %reason, "connection closed");
     } else {

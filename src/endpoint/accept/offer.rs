@@ -102,16 +102,16 @@ impl Acceptor {
             ..Answer::default()
         };
         handshake::write(&mut socket, &answer).await.map_err(|error| error.to_string())?;
-        let mut socket = match rest {
-            Rest::Custom(link) => {
-                let opened = link.open(socket, false).await;
-                let (pipes, socket) = opened.map_err(|error| error.to_string())?;
-                connection.attach_pipes(pipes);
-                socket
-            }
-            _ => socket.into_stream(),
-        };
         let left = || "the client left during the handshake".to_owned();
+        if let Rest::Custom(link) = rest {
+            // Its part of the handshake is still inside TLS.
+            let (pipes, socket) =
+                link.open(socket, false).await.map_err(|error| error.to_string())?;
+            connection.attach_pipes(pipes);
+            connection.watch(socket);
+            return Ok(connection);
+        }
+        let mut socket = socket.into_stream();
         match rest {
             Rest::Rdma | Rest::Custom(_) => {}
             #[cfg(feature = "fault-injection")]

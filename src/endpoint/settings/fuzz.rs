@@ -18,6 +18,6 @@ pub(crate) fn variables(text: &str) {
 /// Settings that have been accepted must be ones that an endpoint can start with.
 fn check(settings: Result<Vec<Setting>, Error>) {
     if let Ok(builder) = settings.and_then(|it| apply(EndpointBuilder(Config::built_in()), &it)) {
-        builder.check().unwrap();
+        builder.0.check().unwrap();
     }
 }

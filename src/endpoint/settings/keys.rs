@@ -1,5 +1,5 @@
 //! The keys. A new one needs a row here and a row in `docs/settings.md`, and its variable follows
-//! from its name. Rules that a builder's call must obey too belong in `EndpointBuilder::check`.
+//! from its name. Rules that a builder's call must obey too belong in `Config::check`.
 
 use std::fmt::Display;
 use std::str::FromStr;

@@ -144,10 +144,10 @@ fn gather(
 
 fn apply(builder: EndpointBuilder, settings: &[Setting]) -> Result<EndpointBuilder, Error> {
     settings.iter().try_fold(builder, |builder, setting| {
-        let was_valid = builder.check().is_ok();
+        let was_valid = builder.0.check().is_ok();
         let builder =
             (setting.key.set)(builder, &setting.value).map_err(|it| setting.refuse(it))?;
-        match builder.check() {
+        match builder.0.check() {
             Err(rule) if was_valid => Err(setting.refuse(rule)),
             _ => Ok(builder),
         }

@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use self::control::{Ask, Request, Response, Tunnel};
 use super::LinkKind;
 use super::connection::Connection;
-use super::dial::{STEP_TIMEOUT, step};
+use super::handshake::{STEP_TIMEOUT, step};
 use crate::link::Token;
 use crate::link::mux::MuxLink;
 use crate::link::shm::Duct;

@@ -7,6 +7,8 @@ pub(crate) mod blocks;
 mod duct;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+#[cfg(test)]
+mod golden_tests;
 mod loans;
 mod region;
 mod rendezvous;

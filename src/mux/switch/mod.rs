@@ -20,6 +20,7 @@ use slotmap::{SlotMap, new_key_type};
 use self::fair::FairQueue;
 use self::leg::{Cargo, Leg};
 use self::session::{Direction, Session};
+use crate::endpoint::PortId;
 use crate::link::mux::PACKET_BYTES;
 use crate::link::readiness::ReadyList;
 use crate::link::shm::Label;
@@ -45,17 +46,17 @@ pub(super) struct Tenant(pub(super) u64);
 /// Which connection a trunk is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TrunkId {
-    pub(super) port: usize,
+    pub(super) port: PortId,
     pub(super) connection: ConnectionId,
 }
 
 /// The protocols that the trunks are connections of.
 pub(super) trait Trunks {
-    fn protocol(&mut self, port: usize) -> &mut Protocol;
+    fn protocol(&mut self, port: PortId) -> &mut Protocol;
     /// Sends what has been written, as far as quota allows.
-    fn transmit(&mut self, port: usize);
+    fn transmit(&mut self, port: PortId);
     /// Has `waker` woken by the call's next event.
-    fn watch(&mut self, port: usize, call: CallKey, waker: &Waker);
+    fn watch(&mut self, port: PortId, call: CallKey, waker: &Waker);
 }
 
 /// The rings to the processes.

@@ -4,12 +4,12 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use http::HeaderMap;
 use http_body::Frame;
 use tonic::Status;
 
-use super::PREFIX_BYTES;
+use super::prefix::{PREFIX_BYTES, put_prefixed};
 use crate::buffer::with_arena;
 use crate::protocol::{Label, MAX_INLINE_BYTES};
 use crate::rpc::inbound::{Inbound, Part};
@@ -72,9 +72,7 @@ impl http_body::Body for WholeBody {
 fn prefixed(label: Label, size: usize, payload: &[u8]) -> Bytes {
     let Ok(bytes) = with_arena(|arena| {
         arena.build(PREFIX_BYTES + payload.len(), |out| {
-            out.put_u8(label.compressed.into());
-            out.put_u32(size as u32);
-            out.put_slice(payload);
+            put_prefixed(out, label, size, payload);
             Ok::<_, Infallible>(())
         })
     });

@@ -9,7 +9,7 @@ use http_body::Body as _;
 use tonic::Status;
 use tonic::body::Body;
 
-use super::PREFIX_BYTES;
+use super::prefix::{PREFIX_BYTES, framed_size};
 use crate::protocol::{Item, Label, Role};
 use crate::rpc::metadata;
 
@@ -23,12 +23,6 @@ pub(in crate::rpc) struct Deframed {
     frame: Bytes,
     /// The start of a message that began in an earlier frame.
     partial: Vec<u8>,
-}
-
-/// The size of the first message with its prefix, if enough is here to tell.
-pub(super) fn framed_size(bytes: &[u8]) -> Option<usize> {
-    let &[_, length @ ..] = bytes.first_chunk::<PREFIX_BYTES>()?;
-    Some(PREFIX_BYTES + u32::from_be_bytes(length) as usize)
 }
 
 impl Deframed {

@@ -6,11 +6,9 @@ mod client;
 pub(super) mod deframe;
 #[cfg(feature = "grpc")]
 pub(super) mod gateway;
+pub(super) mod prefix;
 mod server;
 mod shortcut;
 
 pub(super) use self::body::InboundBody;
 pub(super) use self::server::{GrpcHandler, GrpcService, erase};
-
-/// gRPC puts a compression flag and a big-endian length before each message.
-const PREFIX_BYTES: usize = 5;

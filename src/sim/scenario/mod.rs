@@ -70,12 +70,11 @@ impl Scenario {
         }
     }
 
-    /// The names that [`built_in`](Self::built_in) accepts.
-    pub fn built_in_names() -> impl Iterator<Item = &'static str> {
+    pub(super) fn built_in_names() -> impl Iterator<Item = &'static str> {
         BUILT_IN.iter().map(|(name, _)| *name)
     }
 
-    /// One of the scenarios that ship with Weir.
+    /// One of the scenarios that ship with Weir. The error for an unknown name lists them.
     pub fn built_in(name: &str) -> Result<Self> {
         let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) else {
             let known = Self::built_in_names().collect::<Vec<_>>().join(", ");
@@ -90,7 +89,7 @@ impl Scenario {
     }
 
     /// Reads a TOML scenario. The files that it names are relative to its folder.
-    pub fn from_toml(path: &Path) -> Result<Self> {
+    pub fn from_file(path: &Path) -> Result<Self> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         text::read(path, |text| document::parse(&name, text, path.parent().unwrap_or(path)))
     }

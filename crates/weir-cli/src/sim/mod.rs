@@ -130,7 +130,7 @@ fn load(arguments: &Arguments) -> anyhow::Result<Option<AnyScenario>> {
     let is_file = |name: &str| name.contains(['.', '/']);
     let fabric = |scenario| AnyScenario::Fabric(Box::new(scenario));
     Ok(Some(match (scenario, topology, flows, sizes) {
-        (Some(name), ..) if is_file(name) => AnyScenario::from_toml(Path::new(name))?,
+        (Some(name), ..) if is_file(name) => AnyScenario::from_file(Path::new(name))?,
         (Some(name), ..) => AnyScenario::built_in(name)?,
         (_, Some(topology), Some(flows), _) => fabric(Scenario::from_flows(topology, flows)?),
         (_, Some(topology), _, Some(sizes)) => {

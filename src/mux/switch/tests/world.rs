@@ -11,6 +11,7 @@ use slotmap::Key;
 
 use super::super::{ProcessKey, Rings, SessionKey, Switch, Tenant, TrunkId, Trunks};
 use crate::congestion::{self, Controller, Path, Rate, Signals};
+use crate::endpoint::PortId;
 use crate::link::mux::{MuxLink, SHARED_SLOTS};
 use crate::link::shm::Label as RingLabel;
 use crate::link::{Geometry, Link};
@@ -28,7 +29,7 @@ const CABLE_DELAY: Duration = Duration::from_micros(3);
 /// What the verbs link lets one connection have posted and unacknowledged, by default.
 const SEND_SLOTS: [usize; 2] = [48, 8];
 const MTU: usize = 4096;
-const TRUNK: TrunkId = TrunkId { port: 0, connection: ConnectionId::new(0) };
+const TRUNK: TrunkId = TrunkId { port: PortId(0), connection: ConnectionId::new(0) };
 
 fn controller(name: &str) -> Arc<dyn Controller> {
     congestion::lookup(name).unwrap()
@@ -130,15 +131,15 @@ impl Trunk {
 }
 
 impl Trunks for Trunk {
-    fn protocol(&mut self, _: usize) -> &mut Protocol {
+    fn protocol(&mut self, _: PortId) -> &mut Protocol {
         &mut self.protocol
     }
 
-    fn transmit(&mut self, _: usize) {
+    fn transmit(&mut self, _: PortId) {
         self.protocol.transmit(self.now, &mut self.cable);
     }
 
-    fn watch(&mut self, _: usize, call: CallKey, waker: &Waker) {
+    fn watch(&mut self, _: PortId, call: CallKey, waker: &Waker) {
         self.wakers.insert(call, waker.clone());
     }
 }
@@ -371,7 +372,7 @@ impl Host {
         self.processes.refused.drain(..).for_each(|process| self.switch.handle_room(process));
         self.switch.turn(now, &mut self.trunk, &mut self.processes);
         self.trunk.protocol.handle_writable(TRUNK.connection);
-        self.trunk.transmit(0);
+        self.trunk.transmit(TRUNK.port);
         self.trunk.cable.advance(now);
     }
 }

@@ -14,8 +14,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::status_of;
-use crate::rpc::grpc::PREFIX_BYTES;
-use crate::rpc::grpc::deframe::framed_size;
+use crate::rpc::grpc::prefix::{PREFIX_BYTES, framed_size};
 
 /// The budget counts whole blocks, so a message smaller than one never depends on it.
 const BLOCK_BYTES: usize = 64 << 10;

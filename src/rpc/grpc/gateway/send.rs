@@ -3,13 +3,13 @@
 use std::future::poll_fn;
 use std::task::{Poll, ready};
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use h2::SendStream;
 use http::HeaderMap;
 use tonic::Status;
 
 use crate::protocol::{Item, MAX_INLINE_BYTES};
-use crate::rpc::grpc::PREFIX_BYTES;
+use crate::rpc::grpc::prefix::{PREFIX_BYTES, put_prefixed};
 use crate::rpc::inbound::{Inbound, Part};
 
 /// Why no more messages are sent.
@@ -59,9 +59,7 @@ async fn has_room(stream: &mut SendStream<Bytes>) -> bool {
 fn write(stream: &mut SendStream<Bytes>, Item { label, bytes }: Item) -> Result<(), h2::Error> {
     let copied = if bytes.len() <= MAX_INLINE_BYTES { &bytes[..] } else { &[] };
     let mut start = Vec::with_capacity(PREFIX_BYTES + copied.len());
-    start.put_u8(label.compressed.into());
-    start.put_u32(bytes.len() as u32);
-    start.put_slice(copied);
+    put_prefixed(&mut start, label, bytes.len(), copied);
     stream.send_data(start.into(), false)?;
     if copied.len() < bytes.len() {
         stream.send_data(bytes, false)?;

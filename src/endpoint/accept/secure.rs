@@ -2,8 +2,7 @@
 
 use tokio::io::AsyncWriteExt;
 
-use super::accept::hang_up;
-use super::handshake::{self, Answer, HandshakeError, Hello};
+use crate::endpoint::handshake::{self, Answer, HandshakeError, Hello, hang_up};
 use crate::link::Stream;
 use crate::tls::{Rejected, ServerSecurity, Socket};
 

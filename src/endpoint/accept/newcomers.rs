@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::seats::{Seat, Seats};
+use crate::endpoint::seats::{Seat, Seats};
 
 pub(super) struct Newcomers {
     limit: usize,

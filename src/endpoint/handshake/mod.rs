@@ -1,11 +1,21 @@
-//! The messages that open a connection, over TCP. `docs/wire-format.md` specifies them.
+//! The exchange that opens a connection, over TCP. `docs/wire-format.md` specifies its messages.
 
+mod notice;
+
+use std::fmt::Display;
 use std::io;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
 
+pub(super) use self::notice::{HTTP2_START, notice};
+
+/// For the TCP connection, and again for each step of the handshake. Channels can give up sooner.
+pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(20);
+const HANG_UP_TIMEOUT: Duration = Duration::from_millis(500);
 const MAGIC: [u8; 4] = *b"WEIR";
 const PREAMBLE_BYTES: usize = 8;
 const MAX_BODY_BYTES: usize = 4096;
@@ -96,7 +106,7 @@ impl HandshakeError {
 
 fn describe(start: &[u8; 4]) -> String {
     match start {
-        b"PRI " | [0, 0, _, 4] => "it speaks HTTP/2, as stock gRPC does".into(),
+        &HTTP2_START | [0, 0, _, 4] => "it speaks HTTP/2, as stock gRPC does".into(),
         b"HTTP" | b"GET " | b"POST" | b"HEAD" => "it speaks HTTP/1".into(),
         [0x15 | 0x16, 3, ..] => "it speaks TLS".into(),
         _ => format!("it began with \"{}\"", start.escape_ascii()),
@@ -152,20 +162,22 @@ pub(super) fn shorten(text: &str) -> String {
     text.chars().take(MAX_BODY_BYTES / 8).collect()
 }
 
-pub(super) fn notice_for_stranger(start: [u8; 4]) -> Vec<u8> {
-    notice(start, "This port speaks Weir, not HTTP or gRPC. Connect with weir_rpc::Channel.\n")
+pub(super) async fn step<T, E: Display>(
+    what: &str,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, String> {
+    match timeout(STEP_TIMEOUT, work).await {
+        Ok(outcome) => outcome.map_err(|error| error.to_string()),
+        Err(_) => Err(format!("{what} took more than {STEP_TIMEOUT:?}")),
+    }
 }
 
-/// A short text for a client of another protocol, in a form that it will show to its user.
-pub(super) fn notice(start: [u8; 4], text: &str) -> Vec<u8> {
-    if &start != b"PRI " {
-        let length = text.len();
-        let head =
-            format!("HTTP/1.1 400 Bad Request\r\ncontent-length: {length}\r\nconnection: close");
-        return format!("{head}\r\n\r\n{text}").into();
-    }
-    // RFC 9113: an empty SETTINGS, then a GOAWAY of PROTOCOL_ERROR with the text as debug data.
-    let settings = [0, 0, 0, 4, 0, 0, 0, 0, 0];
-    let go_away = [0, 0, 8 + text.len() as u8, 7, 0, 0, 0, 0, 0];
-    [&settings[..], &go_away, &[0, 0, 0, 0, 0, 0, 0, 1], text.as_bytes()].concat()
+/// Closing with bytes unread would reset the socket, and the last answer could be lost.
+pub(super) async fn hang_up(mut socket: impl AsyncRead + AsyncWrite + Unpin) {
+    let _ = socket.shutdown().await;
+    let _ = timeout(
+        HANG_UP_TIMEOUT,
+        tokio::io::copy(&mut socket.take(64 << 10), &mut tokio::io::sink()),
+    )
+    .await;
 }

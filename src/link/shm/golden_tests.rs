@@ -1,0 +1,58 @@
+//! Where wire version 1 puts things in shared memory. That may never change, since the two
+//! processes may be of different releases.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering;
+
+use tokio::net::UnixStream;
+
+use super::region::{Region, Side};
+use super::rendezvous::receive_with_file;
+use super::ring::Cursor;
+use super::{Duct, Label};
+use crate::units::Lane;
+
+#[track_caller]
+fn assert_holds(file: &File, offset: u64, expected: &[u8]) {
+    let mut found = vec![0; expected.len()];
+    file.read_exact_at(&mut found, offset).unwrap();
+    assert_eq!(found, expected, "at {offset}");
+}
+
+#[test]
+fn rings_and_flags() {
+    let (region, file) = Region::create().unwrap();
+    let file = File::from(file);
+    assert_eq!(file.metadata().unwrap().len(), 1_353_984);
+    for (side, lane, first_slot, stride, packet) in [
+        (Side::Client, Lane::Short, 256, 4736, 8),
+        (Side::Client, Lane::Bulk, 151_808, 65_664, 40),
+        (Side::Server, Lane::Short, 677_120, 4736, 8),
+        (Side::Server, Lane::Bulk, 828_672, 65_664, 40),
+    ] {
+        Cursor::after(1).push(&region.ring(side, lane), b"head", b"!");
+        assert_holds(&file, first_slot + stride, &0x2_0000_0005_u64.to_ne_bytes());
+        assert_holds(&file, first_slot + stride + packet, b"head!");
+    }
+    for (word, offset) in [
+        (region.doorbell_flag(Side::Client), 0),
+        (region.progress(Side::Client, Lane::Short), 64),
+        (region.progress(Side::Client, Lane::Bulk), 72),
+        (region.doorbell_flag(Side::Server), 128),
+        (region.progress(Side::Server, Lane::Short), 192),
+        (region.progress(Side::Server, Lane::Bulk), 200),
+    ] {
+        word.store(offset + 1, Ordering::Relaxed);
+        assert_holds(&file, offset, &(offset + 1).to_ne_bytes());
+    }
+}
+
+#[tokio::test]
+async fn the_label_of_a_packet_in_a_duct() {
+    let (multiplexer, process) = UnixStream::pair().unwrap();
+    let mut duct = Duct::offer(multiplexer).await.unwrap();
+    let file = File::from(receive_with_file(&process, &mut [0]).unwrap().1.unwrap());
+    duct.send(Lane::Short, Label { handle: 0x0102, is_end: true }, b"why", &[]);
+    assert_holds(&file, 677_120 + 8, b"\x02\x01\0\0\0\0\0\0\x01why");
+}

@@ -1,0 +1,100 @@
+//! How native stubs turn messages into bytes. Nothing on the wire says which codec was used.
+
+#[cfg(feature = "bincode")]
+mod serde;
+
+use bytes::Bytes;
+use tonic::Status;
+
+#[cfg(feature = "bincode")]
+pub use self::serde::{Bincode, TonicBincode};
+use crate::buffer::{self, with_arena};
+use crate::protocol::MAX_INLINE_BYTES;
+
+/// Encodes and decodes messages of type `T`.
+///
+/// ```
+/// use bytes::Bytes;
+/// use tonic::{Request, Response, Status};
+/// use weir_rpc::{codec::Codec, native};
+///
+/// enum Utf8 {}
+///
+/// impl Codec<String> for Utf8 {
+///     fn encode(text: String) -> Result<Bytes, Status> {
+///         Ok(text.into())
+///     }
+///
+///     fn decode(bytes: Bytes) -> Result<String, Status> {
+///         String::from_utf8(bytes.into()).map_err(|error| Status::internal(error.to_string()))
+///     }
+/// }
+///
+/// let shout = async |text: Request<String>| Ok(Response::new(text.get_ref().to_uppercase()));
+/// let service = native::Service::new("demo.Text").unary::<Utf8, _, _, _>("Shout", shout);
+/// ```
+pub trait Codec<T>: 'static {
+    /// Turns a message into bytes.
+    fn encode(message: T) -> Result<Bytes, Status>;
+
+    /// Appends the same bytes to `out` if there are at most `limit` of them, and returns whether
+    /// it has. If not, what it appended is discarded. This is only a shortcut for small messages,
+    /// and the default declines.
+    fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
+        let _ = (message, limit, out);
+        false
+    }
+
+    /// Turns bytes from a peer, which can be anything, into a message.
+    fn decode(bytes: Bytes) -> Result<T, Status>;
+}
+
+/// Bytes as they are.
+#[derive(Clone, Copy, Debug)]
+pub enum Raw {}
+
+impl Codec<Bytes> for Raw {
+    fn encode(message: Bytes) -> Result<Bytes, Status> {
+        Ok(message)
+    }
+
+    #[inline]
+    fn encode_small(message: &Bytes, limit: usize, out: &mut Vec<u8>) -> bool {
+        (message.len() <= limit).then(|| out.extend_from_slice(message)).is_some()
+    }
+
+    fn decode(bytes: Bytes) -> Result<Bytes, Status> {
+        Ok(bytes)
+    }
+}
+
+/// Protocol Buffers, by prost. Fields of type `Bytes` are decoded without a copy.
+#[derive(Clone, Copy, Debug)]
+pub enum Prost {}
+
+impl<T: prost::Message + Default> Codec<T> for Prost {
+    fn encode(message: T) -> Result<Bytes, Status> {
+        let size = message.encoded_len();
+        if size <= MAX_INLINE_BYTES {
+            let encoded = with_arena(|arena| arena.build(size, |out| message.encode(out)));
+            return encoded.map_err(|error| Status::internal(error.to_string()));
+        }
+        let mut buffer = take_buffer(size)?;
+        message.encode(&mut buffer).map_err(|error| Status::internal(error.to_string()))?;
+        Ok(buffer::share(buffer))
+    }
+
+    #[inline]
+    fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
+        message.encoded_len() <= limit && message.encode(out).is_ok()
+    }
+
+    fn decode(bytes: Bytes) -> Result<T, Status> {
+        T::decode(bytes).map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+fn take_buffer(size: usize) -> Result<Vec<u8>, Status> {
+    buffer::try_take(size)
+        .map_err(|_| Status::resource_exhausted(format!("no memory for a message of {size} bytes")))
+}
