@@ -5,6 +5,7 @@ mod cc;
 mod doctor;
 mod echo;
 mod exporter;
+mod files;
 mod html;
 mod mux;
 mod quantity;

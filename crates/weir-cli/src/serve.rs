@@ -16,7 +16,7 @@ use crate::echo::proto::{native_native, native_server};
 use crate::echo::{Echo, MAX_MESSAGE_BYTES, later, take};
 use crate::exporter::Exporter;
 use crate::tls::Tls;
-use crate::transport::Transport;
+use crate::transport::{Transport, raise_descriptor_limit};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
@@ -51,6 +51,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     if arguments.attended {
         crate::bench::process::exit_with_parent();
     }
+    raise_descriptor_limit();
     arguments.transport.runtime()?.block_on(serve(&arguments))?;
     Ok(ExitCode::SUCCESS)
 }

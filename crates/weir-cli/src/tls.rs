@@ -1,15 +1,16 @@
 //! The `--tls-*` options, for any command that calls, serves or does both.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Read;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use weir_rpc::{
     Certificate, ChannelBuilder, ClientTlsConfig, Identity, LinkKind, ServerBuilder,
     ServerTlsConfig,
 };
+
+use crate::files::read_at_most;
 
 /// Many times a system's whole bundle of authorities.
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -99,9 +100,7 @@ impl Tls {
 }
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let mut text = Vec::new();
-    let reading = File::open(path).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut text));
-    let length = reading.with_context(|| format!("cannot read {path:?}"))?;
-    ensure!((length as u64) < MAX_FILE_BYTES, "{path:?} is too large to be a PEM file");
-    Ok(text)
+    let text =
+        read_at_most(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {path:?}"))?;
+    text.with_context(|| format!("{path:?} is too large to be a PEM file"))
 }

@@ -6,6 +6,10 @@ use tokio::runtime::{Builder, Runtime};
 use weir_rpc::congestion::{self, Spec};
 use weir_rpc::{EndpointBuilder, LinkKind, LocalEndpoint, Wait};
 
+use crate::files::read_at_most;
+
+const MAX_SPEC_FILE_BYTES: u64 = 1 << 20;
+
 #[derive(Clone, Debug, clap::Args)]
 pub(crate) struct Transport {
     /// The link to require: rdma, shm or tcp. With auto, the first that works of shm, rdma and tcp
@@ -44,8 +48,9 @@ fn controller(text: &str) -> Result<String, String> {
     if !text.ends_with(".toml") {
         return Ok(text.into());
     }
-    let content = std::fs::read_to_string(text).map_err(|error| error.to_string())?;
-    toml::from_str::<File>(&content).map(|file| file.cc.into()).map_err(|error| error.to_string())
+    let content = read_at_most(text.as_ref(), MAX_SPEC_FILE_BYTES).map_err(|it| it.to_string())?;
+    let content = content.ok_or("the file has more than 1 MiB")?;
+    toml::from_slice::<File>(&content).map(|file| file.cc.into()).map_err(|error| error.to_string())
 }
 
 impl Transport {

@@ -41,3 +41,13 @@ fn a_live_endpoint_takes_parameters_from_the_command_line_or_a_file() {
         assert!((1..=53).contains(&report["calls"].as_u64().unwrap()), "{report}");
     }
 }
+
+#[test]
+fn a_file_that_never_ends_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("cc.toml");
+    std::os::unix::fs::symlink("/dev/zero", &file).unwrap();
+    let refused =
+        Command::new(env!("CARGO_BIN_EXE_weir")).args(["bench", "--cc"]).arg(file).output();
+    assert!(String::from_utf8(refused.unwrap().stderr).unwrap().contains("more than 1 MiB"));
+}

@@ -106,7 +106,7 @@ fn mistakes_are_named() {
     for (arguments, cause) in [
         ("mux --status", "is `weir mux` running?"),
         ("mux --allow-user nobody-at-all", "there is no such user"),
-        ("mux --listen nowhere", "cannot listen on \"nowhere\""),
+        ("mux --listen nowhere", "\"nowhere\": the port is missing"),
     ] {
         let output = weir(&folder.path().join("mux"), arguments).output().unwrap();
         let error = String::from_utf8_lossy(&output.stderr);

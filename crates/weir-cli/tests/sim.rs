@@ -171,6 +171,14 @@ fn the_report_keeps_a_users_text_as_text() {
 }
 
 #[test]
+fn the_report_never_takes_the_place_of_an_input() {
+    let text = format!("{STAR}{BURST}");
+    let folder = folder(&[("s.toml", &text)]);
+    assert_fails(sim(&folder, "s.toml --cc none --report ./s.toml"), "would be overwritten");
+    assert_eq!(std::fs::read_to_string(folder.path().join("s.toml")).unwrap(), text);
+}
+
+#[test]
 fn rtt_dcqcn_is_steadier_and_fairer_than_dcqcn_at_no_less_throughput() {
     let figure = compare("fairness --cc dcqcn,rtt-dcqcn", 2);
     assert!(figure(1, "/queue_deviation_kb") < figure(0, "/queue_deviation_kb"));

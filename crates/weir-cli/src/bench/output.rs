@@ -8,7 +8,8 @@ use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 
 use super::arguments::{Arguments, Plan};
 use super::measure::Measurement;
-use crate::report::{self, HLOG_PREFIX, OutputFile, Run};
+use crate::files::OutputFile;
+use crate::report::{self, HLOG_PREFIX, Run};
 use crate::text::figure;
 
 const LEGEND: &str =

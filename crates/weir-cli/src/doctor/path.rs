@@ -33,6 +33,12 @@ impl Target {
         self.address.rsplit("://").next().unwrap_or_default().trim_end_matches('/')
     }
 
+    /// The library keeps its kinds of error few, so the faults of one kind are told apart by their
+    /// text. `scripts/check-tools` sets them up. A host's name must not pass for a cause.
+    fn cause(&self, error: &Error) -> String {
+        error.to_string().replace(&self.authority().to_ascii_lowercase(), "")
+    }
+
     async fn answers(&self) -> bool {
         let connecting = TcpStream::connect(self.authority());
         matches!(tokio::time::timeout(self.timeout, connecting).await, Ok(Ok(_)))
@@ -64,7 +70,7 @@ impl Target {
                 return vec![Check::new("server", link).problem(remedy).at_most(lack_of_rdma)];
             }
             Ok(link) => vec![Check::new("server", format!("programs here reach it over {link}"))],
-            Err(error) if error.to_string().contains("multiplexer") => vec![
+            Err(error) if self.cause(&error).contains("multiplexer") => vec![
                 Check::new("server", error)
                     .problem("run `weir mux` on both hosts, and let them reach each other's port"),
             ],
@@ -73,7 +79,9 @@ impl Target {
                     .problem("make one of the links work, or let both ends use the same one"),
             ],
             // A path that drops large packets stalls every link, after the handshake has worked.
-            Err(error) if error.to_string().contains("timed out after") && self.answers().await => {
+            Err(error)
+                if self.cause(&error).contains("timed out after") && self.answers().await =>
+            {
                 vec![Check::new("server", error).problem(
                     "its port is open but no link came up: see below, and look for firewalls or \
                      switches that drop large packets, or for a server that has hung",
@@ -128,7 +136,7 @@ impl Target {
     }
 
     async fn remedy_for_rdma(&self, error: &Error) -> String {
-        let cause = error.to_string();
+        let cause = self.cause(error);
         if cause.contains("serves only over") {
             return "set the server's link to auto or rdma".into();
         }

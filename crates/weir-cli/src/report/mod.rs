@@ -1,11 +1,11 @@
 //! Runs of `weir bench` as they are saved and shown, and `weir report`, which compares saved ones.
 
 mod distribution;
-mod files;
 mod merge;
 mod names;
 mod page;
 mod run;
+mod saved;
 mod tables;
 
 use std::io::Write;
@@ -13,11 +13,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 pub(crate) use self::distribution::Distribution;
-pub(crate) use self::files::{HLOG_PREFIX, OutputFile};
+
 use self::merge::Timing;
 pub(crate) use self::page::page;
 pub(crate) use self::run::{FORMAT, Histograms, LATE, Point, Run, Setup};
+pub(crate) use self::saved::HLOG_PREFIX;
 pub(crate) use self::tables::text;
+use crate::files::OutputFile;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
@@ -52,7 +54,7 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let Arguments { files, merge, concurrent, json, save, report } = arguments;
-    let mut runs = files::read_all(&files, !merge)?;
+    let mut runs = saved::read_all(&files, !merge)?;
     if merge {
         runs = merge::merge(runs, if concurrent { Timing::AtOnce } else { Timing::InTurn })?;
     }

@@ -5,12 +5,11 @@ mod report;
 pub(crate) mod summary;
 mod table;
 
-use std::fs::File;
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 use weir_rpc::congestion;
@@ -18,6 +17,7 @@ use weir_rpc::sim::{AnyScenario, Mode, Pfc, Scenario};
 
 use self::report::Curves;
 use self::summary::Summary;
+use crate::files::OutputFile;
 
 const MAX_RUNS: usize = 1000;
 const PROGRESS_STEPS: u64 = 1000;
@@ -70,6 +70,17 @@ pub(crate) struct Arguments {
     report: Option<PathBuf>,
 }
 
+impl Arguments {
+    fn scenario_file(&self) -> Option<&Path> {
+        self.scenario.as_ref().filter(|name| name.contains(['.', '/'])).map(Path::new)
+    }
+
+    fn inputs(&self) -> Vec<PathBuf> {
+        let ns3_files = [&self.topology, &self.flows, &self.sizes].into_iter().flatten().cloned();
+        ns3_files.chain(self.scenario_file().map(PathBuf::from)).collect()
+    }
+}
+
 /// One controller, in one mode and under one PFC mode.
 struct Setup {
     label: String,
@@ -103,9 +114,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     for Setup { spec, mode, pfc, .. } in setups.iter().filter(|setup| setup.pfc == setups[0].pfc) {
         scenario.prepare_in(*mode, spec, *pfc, arguments.seed)?;
     }
-    let create = |path| File::create(path).with_context(|| format!("cannot write {path:?}"));
-    let report = arguments.report.as_ref().map(create).transpose()?;
-
+    let [report] = OutputFile::open_all([&arguments.report], &arguments.inputs())?;
     let cases = compare(&scenario, &setups, &arguments)?;
     if arguments.json {
         let is_plain = |setup: &Setup| setup.mode == Mode::Flow && setup.pfc == setups[0].pfc;
@@ -117,8 +126,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         writeln!(out, "{}\n\n{}", table::caption(&scenario, &cases), table::text(&cases))?;
     }
     if let Some(mut file) = report {
-        file.write_all(report::page(&scenario, &cases)?.as_bytes())
-            .context("cannot write the report")?;
+        file.append(report::page(&scenario, &cases)?.as_bytes())?;
     }
     let failures = table::failures(&cases);
     failures.iter().for_each(|failure| eprintln!("{failure}"));
@@ -127,11 +135,13 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
 
 fn load(arguments: &Arguments) -> anyhow::Result<Option<AnyScenario>> {
     let Arguments { scenario, topology, flows, sizes, load, count, .. } = arguments;
-    let is_file = |name: &str| name.contains(['.', '/']);
+
     let fabric = |scenario| AnyScenario::Fabric(Box::new(scenario));
     Ok(Some(match (scenario, topology, flows, sizes) {
-        (Some(name), ..) if is_file(name) => AnyScenario::from_file(Path::new(name))?,
-        (Some(name), ..) => AnyScenario::built_in(name)?,
+        (Some(name), ..) => match arguments.scenario_file() {
+            Some(path) => AnyScenario::from_file(path)?,
+            None => AnyScenario::built_in(name)?,
+        },
         (_, Some(topology), Some(flows), _) => fabric(Scenario::from_flows(topology, flows)?),
         (_, Some(topology), _, Some(sizes)) => {
             fabric(Scenario::from_sizes(topology, sizes, *load, *count)?)

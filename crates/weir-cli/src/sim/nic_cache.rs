@@ -5,11 +5,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::ensure;
-use comfy_table::{CellAlignment, Table, presets};
+
 use rayon::prelude::*;
 use serde_json::{Value, json};
 use weir_rpc::sim::nic_cache::{Latency, NicCacheScenario, Point, Scheme};
 
+use super::summary::micros;
 use super::{Arguments, progress_bar};
 
 struct Finding<'a> {
@@ -87,10 +88,6 @@ impl<'a> Finding<'a> {
     }
 }
 
-fn micros(time: Duration) -> f64 {
-    time.as_nanos() as f64 / 1e3
-}
-
 fn write_tables(
     out: &mut impl Write,
     findings: &[Finding<'_>],
@@ -147,12 +144,9 @@ fn table(
     label: impl Fn(&Finding<'_>) -> String,
     cell: impl Fn(&Finding<'_>, &[Finding<'_>]) -> String,
 ) -> String {
-    let mut table = Table::new();
-    let schemes = Scheme::ALL.iter().map(Scheme::to_string);
-    table.load_preset(presets::NOTHING).set_header([corner.into()].into_iter().chain(schemes));
-    for row in findings.chunks(Scheme::ALL.len()) {
-        table.add_row([label(&row[0])].into_iter().chain(row.iter().map(|it| cell(it, row))));
-    }
-    table.column_iter_mut().skip(1).for_each(|it| it.set_cell_alignment(CellAlignment::Right));
-    table.trim_fmt()
+    let header = [corner.into()].into_iter().chain(Scheme::ALL.iter().map(Scheme::to_string));
+    let rows = findings.chunks(Scheme::ALL.len()).map(|row| {
+        [label(&row[0])].into_iter().chain(row.iter().map(|it| cell(it, row))).collect()
+    });
+    crate::text::table([header.collect()].into_iter().chain(rows))
 }

@@ -1,6 +1,5 @@
 //! The advice in words.
 
-use comfy_table::{CellAlignment, Table, presets};
 use weir_rpc::congestion::Conditions;
 
 use super::Advice;
@@ -84,17 +83,10 @@ fn cell(point: &Point) -> String {
 }
 
 fn table(points: &[Point]) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING);
-    for row in points.chunk_by(|a, b| a.allowance == b.allowance) {
-        if table.is_empty() {
-            table.add_row([String::new()].into_iter().chain(row.iter().map(reserve)));
-        }
-        table.add_row([allowance(&row[0])].into_iter().chain(row.iter().map(cell)));
-    }
-    table
-        .column_iter_mut()
-        .skip(1)
-        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    table.trim_fmt()
+    let rows = points.chunk_by(|a, b| a.allowance == b.allowance);
+    let line = |first, rest: &[Point], text: fn(&Point) -> String| {
+        [first].into_iter().chain(rest.iter().map(text)).collect()
+    };
+    let header = rows.clone().take(1).map(|row| line(String::new(), row, reserve));
+    crate::text::table(header.chain(rows.map(|row| line(allowance(&row[0]), row, cell))))
 }
