@@ -357,7 +357,9 @@ impl Protocol {
         let peer_knows = matches!(*reason, CloseReason::Remote(_) | CloseReason::Link(_));
         if !peer_knows && connection.credit.available() > 0 && wire.can_send(id, Lane::Short) {
             let mut text = reason.to_string().replacen("the peer", "your end", 1);
-            text.truncate(MAX_REASON_BYTES);
+            while text.len() > MAX_REASON_BYTES {
+                text.pop();
+            }
             connection.draft = Draft::default();
             Frame::Close { reason: &text }.append_to(connection.draft.packet());
             connection.send_draft(now, id, wire);

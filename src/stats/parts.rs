@@ -269,6 +269,54 @@ mod tests {
         assert_eq!((received.server_by_peer[0].calls(), received.retries), (3, 3));
     }
 
+    /// The bytes follow from `proto/statistics.proto`, and may never change.
+    #[test]
+    fn every_field_has_its_tag() {
+        use prost::Message;
+
+        let times = Histogram { nanos: vec![1], counts: vec![2] };
+        let slow = SlowCall {
+            nanos: 1,
+            age_nanos: 2,
+            succeeded: true,
+            stage_nanos: [("s".into(), 4)].into(),
+            peer: Some("p".into()),
+            trace_id: vec![6],
+        };
+        let row = Row {
+            table: "t".into(),
+            name: "n".into(),
+            errors: 3,
+            latency: Some(times.clone()),
+            stages: [("s".into(), times)].into(),
+            slowest: vec![slow],
+        };
+        let connection = Connection {
+            peer: "p".into(),
+            link: "l".into(),
+            is_serving: true,
+            live_calls: 4,
+            waiting_calls: 5,
+            allowance: 6,
+            credit: 7,
+            granted_bytes: 8,
+        };
+        let part = Part {
+            figures: [("f".into(), 1)].into(),
+            connections: vec![connection],
+            row: Some(row),
+        };
+        let expected: [&[u8]; 6] = [
+            b"\x0a\x05\x0a\x01f\x10\x01",
+            b"\x12\x12\x0a\x01p\x12\x01l\x18\x01\x20\x04\x28\x05\x30\x06\x38\x07\x40\x08",
+            b"\x1a\x32\x0a\x01t\x12\x01n\x18\x03",
+            b"\x22\x06\x0a\x01\x01\x12\x01\x02",
+            b"\x2a\x0b\x0a\x01s\x12\x06\x0a\x01\x01\x12\x01\x02",
+            b"\x32\x13\x08\x01\x10\x02\x18\x01\x22\x05\x0a\x01s\x10\x04\x2a\x01p\x32\x01\x06",
+        ];
+        assert_eq!(part.encode_to_vec(), expected.concat());
+    }
+
     #[test]
     fn what_no_server_would_send_is_refused() {
         let part =

@@ -126,6 +126,16 @@ fn unknown_frames_are_skipped_if_optional_and_fatal_if_not() {
 }
 
 #[test]
+fn a_long_reason_for_closing_is_cut_between_characters() {
+    let mut fabric = two_clients();
+    let reason = format!("x{}", "é".repeat(MAX_REASON_BYTES));
+    fabric.at(HOSTILE).close(ONLY, CloseReason::Refused(reason.clone()));
+    fabric.settle();
+    let told = CloseReason::Remote(reason[..MAX_REASON_BYTES - 1].into());
+    assert_eq!(fabric.nodes[SERVER].closed[0].as_deref(), Some(&told));
+}
+
+#[test]
 fn a_peer_that_exceeds_its_quota_is_closed() {
     let mut fabric = two_clients();
     let packet = packet(&mut fabric, &[]);
