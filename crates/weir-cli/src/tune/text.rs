@@ -83,10 +83,10 @@ fn cell(point: &Point) -> String {
 }
 
 fn table(points: &[Point]) -> String {
-    let rows = points.chunk_by(|a, b| a.allowance == b.allowance);
+    let rows = || points.chunk_by(|a, b| a.allowance == b.allowance);
     let line = |first, rest: &[Point], text: fn(&Point) -> String| {
         [first].into_iter().chain(rest.iter().map(text)).collect()
     };
-    let header = rows.clone().take(1).map(|row| line(String::new(), row, reserve));
-    crate::text::table(header.chain(rows.map(|row| line(allowance(&row[0]), row, cell))))
+    let header = rows().take(1).map(|row| line(String::new(), row, reserve));
+    crate::text::table(header.chain(rows().map(|row| line(allowance(&row[0]), row, cell))))
 }
