@@ -80,5 +80,5 @@ impl fmt::Display for Signals {
 pub(crate) struct PairingError {
     controller: String,
     supplier: String,
-    missing: Signals,
+    pub(super) missing: Signals,
 }

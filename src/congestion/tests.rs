@@ -57,8 +57,8 @@ fn code_and_text_set_the_same_parameters() {
 fn live_links_refuse_only_hpcc() {
     for name in names() {
         let result = Signals::LIVE.check("tcp", &name, &*lookup(&name).unwrap());
-        let lacks_telemetry = result.err().map(|error| error.to_string().contains("telemetry"));
-        assert_eq!(lacks_telemetry, (name == "hpcc").then_some(true));
+        let expected = (name == "hpcc").then_some(Signals::TELEMETRY);
+        assert_eq!(result.err().map(|error| error.missing), expected);
     }
 }
 

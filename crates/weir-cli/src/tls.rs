@@ -1,7 +1,6 @@
 //! The `--tls-*` options, for any command that calls, serves or does both.
 
 use std::ffi::OsString;
-
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -13,7 +12,7 @@ use weir_rpc::{
 use crate::files::read_at_most;
 
 /// Many times a system's whole bundle of authorities.
-const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FILE_BYTES: u64 = (16 << 20) - 1;
 
 /// Any of them turns TLS on.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
