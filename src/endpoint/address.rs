@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use http::Uri;
 
 use crate::Error;
-
 use crate::tls::{ClientSecurity, ServerSecurity};
 
 const HTTP_PORT: u16 = 80;

@@ -186,7 +186,6 @@ impl EndpointBuilder {
     #[cfg(feature = "fault-injection")]
     pub(crate) fn simulated(mut self, process: crate::link::network::Process) -> Self {
         (self.0.host, self.0.wait) = (super::Host::Simulated(process), Wait::Event);
-
         self.link(LinkKind::Auto).multiplexer("")
     }
 

@@ -149,7 +149,7 @@ impl Call {
 
     /// Sends items. A message after the first needs `poll_writable` to have agreed.
     pub(crate) fn write(&self, items: impl IntoIterator<Item = Item, IntoIter: Send + 'static>) {
-        let (now, Place { port, key }) = (self.endpoint.now(), self.place);
+        let (now, place @ Place { port, key }) = (self.endpoint.now(), self.place);
         let mut items = items.into_iter();
         let visit = self.meter.as_ref().and_then(Meter::visit);
         self.endpoint.hand_in(move |state| {
@@ -160,7 +160,7 @@ impl Call {
                 }
                 state.ports[port].protocol.write(now, key, item);
             }
-            state.settle_call(Place { port, key });
+            state.settle_call(place);
         });
     }
 
@@ -239,10 +239,10 @@ impl Call {
 
     /// Gives the call up, for every handle.
     pub(crate) fn reset(&self, cause: ResetCause) {
-        let Place { port, key } = self.place;
+        let place @ Place { port, key } = self.place;
         self.endpoint.hand_in(move |state| {
             state.ports[port].protocol.reset(key, cause);
-            state.settle_call(Place { port, key });
+            state.settle_call(place);
         });
     }
 

@@ -52,7 +52,6 @@ mod port;
 mod remote;
 mod route;
 mod seats;
-
 pub mod settings;
 mod shards;
 mod spares;

@@ -1,7 +1,6 @@
 //! The servers that an endpoint calls: one connection for each, however many channels use it.
 
 use std::collections::{HashMap, VecDeque};
-
 use std::sync::Arc;
 use std::time::Duration;
 

@@ -11,7 +11,6 @@ use super::place::Place;
 use super::port::CallWaiters;
 use super::state::State;
 use super::{Endpoint, Wait};
-
 use crate::units::Time;
 
 /// How long lone callers poll the links, in all, before one lets the runtime's other tasks run.

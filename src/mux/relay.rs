@@ -9,8 +9,7 @@ use tokio::sync::oneshot;
 
 use super::switch::{ProcessKey, Rings, Switch, Trunks};
 use crate::buffer::Arena;
-use crate::endpoint::PortId;
-use crate::endpoint::{Passenger, Ports};
+use crate::endpoint::{Passenger, PortId, Ports};
 use crate::link::readiness::ReadyList;
 use crate::link::shm::{Broken, Duct, Label};
 use crate::protocol::{CallKey, Protocol};

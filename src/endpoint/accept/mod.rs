@@ -16,10 +16,9 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::connection::{Connection, Medium};
-
 use self::newcomers::{Newcomer, Newcomers};
 use self::secure::secure;
+use super::connection::{Connection, Medium};
 #[cfg(feature = "grpc")]
 use super::gateway::{self, Visitor};
 use super::handshake::{self, Answer, HTTP2_START, HandshakeError, Hello, STEP_TIMEOUT, hang_up};

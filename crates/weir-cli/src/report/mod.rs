@@ -13,7 +13,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 pub(crate) use self::distribution::Distribution;
-
 use self::merge::Timing;
 pub(crate) use self::page::page;
 pub(crate) use self::run::{FORMAT, Histograms, LATE, Point, Run, Setup};

@@ -135,7 +135,6 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
 
 fn load(arguments: &Arguments) -> anyhow::Result<Option<AnyScenario>> {
     let Arguments { scenario, topology, flows, sizes, load, count, .. } = arguments;
-
     let fabric = |scenario| AnyScenario::Fabric(Box::new(scenario));
     Ok(Some(match (scenario, topology, flows, sizes) {
         (Some(name), ..) => match arguments.scenario_file() {

@@ -5,7 +5,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::ensure;
-
 use rayon::prelude::*;
 use serde_json::{Value, json};
 use weir_rpc::sim::nic_cache::{Latency, NicCacheScenario, Point, Scheme};
