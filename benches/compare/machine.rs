@@ -10,7 +10,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, bail, ensure};
 
-use crate::process::{pin, two_cpus};
+use crate::bench::process::{pin, two_cpus};
 
 /// How long a server may take to listen, and a client to end once its time is up.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

@@ -2,6 +2,7 @@
 //!
 //!     benches/run --help
 
+mod bench;
 mod cases;
 mod guest;
 mod machine;
@@ -14,21 +15,12 @@ mod sample;
 mod setup;
 mod table;
 
-// Weir and the peers in Rust are measured by the very same code.
-#[path = "../../crates/weir-cli/src/echo.rs"]
+#[path = "../../crates/weir-cli/src/echo/mod.rs"]
 #[allow(dead_code)]
 mod echo;
-#[path = "../../crates/weir-cli/src/bench/load.rs"]
-#[allow(dead_code)]
-mod load;
-#[path = "../../crates/weir-cli/src/bench/process.rs"]
-#[allow(dead_code)]
-mod process;
 #[path = "../../crates/weir-cli/src/quantity.rs"]
 #[allow(dead_code, unused_imports)]
 mod quantity;
-#[path = "../../crates/weir-cli/src/bench/stream.rs"]
-mod stream;
 #[path = "../../examples/kv/ycsb/mod.rs"]
 mod ycsb;
 
@@ -103,12 +95,12 @@ fn main() -> ExitCode {
 
 impl Arguments {
     fn rows(&self) -> anyhow::Result<Vec<Row>> {
+        let mut rows = cases::ROWS.to_vec();
         for text in self.only.iter().chain(&self.skip) {
-            let is_known = cases::ROWS.iter().any(|row| row.matches(text));
+            let is_known = rows.iter().any(|row| row.matches(text));
             ensure!(is_known, "no row matches {text:?}; --list shows them");
         }
         let matches = |row: &Row, texts: &[String]| texts.iter().any(|text| row.matches(text));
-        let mut rows = cases::ROWS.to_vec();
         rows.retain(|row| self.only.is_empty() || matches(row, &self.only));
         rows.retain(|row| !matches(row, &self.skip));
         rows.retain(|row| !self.in_guest || row.group == Group::Verbs);

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tonic::Status;
 
-use crate::load::Caller;
+use crate::bench::load::Caller;
 
 /// After a read that fills its buffer, tokio must try another before it waits.
 const BUFFER_BYTES: usize = 64 << 10;

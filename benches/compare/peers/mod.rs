@@ -7,15 +7,31 @@ mod stock;
 mod tarpc;
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Builder;
 use tonic::Status;
 
+use self::stock::Yielding;
+use crate::bench::bare::{Bare, Handler};
+use crate::bench::fan_out::FanOut;
+use crate::bench::idle::IdleStreams;
+use crate::bench::load::{Caller, Figures, Load, Meter};
+use crate::bench::one_way::{self, Sender};
+use crate::bench::real::{self, Real};
+use crate::bench::stub::Stub;
+use crate::bench::{process, stream};
 use crate::echo::process_cpu_time;
-use crate::load::{Caller, Figures, Load, Meter};
-use crate::{machine, process, quantity, stream};
+use crate::{machine, quantity};
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Stream {
+    Server,
+    Client,
+    Both,
+}
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Peer {
@@ -44,8 +60,10 @@ pub(crate) struct Arguments {
     #[arg(long, default_value_t = 1)]
     threads: usize,
 
-    #[arg(long, default_value = "32", value_parser = quantity::size)]
-    size: usize,
+    #[arg(long)]
+    real: bool,
+    #[arg(long, value_parser = quantity::size)]
+    size: Option<usize>,
     #[arg(long, default_value_t = 1)]
     in_flight: usize,
     #[arg(long, value_parser = quantity::size)]
@@ -54,8 +72,12 @@ pub(crate) struct Arguments {
     duration: Duration,
     #[arg(long)]
     handler_awaits: bool,
+    #[arg(long, num_args = 0..=1, default_missing_value = "both")]
+    stream: Option<Stream>,
     #[arg(long)]
-    stream: bool,
+    fan_out: Option<NonZeroUsize>,
+    #[arg(long, default_value_t = 0)]
+    idle_streams: usize,
 
     #[command(flatten)]
     http2: stock::Tuning,
@@ -98,22 +120,19 @@ async fn call(arguments: &Arguments) -> anyhow::Result<()> {
         socket.set_nodelay(true).map(|()| socket)
     };
     let figures = match arguments.peer {
-        Peer::Tonic => {
-            let client = stock::connect(address, arguments.http2).await?;
-            let client = stock::OverTcp { client, awaits: arguments.handler_awaits };
-            if arguments.stream {
-                let cpu_time = async || arguments.cpu_time();
-                stream::run(&Meter::new(arguments.load()), client, cpu_time).await
-            } else {
-                arguments.apply(client).await
-            }
+        Peer::Tonic => arguments.apply_to(stock::connect(address, arguments.http2).await?).await?,
+        Peer::Stubs if arguments.real => {
+            arguments.apply(Yielding(Real::new(stock::without_transport()))).await
         }
-        Peer::Stubs => arguments.apply(stock::NoTransport::new()).await,
+        Peer::Stubs => {
+            arguments.apply(Yielding(Bare(stock::without_transport(), Handler::Echo))).await
+        }
+        _ if arguments.real => anyhow::bail!("only tonic and its stubs make real calls"),
         Peer::Tarpc => arguments.apply(tarpc::client(socket().await?)).await,
         Peer::Bare => arguments.apply(bare::Client::new(socket().await?)).await,
     };
     let mut report = serde_json::to_value(figures)?;
-    report["size"] = arguments.size.into();
+    report["size"] = arguments.load().size.into();
     println!("{report}");
     Ok(())
 }
@@ -126,11 +145,32 @@ impl Arguments {
     }
 
     fn load(&self) -> Load {
-        let &Self { size, in_flight, bulk, duration, .. } = self;
+        let &Self { in_flight, bulk, duration, .. } = self;
+        let size = self.size.unwrap_or(if self.real { real::DEFAULT_SIZE } else { 32 });
         Load { size, in_flight, bulk, duration }
     }
 
+    async fn apply_to(&self, stub: impl Stub) -> anyhow::Result<Figures> {
+        let idle = IdleStreams::open(stub.clone(), self.idle_streams).await?;
+        let (load, cpu_time) = (self.load(), async || self.cpu_time());
+        let timing = (load, load.warm_up());
+        let mut figures = match self.stream {
+            Some(Stream::Server) => one_way::run(timing, Sender::Server, stub, cpu_time).await,
+            Some(Stream::Client) => one_way::run(timing, Sender::Client, stub, cpu_time).await,
+            Some(Stream::Both) => stream::run(&Meter::new(load), stub, cpu_time).await,
+            None if self.real => self.apply(Real::new(stub)).await,
+            None if self.handler_awaits => self.apply(Bare(stub, Handler::EchoLater)).await,
+            None => self.apply(Bare(stub, Handler::Echo)).await,
+        };
+        idle.close().await.unwrap_or_else(|cause| figures.fail(cause));
+        Ok(figures)
+    }
+
     async fn apply(&self, caller: impl Caller) -> Figures {
-        self.load().run(&[caller], async || self.cpu_time()).await
+        let (load, cpu_time) = (self.load(), async || self.cpu_time());
+        match self.fan_out {
+            Some(calls) => load.run(&[FanOut::new(caller, calls.get())], cpu_time).await,
+            None => load.run(&[caller], cpu_time).await,
+        }
     }
 }

@@ -3,19 +3,20 @@
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt, TryStreamExt};
 use tokio::net::TcpListener;
-use tonic::Status;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Server};
+use tonic::{Status, Streaming};
 
+use crate::bench::load::Caller;
+use crate::bench::stub::impl_stub;
 use crate::echo::Echo;
-use crate::echo::proto::Payload;
 use crate::echo::proto::tonic_client::TonicClient;
 use crate::echo::proto::tonic_server::TonicServer;
-use crate::load::Caller;
 use crate::quantity;
-use crate::stream::Streamer;
+
+impl_stub!(TonicClient<Channel>, Streaming);
+impl_stub!(TonicClient<TonicServer<Echo>>, Streaming);
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub(super) struct Tuning {
@@ -58,46 +59,18 @@ pub(super) async fn connect(
     Ok(TonicClient::new(endpoint.connect().await?))
 }
 
-#[derive(Clone)]
-pub(super) struct OverTcp {
-    pub(super) client: TonicClient<Channel>,
-    pub(super) awaits: bool,
-}
-
-impl Caller for OverTcp {
-    async fn echo(&mut self, data: Bytes) -> Result<Bytes, Status> {
-        let reply = match self.awaits {
-            false => self.client.echo(Payload { data }).await,
-            true => self.client.echo_later(Payload { data }).await,
-        };
-        Ok(reply?.into_inner().data)
-    }
-}
-
-impl Streamer for OverTcp {
-    async fn echo_each(
-        mut self,
-        payloads: impl Stream<Item = Bytes> + Send + 'static,
-    ) -> Result<impl Stream<Item = Result<Bytes, Status>> + Send, Status> {
-        let replies = self.client.echo_each(payloads.map(|data| Payload { data })).await?;
-        Ok(replies.into_inner().map_ok(|reply| reply.data))
-    }
-}
-
 /// The client's stub with the server's as its channel: both encode and decode, on one thread.
-#[derive(Clone)]
-pub(super) struct NoTransport(TonicClient<TonicServer<Echo>>);
-
-impl NoTransport {
-    pub(super) fn new() -> Self {
-        Self(TonicClient::new(TonicServer::new(Echo)))
-    }
+pub(super) fn without_transport() -> TonicClient<TonicServer<Echo>> {
+    TonicClient::new(TonicServer::new(Echo))
 }
 
-impl Caller for NoTransport {
+/// For calls that never wait. One in 128 yields, so that the generator's own timers can fire.
+#[derive(Clone)]
+pub(super) struct Yielding<C>(pub(super) C);
+
+impl<C: Caller> Caller for Yielding<C> {
     async fn echo(&mut self, data: Bytes) -> Result<Bytes, Status> {
-        // These calls never wait. One in 128 yields, so that the generator's own timers can fire.
         tokio::task::coop::consume_budget().await;
-        Ok(self.0.echo(Payload { data }).await?.into_inner().data)
+        self.0.echo(data).await
     }
 }

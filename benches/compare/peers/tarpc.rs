@@ -9,7 +9,7 @@ use tarpc::{client, context};
 use tokio::net::TcpStream;
 use tonic::Status;
 
-use crate::load::Caller;
+use crate::bench::load::Caller;
 
 /// Far more than any row has in flight, so that no queue of tarpc's holds a call back.
 const QUEUE_LENGTH: usize = 1024;

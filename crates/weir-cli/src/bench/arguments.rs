@@ -6,20 +6,22 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::ValueEnum;
-use clap::builder::{ArgPredicate, RangedU64ValueParser};
+use clap::builder::RangedU64ValueParser;
 
 use super::load::Load;
-use super::mesh;
+use super::one_way::Sender;
+use super::{mesh, real};
 use crate::echo::MAX_PAYLOAD_BYTES;
 use crate::quantity;
 use crate::tls::Tls;
 use crate::transport::Transport;
 
+const BARE_SIZE: usize = 32;
 const MAX_RUNS: usize = 1000;
 /// Each interval has a histogram of 260 KiB until the run is over.
 const MAX_INTERVALS: u32 = 600;
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(super) enum Api {
     /// The stubs that weir-build generates
     Native,
@@ -37,19 +39,33 @@ pub(super) enum Arrivals {
     Poisson,
 }
 
+/// What follows `--stream`.
+#[derive(Clone, Debug)]
+pub(super) enum Stream {
+    Both,
+    From(Sender),
+    /// The server's address, as in `weir bench --stream storage-7:50051`.
+    BothWith(String),
+}
+
 /// A value as it is typed.
-pub(super) fn name(value: impl ValueEnum + fmt::Debug) -> String {
+pub(super) fn name(value: impl fmt::Debug) -> String {
     format!("{value:?}").to_lowercase()
 }
 
 #[derive(Debug, clap::Args)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
-#[command(after_help = "--size, --in-flight and --rate take lists, and each combination is a run.
+#[command(
+    after_help = "With no load or output option, it measures a real call and then a bare one.
+--size, --in-flight and --rate take lists, and each combination is a run.
 
 Examples:
+  weir bench --real --in-flight 64 --api tonic
+  weir bench --stream server --size 100,4k
   weir bench --rate 50k --duration 10s --hlog steady.hlog
   weir bench --rate 10k,100k,300k,1M --report load.html
-  weir bench storage-7:50051 --size 32,4k,64k --in-flight 1,16 --save before.json")]
+  weir bench storage-7:50051 --size 32,4k,64k --in-flight 1,16 --save before.json"
+)]
 pub(crate) struct Arguments {
     #[command(subcommand)]
     pub(super) mesh: Option<mesh::Command>,
@@ -61,20 +77,27 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     pub(super) transport: Transport,
 
+    /// Worker threads of the server that is started [default: as --threads]
+    #[arg(long, value_name = "N", conflicts_with = "address")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub(super) server_threads: Option<u16>,
+
     /// The stubs to use, at both ends
     #[arg(long, default_value = "native")]
     pub(super) api: Api,
 
+    /// Makes real calls: a message of several fields, a deadline, a token and a request id
+    #[arg(long, conflicts_with_all = ["attach", "bulk", "handler_awaits", "stream"])]
+    real: bool,
+
     /// The payload of each request and reply, such as 4096, 4k or "4 KiB". 4kB is 4000
-    #[arg(long, default_value = "32", value_delimiter = ',', value_parser = payload_size)]
+    /// [default: 32, or 256 with --real]
+    #[arg(long, value_delimiter = ',', value_parser = payload_size)]
     size: Vec<usize>,
 
-    /// How many calls to keep going, over all channels, or with --rate the most to have out.
-    /// The default is 256 with --rate, 4 with --attach and 16 with --stream
-    #[arg(long, default_value = "1", value_name = "N", value_delimiter = ',', value_parser = count())]
-    #[arg(default_value_if("rate", ArgPredicate::IsPresent, "256"))]
-    #[arg(default_value_if("attach", ArgPredicate::IsPresent, "4"))]
-    #[arg(default_value_if("stream", "true", "16"))]
+    /// How many calls to keep going, over all channels, or with --rate the most to have out
+    /// [default: 1, or 256 with --rate, 4 with --attach and 16 with --stream both]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = count())]
     in_flight: Vec<usize>,
 
     /// Starts this many calls a second, such as 50000 or 50k, whether or not earlier ones have
@@ -107,9 +130,21 @@ pub(crate) struct Arguments {
     #[arg(conflicts_with_all = ["size", "bulk", "handler_awaits"])]
     pub(super) attach: Option<usize>,
 
-    /// Echoes the messages of one bidirectional stream, in place of calls
-    #[arg(long, conflicts_with_all = ["attach", "bulk", "channels", "handler_awaits", "rate"])]
-    pub(super) stream: bool,
+    /// Measures one stream, in place of calls. With `server` or `client`, that end sends as fast as
+    /// it can. With `both`, or alone, the server echoes each message
+    #[arg(long, value_name = "SENDER", num_args = 0..=1, default_missing_value = "both")]
+    #[arg(value_parser = stream)]
+    #[arg(conflicts_with_all = ["attach", "bulk", "channels", "handler_awaits", "rate"])]
+    pub(super) stream: Option<Stream>,
+
+    /// Joins this many calls in each round, and times and counts the round as one call
+    #[arg(long, value_name = "N", value_parser = up_to(1000))]
+    #[arg(conflicts_with_all = ["attach", "bulk", "stream"])]
+    pub(super) fan_out: Option<usize>,
+
+    /// Also keeps this many streams open and silent on the same connection
+    #[arg(long, value_name = "N", value_parser = up_to(1000))]
+    pub(super) idle_streams: Option<usize>,
 
     /// Calls a handler that yields to the runtime once before it answers
     #[arg(long)]
@@ -143,6 +178,7 @@ pub(crate) struct Arguments {
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
     pub(super) load: Load,
+    pub(super) is_real: bool,
     pub(super) rate: Option<f64>,
     pub(super) warm_up: Duration,
     /// How long each histogram of the interval log covers.
@@ -150,10 +186,52 @@ pub(super) struct Plan {
 }
 
 impl Arguments {
+    /// Applies the rules that depend on an option's value, which clap does not see.
+    pub(super) fn validate(&mut self) -> anyhow::Result<()> {
+        if let Some(Stream::BothWith(address)) = &self.stream {
+            ensure!(
+                self.address.is_none(),
+                "--stream takes server, client or both, not {address:?}"
+            );
+            ensure!(self.server_threads.is_none(), "--server-threads cannot be used with ADDR");
+            (self.address, self.stream) = (Some(address.clone()), Some(Stream::Both));
+        }
+        if self.api == Api::Raw {
+            ensure!(self.stream.is_none(), "--stream needs --api native or tonic");
+            ensure!(!self.real, "--real needs --api native or tonic");
+        }
+        if let Some(Stream::From(_)) = self.stream {
+            ensure!(self.in_flight.is_empty(), "a one-way stream takes no --in-flight");
+            ensure!(self.hlog.is_none(), "a one-way stream has no round trips for --hlog");
+        }
+        Ok(())
+    }
+
+    /// Whether no option chooses a load or an output, so that a real call and a bare one are shown.
+    pub(super) fn is_overview(&self) -> bool {
+        let counts = [self.bulk, self.attach, self.fan_out, self.idle_streams];
+        let has_load = self.real
+            || self.handler_awaits
+            || self.api == Api::Raw
+            || self.channels > 1
+            || self.stream.is_some()
+            || counts.iter().any(Option::is_some)
+            || !(self.size.is_empty() && self.in_flight.is_empty() && self.rate.is_empty());
+        let has_file = [&self.save, &self.hlog, &self.report].iter().any(|path| path.is_some());
+        !(has_load || has_file || self.json || self.label.is_some())
+    }
+
     pub(super) fn plans(&self) -> anyhow::Result<Vec<Plan>> {
-        let &Self { bulk, duration, .. } = self;
-        let runs = self.size.len() * self.in_flight.len() * self.rate.len().max(1);
+        let runs = self.size.len().max(1) * self.in_flight.len().max(1) * self.rate.len().max(1);
         ensure!(runs <= MAX_RUNS, "the lists make {runs} runs, and the most is {MAX_RUNS}");
+        let kinds: &[bool] = if self.is_overview() { &[true, false] } else { &[self.real] };
+        Ok(kinds.iter().flat_map(|&is_real| self.sweep(is_real)).collect())
+    }
+
+    fn sweep(&self, is_real: bool) -> Vec<Plan> {
+        let &Self { bulk, duration, .. } = self;
+        let or =
+            |list: &[usize], default| if list.is_empty() { vec![default] } else { list.into() };
         let rates: Vec<_> =
             (0..self.rate.len().max(1)).map(|at| self.rate.get(at).copied()).collect();
         let interval = match self.hlog {
@@ -161,19 +239,43 @@ impl Arguments {
             None => duration,
         };
         let mut plans = Vec::new();
-        for &size in &self.size {
-            for &in_flight in &self.in_flight {
+        for size in or(&self.size, if is_real { real::DEFAULT_SIZE } else { BARE_SIZE }) {
+            for in_flight in or(&self.in_flight, self.default_in_flight()) {
                 let load = Load { size, in_flight, bulk, duration };
                 let warm_up = self.warm_up.unwrap_or(load.warm_up());
-                plans.extend(rates.iter().map(|&rate| Plan { load, rate, warm_up, interval }));
+                let plan = |&rate| Plan { load, is_real, rate, warm_up, interval };
+                plans.extend(rates.iter().map(plan));
             }
         }
-        Ok(plans)
+        plans
+    }
+
+    fn default_in_flight(&self) -> usize {
+        match self.stream {
+            Some(Stream::Both) => 16,
+            _ if !self.rate.is_empty() => 256,
+            _ if self.attach.is_some() => 4,
+            _ => 1,
+        }
     }
 }
 
 pub(super) fn count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=1_000_000)
+    up_to(1_000_000)
+}
+
+fn up_to(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
+fn stream(text: &str) -> Result<Stream, &'static str> {
+    match text {
+        "both" => Ok(Stream::Both),
+        "server" => Ok(Stream::From(Sender::Server)),
+        "client" => Ok(Stream::From(Sender::Client)),
+        address if address.contains(':') => Ok(Stream::BothWith(address.into())),
+        _ => Err("write server, client or both"),
+    }
 }
 
 pub(super) fn payload_size(text: &str) -> Result<usize, String> {

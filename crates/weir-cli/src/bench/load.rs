@@ -3,24 +3,28 @@
 //! The load here is closed: each caller starts its next call when its last has returned. Other
 //! kinds of load share the [`Meter`].
 //!
-//! `benches/compare` includes this file, so it imports nothing from the rest of the command.
+//! While calls succeed, a task writes only to its own cache lines and to its thread's histograms.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use hdrhistogram::Histogram;
+use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tonic::Status;
 
 const BULK_CALLS: usize = 4;
 /// How long after the end a call may still be out before it counts as failed.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 /// Calls send different windows of one buffer, so a reply to another call does not pass the check.
 const PAYLOAD_VARIANTS: usize = 1021;
 const VARIANT_STRIDE: usize = 64;
 /// Callers record in batches, to keep the histogram's lock out of the measurement.
 const BATCH: usize = 256;
+/// Each takes 260 KiB. Threads share histograms only if they would need more than this in all.
+const MAX_HISTOGRAMS: usize = 1024;
 /// Checking a reply up to this size costs less than reading the clock. So the next call is timed
 /// from this one's end, and the check counts against it.
 const CHEAP_CHECK_BYTES: usize = 256;
@@ -33,6 +37,11 @@ pub(crate) trait Caller: Clone + Send + 'static {
         self
     }
 }
+
+/// A value on cache lines of its own. Processors fetch lines of 64 bytes in pairs.
+#[derive(Clone)]
+#[repr(align(128))]
+pub(crate) struct Padded<T>(pub(crate) T);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Load {
@@ -70,7 +79,7 @@ pub(crate) struct Figures {
     pub(crate) max_us: f64,
     /// The client's and the server's processor time together.
     pub(crate) cpu_us_per_call: f64,
-    /// Of a stream each way, or of attachments one way.
+    /// Of an echoed stream each way, or else one way.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) gb_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -84,10 +93,32 @@ pub(crate) struct Figures {
     #[serde(skip)]
     #[allow(dead_code)]
     pub(crate) intervals: Vec<Histogram<u64>>,
-    /// From the end of the warm-up until the last reply.
-    #[serde(skip)]
-    #[allow(dead_code)]
-    pub(crate) elapsed: Duration,
+}
+
+impl Figures {
+    /// The figures that need no round trips. `cpu` is that of both processes together.
+    pub(crate) fn of_count(calls: u64, elapsed: Duration, cpu: Option<Duration>) -> Self {
+        Self {
+            calls,
+            errors: 0,
+            calls_per_s: calls as f64 / elapsed.as_secs_f64(),
+            p50_us: 0.0,
+            p99_us: 0.0,
+            p999_us: 0.0,
+            max_us: 0.0,
+            cpu_us_per_call: cpu.map_or(f64::NAN, |cpu| cpu.as_secs_f64() * 1e6 / calls as f64),
+            gb_per_s: None,
+            bulk_gb_per_s: None,
+            first_error: None,
+            round_trips: new_histogram(),
+            intervals: Vec::new(),
+        }
+    }
+
+    pub(crate) fn fail(&mut self, cause: String) {
+        self.errors += 1;
+        self.first_error.get_or_insert(cause);
+    }
 }
 
 /// For round trips in nanoseconds, of up to an hour.
@@ -95,9 +126,11 @@ pub(crate) fn new_histogram() -> Histogram<u64> {
     Histogram::new_with_max(3_600_000_000_000, 3).expect("the bounds are valid")
 }
 
+/// A histogram for each interval of a run.
+type Intervals = Vec<Padded<Histogram<u64>>>;
+
 #[derive(Default)]
 struct Tally {
-    intervals: Vec<Histogram<u64>>,
     unsent: u64,
     bulk_calls: u64,
     errors: u64,
@@ -111,7 +144,9 @@ pub(crate) struct Meter {
     pub(crate) end: Instant,
     interval: Duration,
     noise: &'static [u8],
-    tally: Mutex<Tally>,
+    /// One for each of the runtime's threads.
+    histograms: Vec<Padded<Mutex<Intervals>>>,
+    tally: Padded<Mutex<Tally>>,
 }
 
 impl Meter {
@@ -122,15 +157,38 @@ impl Meter {
     /// Keeps a histogram for each `interval`. The last also takes what comes after the end.
     pub(crate) fn with_timing(load: Load, warm_up: Duration, interval: Duration) -> Arc<Self> {
         let noise = noise(load.size.max(load.bulk.unwrap_or(0)));
-        let intervals = 0..load.duration.as_nanos().div_ceil(interval.as_nanos());
-        let intervals = intervals.map(|_| new_histogram()).collect();
-        let tally = Mutex::new(Tally { intervals, ..Tally::default() });
-        let start = Instant::now() + warm_up;
-        Arc::new(Self { load, start, end: start + load.duration, interval, noise, tally })
+        let intervals = load.duration.as_nanos().div_ceil(interval.as_nanos()) as usize;
+        let threads = Handle::current().metrics().num_workers().min(MAX_HISTOGRAMS / intervals);
+        let of_thread = |_| Padded(Mutex::new(vec![Padded(new_histogram()); intervals]));
+        let histograms = (0..threads.max(1)).map(of_thread).collect();
+        let (tally, start) = (Padded(Mutex::default()), Instant::now() + warm_up);
+        let end = start + load.duration;
+        Arc::new(Self { load, start, end, interval, noise, histograms, tally })
     }
 
     fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.tally.lock().expect("no holder panics")
+        self.tally.0.lock().expect("no holder panics")
+    }
+
+    /// Gives `record` this thread's histogram for an interval, or for the last if that is later.
+    fn with_histogram(&self, interval: usize, record: impl FnOnce(&mut Histogram<u64>)) {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static THREAD: usize = THREADS.fetch_add(1, Ordering::Relaxed));
+        let Padded(own) = &self.histograms[THREAD.with(|thread| thread % self.histograms.len())];
+        let mut intervals = own.lock().expect("no holder panics");
+        let last = intervals.len() - 1;
+        record(&mut intervals[interval.min(last)].0);
+    }
+
+    /// Takes the histograms, and adds up those of each interval.
+    fn take_intervals(&self) -> Vec<Histogram<u64>> {
+        let threads = self.histograms.iter().map(|Padded(own)| {
+            let intervals = std::mem::take(&mut *own.lock().expect("no holder panics"));
+            intervals.into_iter().map(|Padded(histogram)| histogram).collect::<Vec<_>>()
+        });
+        let sums =
+            threads.reduce(|sums, more| sums.into_iter().zip(more).map(|(a, b)| a + b).collect());
+        sums.unwrap_or_default()
     }
 
     pub(crate) fn payloads(&self, size: usize, caller: usize) -> Payloads {
@@ -138,8 +196,8 @@ impl Meter {
     }
 
     pub(crate) fn recorder(self: &Arc<Self>) -> Recorder {
-        let latencies = Vec::with_capacity(BATCH);
-        Recorder { meter: self.clone(), latencies, interval: None, interval_end: self.start }
+        let (meter, latencies) = (self.clone(), Box::new(Padded([0; BATCH])));
+        Recorder { meter, latencies, count: 0, interval: None, interval_end: self.start }
     }
 
     pub(crate) fn fail(&self, calls: u64, cause: String) {
@@ -151,10 +209,9 @@ impl Meter {
     /// Puts calls that were never made into the percentiles, but not into the rate.
     #[allow(dead_code)]
     pub(crate) fn give_up(&self, calls: u64, waited: Duration) {
-        let mut tally = self.tally();
-        tally.unsent += calls;
-        let last = tally.intervals.last_mut().expect("no run is empty");
-        last.saturating_record_n(waited.as_nanos() as u64, calls);
+        self.tally().unsent += calls;
+        let nanos = waited.as_nanos() as u64;
+        self.with_histogram(usize::MAX, |last| last.saturating_record_n(nanos, calls));
     }
 
     /// Starts `in_flight` closed loops, and those of the bulk calls.
@@ -163,16 +220,17 @@ impl Meter {
         callers: &[C],
         in_flight: usize,
     ) -> JoinSet<()> {
-        let own = |index: usize| -> Vec<C> {
-            callers[index % callers.len()..].iter().step_by(in_flight.max(1)).cloned().collect()
+        let own = |index: usize| {
+            callers[index % callers.len()..].iter().step_by(in_flight.max(1)).cloned()
         };
         let mut workers = JoinSet::new();
         for index in 0..in_flight {
-            workers.spawn(call(own(index), self.payloads(self.load.size, index), self.recorder()));
+            let callers = own(index).map(Padded).collect();
+            workers.spawn(call(callers, self.payloads(self.load.size, index), self.recorder()));
         }
         let bulk = self.load.bulk.into_iter().flat_map(|size| [size; BULK_CALLS]);
         for (index, size) in (in_flight..).zip(bulk) {
-            let callers = own(index).into_iter().map(C::for_bulk).collect();
+            let callers = own(index).map(C::for_bulk).collect();
             workers.spawn(call_in_bulk(callers, self.payloads(size, index), self.clone()));
         }
         workers
@@ -208,27 +266,23 @@ impl Meter {
     }
 
     fn figures(&self, elapsed: Duration, cpu: Option<Duration>) -> Figures {
-        let Tally { intervals, unsent, bulk_calls, errors, first_error } =
-            std::mem::take(&mut *self.tally());
+        let Tally { unsent, bulk_calls, errors, first_error } = std::mem::take(&mut *self.tally());
+        let intervals = self.take_intervals();
         let round_trips = intervals.iter().fold(new_histogram(), |sum, interval| sum + interval);
         let calls = round_trips.len() - unsent;
         let micros = |quantile| round_trips.value_at_quantile(quantile) as f64 / 1e3;
         let bulk_bytes = self.load.bulk.map(|size| size as f64 * bulk_calls as f64);
         Figures {
-            calls,
             errors,
-            calls_per_s: calls as f64 / elapsed.as_secs_f64(),
             p50_us: micros(0.5),
             p99_us: micros(0.99),
             p999_us: micros(0.999),
             max_us: micros(1.0),
-            cpu_us_per_call: cpu.map_or(f64::NAN, |cpu| cpu.as_secs_f64() * 1e6 / calls as f64),
-            gb_per_s: None,
             bulk_gb_per_s: bulk_bytes.map(|bytes| bytes / self.load.duration.as_secs_f64() / 1e9),
             first_error,
             round_trips,
             intervals,
-            elapsed,
+            ..Figures::of_count(calls, elapsed, cpu)
         }
     }
 }
@@ -236,7 +290,9 @@ impl Meter {
 /// One task's way to the tally. It leaves out what ends during the warm-up.
 pub(crate) struct Recorder {
     pub(crate) meter: Arc<Meter>,
-    latencies: Vec<u64>,
+    /// The first `count` are round trips in nanoseconds.
+    latencies: Box<Padded<[u64; BATCH]>>,
+    count: usize,
     /// In which `latencies` ended. The warm-up is none.
     interval: Option<usize>,
     interval_end: Instant,
@@ -246,11 +302,12 @@ impl Recorder {
     /// Returns whether that took no time to speak of, and the run is not over.
     #[inline]
     pub(crate) fn record(&mut self, began: Instant, returned: Instant) -> bool {
-        let is_quick = returned < self.interval_end && self.latencies.len() < BATCH;
+        let is_quick = returned < self.interval_end && self.count < BATCH;
         if !is_quick {
             self.turn_over(returned);
         }
-        self.latencies.push((returned - began).as_nanos() as u64);
+        self.latencies.0[self.count] = (returned - began).as_nanos() as u64;
+        self.count += 1;
         is_quick
     }
 
@@ -266,13 +323,12 @@ impl Recorder {
     }
 
     fn flush(&mut self) {
+        let latencies = &self.latencies.0[..std::mem::take(&mut self.count)];
         if let Some(interval) = self.interval {
-            let intervals = &mut self.meter.tally().intervals;
-            let last = intervals.len() - 1;
-            let histogram = &mut intervals[interval.min(last)];
-            self.latencies.iter().for_each(|&nanos| histogram.saturating_record(nanos));
+            self.meter.with_histogram(interval, |histogram| {
+                latencies.iter().for_each(|&nanos| histogram.saturating_record(nanos));
+            });
         }
-        self.latencies.clear();
     }
 }
 
@@ -324,12 +380,16 @@ pub(crate) fn describe(status: &Status) -> String {
     format!("{:?}: {}", status.code(), status.message())
 }
 
-async fn call<C: Caller>(mut callers: Vec<C>, mut payloads: Payloads, mut recorder: Recorder) {
+async fn call<C: Caller>(
+    mut callers: Vec<Padded<C>>,
+    mut payloads: Payloads,
+    mut recorder: Recorder,
+) {
     let is_check_cheap = payloads.size <= CHEAP_CHECK_BYTES;
     let mut sent = Instant::now();
     for turn in (0..callers.len()).cycle() {
         let request = payloads.next();
-        let reply = callers[turn].echo(Bytes::from_static(request)).await;
+        let reply = callers[turn].0.echo(Bytes::from_static(request)).await;
         let returned = Instant::now();
         match check(reply, request) {
             Ok(()) if recorder.record(sent, returned) && is_check_cheap => {

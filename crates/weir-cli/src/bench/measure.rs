@@ -8,12 +8,16 @@ use hdrhistogram::Histogram;
 use indicatif::{ProgressBar, ProgressStyle};
 use weir_rpc::{Channel, Stage, Stats};
 
-use super::arguments::{Api, Arguments, Plan, name};
+use super::arguments::{Api, Arguments, Plan, Stream, name};
 use super::attach::Cargo;
-use super::callers::{self, Handler};
+use super::bare::{Bare, Handler};
+use super::fan_out::FanOut;
+use super::idle::IdleStreams;
 use super::load::{Caller, Figures, Meter};
 use super::open_loop::Timetable;
-use super::stream;
+use super::real::Real;
+use super::stub::Stub;
+use super::{callers, one_way, stream};
 use crate::echo::process_cpu_time;
 use crate::echo::proto::UsageRequest;
 use crate::echo::proto::tonic_client::TonicClient;
@@ -43,6 +47,7 @@ pub(super) async fn measure(
     channels: &[Channel],
 ) -> anyhow::Result<Measurement> {
     let cargo = arguments.attach.map(|size| Cargo::new(&channels[0], size));
+    let idle = open_idle_streams(arguments, channels[0].clone()).await?;
     let (cold, meter) =
         (channels[0].stats(), Meter::with_timing(plan.load, plan.warm_up, plan.interval));
     let started = SystemTime::now() + plan.warm_up;
@@ -51,14 +56,23 @@ pub(super) async fn measure(
     let bar = ProgressBar::new((plan.warm_up + plan.load.duration).as_millis() as u64);
     let style = ProgressStyle::with_template("measuring {wide_bar} {percent:>3}%");
     bar.set_style(style.expect("the template is valid"));
-    let figures = tokio::select! {
+    let mut figures = tokio::select! {
         figures = bench.apply(cargo) => figures,
         never = advance(&bar), if !bar.is_hidden() => match never {},
     };
     bar.finish_and_clear();
-    let mut figures = figures?;
+    idle.close().await.unwrap_or_else(|cause| figures.fail(cause));
     let intervals = std::mem::take(&mut figures.intervals);
     Ok(Measurement { run: bench.describe(figures, &cold), started, intervals })
+}
+
+/// The raw service has no streams, so its load has native ones beside it.
+async fn open_idle_streams(arguments: &Arguments, channel: Channel) -> anyhow::Result<IdleStreams> {
+    let count = arguments.idle_streams.unwrap_or(0);
+    match arguments.api {
+        Api::Native | Api::Raw => IdleStreams::open(callers::native(channel), count).await,
+        Api::Tonic => IdleStreams::open(callers::tonic(channel), count).await,
+    }
 }
 
 /// Drawing holds up the calls for a moment, so it is done seldom.
@@ -70,26 +84,36 @@ async fn advance(bar: &ProgressBar) -> Infallible {
 }
 
 impl Bench<'_> {
-    async fn apply(&mut self, cargo: Option<Cargo>) -> anyhow::Result<Figures> {
-        let &Arguments { api, stream, handler_awaits, .. } = self.arguments;
-        let handler = if handler_awaits { Handler::EchoLater } else { Handler::Echo };
-        if stream {
-            let (meter, channel) = (self.meter.clone(), self.channels[0].clone());
-            let cpu_time = async || self.cpu_time().await;
-            return Ok(match api {
-                Api::Native => {
-                    stream::run(&meter, callers::native(channel, handler), cpu_time).await
-                }
-                Api::Tonic => stream::run(&meter, callers::tonic(channel, handler), cpu_time).await,
-                Api::Raw => anyhow::bail!("--stream needs --api native or tonic"),
-            });
-        }
-        Ok(match (api, cargo) {
+    async fn apply(&mut self, cargo: Option<Cargo>) -> Figures {
+        let api = self.arguments.api;
+        let handler =
+            if self.arguments.handler_awaits { Handler::EchoLater } else { Handler::Echo };
+        match (api, cargo) {
             (_, Some(cargo)) => self.call(|channel| cargo.caller(api, channel)).await,
-            (Api::Native, None) => self.call(|channel| callers::native(channel, handler)).await,
-            (Api::Tonic, None) => self.call(|channel| callers::tonic(channel, handler)).await,
-            (Api::Raw, None) => self.call(|channel| callers::raw(channel, handler)).await,
-        })
+            (Api::Native, None) => self.apply_to(callers::native, handler).await,
+            (Api::Tonic, None) => self.apply_to(callers::tonic, handler).await,
+            (Api::Raw, None) => self.fan_out(|channel| Bare(callers::raw(channel), handler)).await,
+        }
+    }
+
+    async fn apply_to<S: Stub>(&mut self, stub: fn(Channel) -> S, handler: Handler) -> Figures {
+        let (meter, plan, first) = (self.meter.clone(), self.plan, stub(self.channels[0].clone()));
+        match self.arguments.stream {
+            Some(Stream::From(sender)) => {
+                let cpu_time = async || self.cpu_time().await;
+                one_way::run((plan.load, plan.warm_up), sender, first, cpu_time).await
+            }
+            Some(_) => stream::run(&meter, first, async || self.cpu_time().await).await,
+            None if plan.is_real => self.fan_out(|channel| Real::new(stub(channel))).await,
+            None => self.fan_out(|channel| Bare(stub(channel), handler)).await,
+        }
+    }
+
+    async fn fan_out<C: Caller>(&mut self, caller: impl Fn(Channel) -> C) -> Figures {
+        match self.arguments.fan_out {
+            Some(calls) => self.call(|channel| FanOut::new(caller(channel), calls)).await,
+            None => self.call(caller).await,
+        }
     }
 
     async fn call<C: Caller>(&mut self, caller: impl Fn(Channel) -> C) -> Figures {
@@ -123,12 +147,20 @@ impl Bench<'_> {
             link: link.kind().unwrap_or_default().to_string(),
             encrypted: link.is_encrypted(),
             api: name(self.arguments.api),
-            stream: self.arguments.stream,
+            real: self.plan.is_real,
+            stream: matches!(self.arguments.stream, Some(Stream::Both)),
+            stream_from: match self.arguments.stream {
+                Some(Stream::From(sender)) => Some(name(sender)),
+                _ => None,
+            },
+            fan_out: self.arguments.fan_out,
+            idle_streams: self.arguments.idle_streams,
             handler_awaits: self.arguments.handler_awaits,
             wait: transport.wait.to_string(),
             cc: transport.cc.clone(),
             channels: self.channels.len() as u64,
             threads: transport.threads,
+            server_threads: self.arguments.server_threads,
             bulk_size: self.plan.load.bulk,
             attach_size: self.arguments.attach,
             arrivals: self.plan.rate.map(|_| name(self.arguments.arrivals)),
@@ -141,8 +173,9 @@ impl Bench<'_> {
             round_trips: Distribution::of(&figures.round_trips),
             ..Histograms::default()
         };
-        let is_measured =
-            |path: &str| ["/Echo", "/EchoLater", "/Take"].iter().any(|name| path.ends_with(name));
+        let is_measured = |path: &str| {
+            ["/Echo", "/EchoLater", "/EchoRecord", "/Take"].iter().any(|name| path.ends_with(name))
+        };
         let measured = stats.since(self.warm.as_ref().unwrap_or(cold)).client;
         for method in measured.iter().filter(|method| is_measured(method.path())) {
             let stage = |&stage: &Stage| (stage.to_string(), Distribution::of(method.stage(stage)));

@@ -1,15 +1,25 @@
 //! `weir bench`: measures echo calls.
+//!
+//! `benches/compare` puts the same loads on Weir's peers. It includes `bare`, `fan_out`, `idle`,
+//! `load`, `one_way`, `process`, `real`, `stream` and `stub`, so those import only one another and
+//! the echo service.
 
 mod arguments;
 mod attach;
+mod bare;
 mod callers;
+mod fan_out;
+mod idle;
 mod load;
 mod measure;
 mod mesh;
+mod one_way;
 mod open_loop;
 mod output;
 pub(crate) mod process;
+mod real;
 mod stream;
+mod stub;
 
 use std::process::{Command, ExitCode};
 
@@ -20,11 +30,13 @@ pub(crate) use self::arguments::Arguments;
 use self::arguments::Plan;
 use self::output::Output;
 use self::process::ServerProcess;
+use crate::transport::Transport;
 
-pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(mut arguments: Arguments) -> anyhow::Result<ExitCode> {
     if let Some(command) = arguments.mesh {
         return mesh::run(command);
     }
+    arguments.validate()?;
     let plans = arguments.plans()?;
     let mut output = Output::open(&arguments, plans.len())?;
     let own_server = arguments.address.is_none().then(|| start_server(&arguments)).transpose()?;
@@ -34,14 +46,17 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-fn start_server(Arguments { transport, tls, .. }: &Arguments) -> anyhow::Result<ServerProcess> {
+fn start_server(arguments: &Arguments) -> anyhow::Result<ServerProcess> {
+    let Arguments { transport: client, server_threads, tls, .. } = arguments;
+    let transport =
+        Transport { threads: server_threads.unwrap_or(client.threads), ..client.clone() };
     // A mistake is better told from here than from the other process.
     tls.client()?;
     drop(tls.secure_server(weir_rpc::Server::builder())?);
     let mut command = Command::new(std::env::current_exe().context("cannot find this program")?);
     command.args(["serve", "--listen=127.0.0.1:0", "--attended"]).args(transport.to_arguments());
     command.args(tls.to_arguments());
-    ServerProcess::start(command, transport.threads == 1)
+    ServerProcess::start(command, client.threads == 1 && transport.threads == 1)
 }
 
 /// Stops after the first run in which a call fails.

@@ -37,12 +37,11 @@ impl<'a> Output<'a> {
         let (run, saved) = (&measurement.run, measurement.run.to_line()?);
         if self.arguments.json {
             stdout().write_all(run.without_histograms().to_line()?.as_bytes())?;
-        } else if self.planned > 1 {
+        } else if self.planned > 1 && !self.arguments.is_overview() {
             let (number, p99) = (self.runs.len() + 1, figure(run.p99_us));
-            eprintln!(
-                "run {number} of {}: {:.0} calls/s, p99 {p99} µs",
-                self.planned, run.calls_per_s
-            );
+            let tail =
+                if run.has_round_trips() { format!(", p99 {p99} µs") } else { String::new() };
+            eprintln!("run {number} of {}: {:.0} calls/s{tail}", self.planned, run.calls_per_s);
         }
         if let Some(file) = &mut self.save {
             file.append(saved.as_bytes())?;
@@ -95,7 +94,11 @@ impl<'a> Output<'a> {
             file.append(report::page(&self.runs)?.as_bytes())?;
         }
         if !self.arguments.json {
-            stdout().write_all(report::text(&self.runs).as_bytes())?;
+            let text = match &self.runs[..] {
+                [real, bare] if self.arguments.is_overview() => report::overview(real, bare),
+                runs => report::text(runs),
+            };
+            stdout().write_all(text.as_bytes())?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod distribution;
 mod merge;
 mod names;
+mod overview;
 mod page;
 mod run;
 mod saved;
@@ -14,6 +15,7 @@ use std::process::ExitCode;
 
 pub(crate) use self::distribution::Distribution;
 use self::merge::Timing;
+pub(crate) use self::overview::overview;
 pub(crate) use self::page::page;
 pub(crate) use self::run::{FORMAT, Histograms, LATE, Point, Run, Setup};
 pub(crate) use self::saved::HLOG_PREFIX;

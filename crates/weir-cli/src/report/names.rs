@@ -27,12 +27,19 @@ fn traits(run: &Run) -> Vec<(Trait, String)> {
         Some(link.clone()),
         when(encrypted, "encrypted"),
         Some(format!("{api} API")),
+        when(run.setup.real, "real calls"),
         when(stream, "one stream"),
+        run.setup.stream_from.as_ref().map(|sender| format!("one {sender} stream")),
+        run.setup.fan_out.map(|calls| format!("fan-out of {calls}")),
+        run.setup
+            .idle_streams
+            .map(|count| format!("beside {}", plural(count as u64, "idle stream"))),
         when(handler_awaits, "handler awaits"),
         Some(format!("wait {wait}")),
         Some(format!("cc {cc}")),
         Some(plural(channels, "channel")),
         Some(plural(threads.into(), "thread")),
+        run.setup.server_threads.map(|count| plural(count.into(), "server thread")),
         bulk_size.map(|size| format!("beside {} bulk", display_size(size))),
         arrivals.as_ref().map(|arrivals| format!("{arrivals} arrivals")),
     ];
@@ -41,7 +48,8 @@ fn traits(run: &Run) -> Vec<(Trait, String)> {
         (Trait::Size, attached.or(Some(display_size(size)))),
         (
             Trait::Load,
-            Some(rate.map_or(format!("{in_flight} in flight"), |rate| format!("{rate}/s"))),
+            rate.map(|rate| format!("{rate}/s"))
+                .or(when(run.has_round_trips(), &format!("{in_flight} in flight"))),
         ),
         (Trait::Cap, rate.map(|_| format!("up to {in_flight} out"))),
     ];

@@ -22,13 +22,25 @@ pub(crate) struct Setup {
     pub(crate) encrypted: bool,
     pub(crate) api: String,
     #[serde(default, skip_serializing_if = "Not::not")]
+    pub(crate) real: bool,
+    /// Whether the load was a stream whose messages were echoed.
+    #[serde(default, skip_serializing_if = "Not::not")]
     pub(crate) stream: bool,
+    /// The end that sent a one-way stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) stream_from: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) fan_out: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) idle_streams: Option<usize>,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(crate) handler_awaits: bool,
     pub(crate) wait: String,
     pub(crate) cc: String,
     pub(crate) channels: u64,
     pub(crate) threads: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) server_threads: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) bulk_size: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -70,7 +82,7 @@ pub(crate) struct Run {
     pub(crate) max_us: f64,
     /// The client's and the server's processor time together.
     pub(crate) cpu_us_per_call: Option<f64>,
-    /// Of a stream each way, or of attachments one way.
+    /// Of an echoed stream each way, or else one way.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) gb_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -120,6 +132,11 @@ impl Run {
         };
         self.stages = histograms.stages.iter().filter_map(figures).collect();
         self.histograms = Some(histograms);
+    }
+
+    /// A one-way stream has none, and its percentiles are zero.
+    pub(crate) fn has_round_trips(&self) -> bool {
+        self.setup.stream_from.is_none()
     }
 
     pub(crate) fn without_histograms(&self) -> Self {

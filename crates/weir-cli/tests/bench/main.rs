@@ -1,5 +1,6 @@
 //! `weir serve` and `weir bench`, as scripts use them.
 
+mod loads;
 mod saved;
 mod watching;
 

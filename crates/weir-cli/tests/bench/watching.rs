@@ -7,7 +7,7 @@ use super::{Server, assert_fails_with, bench, next_line, text, weir};
 
 const METHOD: &str = "/weir.echo.Native/Echo";
 
-fn get(url: &str) -> String {
+pub(super) fn get(url: &str) -> String {
     let (address, path) = url.strip_prefix("http://").unwrap().split_once('/').unwrap();
     let (mut socket, mut response) = (TcpStream::connect(address).unwrap(), String::new());
     write!(socket, "GET /{path} HTTP/1.1\r\nHost: {address}\r\n\r\n").unwrap();

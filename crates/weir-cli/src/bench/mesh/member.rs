@@ -10,7 +10,8 @@ use weir_rpc::{Channel, LocalEndpoint, Server};
 
 use super::line::{Join, Line, LinkUse, Measurement, Notice, Order};
 use super::{Arguments, Job};
-use crate::bench::callers::{self, Handler};
+use crate::bench::bare::{Bare, Handler};
+use crate::bench::callers;
 use crate::echo::proto::native_native;
 use crate::echo::{Echo, MAX_MESSAGE_BYTES};
 use crate::text::printable;
@@ -130,7 +131,7 @@ async fn measure(
     if !channels.is_empty() {
         let callers: Vec<_> = channels
             .iter()
-            .map(|channel| callers::native(channel.clone(), Handler::Echo))
+            .map(|channel| Bare(callers::native(channel.clone()), Handler::Echo))
             .collect();
         let load = arguments.load(channels.len());
         let figures = load.run(&callers, async || Ok(Duration::ZERO)).await;

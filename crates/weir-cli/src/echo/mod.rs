@@ -1,5 +1,8 @@
 //! The echo service.
 
+pub(crate) mod record;
+pub(crate) mod sequence;
+
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,7 +11,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tonic::{Request, Response, Status, Streaming};
 use weir_rpc::Attachments;
 
-use self::proto::{Payload, Usage, UsageRequest};
+use self::proto::{DownloadRequest, Payload, Received, Record, Usage, UsageRequest};
 
 #[allow(unreachable_pub)]
 pub(crate) mod proto {
@@ -16,9 +19,11 @@ pub(crate) mod proto {
 }
 
 pub(crate) const MAX_PAYLOAD_BYTES: usize = 256 << 20;
-/// With room for protobuf's tag and length.
-pub(crate) const MAX_MESSAGE_BYTES: usize = MAX_PAYLOAD_BYTES + 16;
+/// With room for a record's other fields.
+pub(crate) const MAX_MESSAGE_BYTES: usize = MAX_PAYLOAD_BYTES + 64;
 
+/// `scripts/count-instructions` finds the start and the end of a run by the calls to this function.
+#[inline(never)]
 pub(crate) fn process_cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
@@ -41,9 +46,9 @@ pub(crate) fn take<T>(request: &Request<T>) -> Result<Bytes, Status> {
 }
 
 type Payloads = Streaming<Payload>;
-type Lines = BoxStream<'static, Result<Payload, Status>>;
+type Replies = BoxStream<'static, Result<Payload, Status>>;
 
-fn split(mut rest: Bytes) -> Lines {
+fn split(mut rest: Bytes) -> Replies {
     Box::pin(stream::iter(std::iter::from_fn(move || {
         let length = rest.split_inclusive(|&byte| byte == b'\n').next()?.len();
         Some(Ok(Payload { data: rest.split_to(length) }))
@@ -62,13 +67,22 @@ async fn join(mut payloads: Payloads) -> Result<Payload, Status> {
     Ok(Payload { data: joined.into() })
 }
 
+fn download(DownloadRequest { size, nanos }: DownloadRequest) -> Result<Replies, Status> {
+    if size > MAX_PAYLOAD_BYTES as u64 {
+        return Err(Status::out_of_range(format!("a payload may have {MAX_PAYLOAD_BYTES} bytes")));
+    }
+    let payloads = sequence::produce(size as usize, Duration::from_nanos(nanos));
+    Ok(Box::pin(stream::iter(payloads.map(Ok))))
+}
+
 #[derive(Debug)]
 pub(crate) struct Echo;
 
 #[tonic::async_trait]
 impl proto::native_server::Native for Echo {
-    type SplitStream = Lines;
+    type SplitStream = Replies;
     type EchoEachStream = Payloads;
+    type DownloadStream = Replies;
 
     async fn echo(&self, request: Request<Payload>) -> Result<Response<Payload>, Status> {
         Ok(Response::new(request.into_inner()))
@@ -78,7 +92,7 @@ impl proto::native_server::Native for Echo {
         Ok(Response::new(request.into_inner()))
     }
 
-    async fn split(&self, request: Request<Payload>) -> Result<Response<Lines>, Status> {
+    async fn split(&self, request: Request<Payload>) -> Result<Response<Replies>, Status> {
         Ok(Response::new(split(request.into_inner().data)))
     }
 
@@ -88,6 +102,21 @@ impl proto::native_server::Native for Echo {
 
     async fn echo_each(&self, request: Request<Payloads>) -> Result<Response<Payloads>, Status> {
         Ok(Response::new(request.into_inner()))
+    }
+
+    async fn echo_record(&self, request: Request<Record>) -> Result<Response<Record>, Status> {
+        record::echo(request)
+    }
+
+    async fn download(
+        &self,
+        request: Request<DownloadRequest>,
+    ) -> Result<Response<Replies>, Status> {
+        download(request.into_inner()).map(Response::new)
+    }
+
+    async fn upload(&self, request: Request<Payloads>) -> Result<Response<Received>, Status> {
+        sequence::consume(request.into_inner()).await.map(Response::new)
     }
 
     async fn take(&self, request: Request<Payload>) -> Result<Response<Payload>, Status> {
@@ -101,8 +130,9 @@ impl proto::native_server::Native for Echo {
 
 #[tonic::async_trait]
 impl proto::tonic_server::Tonic for Echo {
-    type SplitStream = Lines;
+    type SplitStream = Replies;
     type EchoEachStream = Payloads;
+    type DownloadStream = Replies;
 
     async fn echo(&self, request: Request<Payload>) -> Result<Response<Payload>, Status> {
         Ok(Response::new(request.into_inner()))
@@ -112,7 +142,7 @@ impl proto::tonic_server::Tonic for Echo {
         Ok(Response::new(request.into_inner()))
     }
 
-    async fn split(&self, request: Request<Payload>) -> Result<Response<Lines>, Status> {
+    async fn split(&self, request: Request<Payload>) -> Result<Response<Replies>, Status> {
         Ok(Response::new(split(request.into_inner().data)))
     }
 
@@ -122,6 +152,21 @@ impl proto::tonic_server::Tonic for Echo {
 
     async fn echo_each(&self, request: Request<Payloads>) -> Result<Response<Payloads>, Status> {
         Ok(Response::new(request.into_inner()))
+    }
+
+    async fn echo_record(&self, request: Request<Record>) -> Result<Response<Record>, Status> {
+        record::echo(request)
+    }
+
+    async fn download(
+        &self,
+        request: Request<DownloadRequest>,
+    ) -> Result<Response<Replies>, Status> {
+        download(request.into_inner()).map(Response::new)
+    }
+
+    async fn upload(&self, request: Request<Payloads>) -> Result<Response<Received>, Status> {
+        sequence::consume(request.into_inner()).await.map(Response::new)
     }
 
     async fn take(&self, request: Request<Payload>) -> Result<Response<Payload>, Status> {
