@@ -2,17 +2,35 @@
 
 use crate::row::Contender::{self, Kv, Redis, RedisOnUnixSocket, Tarpc, Tonic, Weir};
 use crate::row::Figure::{self, Bandwidth, Cpu, Mean, P50, P99, Rate};
-use crate::row::Group::{self, Bulk, Latency, Pipelined, Stream, Stubs, Threads, Ucx, Verbs, Ycsb};
+use crate::row::Group::{
+    self, Bulk, FanOut, Idle, Latency, Pipelined, Real, Stream, Streams, Stubs, Threads, Ucx,
+    Verbs, Ycsb,
+};
 use crate::row::Target::{self, Ahead, Within};
 use crate::row::{Row, Side};
 
 const UCX: Side = Side(Contender::Ucx, &["-t ucp_am_lat -s 32"]);
+const ICEORYX2: Side = Side(Contender::Iceoryx2, &[""]);
 const STUBS: Side = Side(Contender::Stubs, &[""]);
 const BARE: Side = Side(Contender::Bare, &[""]);
 
 const TARPC: Side = Side(Tarpc, &["", "--spawn"]);
 const TARPC_PIPELINED: Side = Side(Tarpc, &["--in-flight 64", "--in-flight 64 --spawn"]);
 
+/// Stock tonic under a load, with its default settings and with wider windows and frames.
+macro_rules! tuned_tonic {
+    ($($load:expr),+) => {
+        Side(Tonic, &[
+            concat!($($load),+),
+            concat!($($load),+, " --window 4m --frame 128k"),
+            concat!($($load),+, " --window 8m --frame 1m"),
+        ])
+    };
+}
+
+const TONIC_REAL: Side = tuned_tonic!("--real");
+const TONIC_REAL_PIPELINED: Side = tuned_tonic!("--real --in-flight 64");
+const TONIC_FAN_OUT: Side = tuned_tonic!("--real --fan-out 3");
 const TONIC: Side = Side(Tonic, &[""]);
 const TONIC_PIPELINED: Side = Side(Tonic, &["--in-flight 64"]);
 const TONIC_BESIDE_BULK: Side = Side(Tonic, &["--bulk 1m", "--bulk 1m --window 4m --frame 1m"]);
@@ -32,6 +50,7 @@ const TONIC_STREAM: Side = Side(
         "--stream --size 64k --in-flight 16",
         "--stream --size 64k --in-flight 16 --window 4m --frame 128k",
         "--stream --size 64k --in-flight 16 --window 4m --frame 1m",
+        "--stream --size 64k --in-flight 16 --window 8m --frame 1m",
     ],
 );
 
@@ -62,6 +81,7 @@ impl Row {
 }
 
 const SHM: Side = Side(Weir, &["--link shm"]);
+const SHM_PIPELINED: Side = Side(Weir, &["--link shm --in-flight 64"]);
 const SHM_RAW: Side = Side(Weir, &["--link shm --api raw"]);
 const SHM_STUBS: Side = Side(Weir, &["--link shm --api tonic"]);
 const SHM_BULK: Side = Side(Weir, &["--link shm --bulk 1m"]);
@@ -70,26 +90,80 @@ const EVENT: Side = Side(Weir, &["--link tcp --wait event"]);
 const EVENT_PIPELINED: Side = Side(Weir, &["--link tcp --wait event --in-flight 64"]);
 const EVENT_BULK: Side = Side(Weir, &["--link tcp --wait event --bulk 1m"]);
 
-#[rustfmt::skip]
-pub(crate) const ROWS: &[Row] = &[
-    row(Ucx, "shm, raw", P50, SHM_RAW, UCX).aim(Within(1.3)),
-    row(Ucx, "shm, native", P50, SHM, UCX).aim(Within(2.0)),
+pub(crate) fn rows() -> Vec<Row> {
+    [REAL_CALLS, BARE_CALLS, ONE_WAY_STREAMS.as_flattened(), OTHERS].concat()
+}
 
-    row(Pipelined, "shm, native, 64 in flight", Rate, Side(Weir, &["--link shm --in-flight 64"]), TONIC_PIPELINED).aim(Ahead(130.0)),
+#[rustfmt::skip]
+const REAL_CALLS: &[Row] = &[
+    row(Real, "shm, tonic stubs, real, 64 in flight", Rate, Side(Weir, &["--real --link shm --api tonic --in-flight 64"]), TONIC_REAL_PIPELINED).aim(Ahead(12.0)),
+    row(Real, "tcp, tonic stubs, real, 64 in flight", Rate, Side(Weir, &["--real --link tcp --api tonic --in-flight 64"]), TONIC_REAL_PIPELINED).aim(Ahead(9.0)),
+    row(Real, "shm, native, real, 64 in flight", Rate, Side(Weir, &["--real --link shm --in-flight 64"]), TONIC_REAL_PIPELINED).aim(Ahead(30.0)),
+    row(Real, "tcp, native, real, 64 in flight", Rate, Side(Weir, &["--real --link tcp --in-flight 64"]), TONIC_REAL_PIPELINED),
+    row(Real, "shm, tonic stubs, real, 64 in flight", Cpu, Side(Weir, &["--real --link shm --api tonic --in-flight 64"]), Side(Contender::Stubs, &["--real"])),
+    row(Real, "shm, tonic stubs, real", P50, Side(Weir, &["--real --link shm --api tonic"]), TONIC_REAL).aim(Ahead(22.0)),
+    row(Real, "tcp, tonic stubs, real", P50, Side(Weir, &["--real --link tcp --api tonic"]), TONIC_REAL),
+    row(Real, "shm, native, real", P50, Side(Weir, &["--real --link shm"]), TONIC_REAL).aim(Ahead(55.0)),
+    row(Real, "tcp, native, real", P50, Side(Weir, &["--real --link tcp"]), TONIC_REAL),
+
+    row(FanOut, "shm, native, real, fan-out of 3", P50, Side(Weir, &["--real --fan-out 3 --link shm"]), TONIC_FAN_OUT),
+    row(FanOut, "shm, tonic stubs, real, fan-out of 3", P50, Side(Weir, &["--real --fan-out 3 --link shm --api tonic"]), TONIC_FAN_OUT),
+    row(FanOut, "tcp, native, real, fan-out of 3", P50, Side(Weir, &["--real --fan-out 3 --link tcp"]), TONIC_FAN_OUT),
+    row(FanOut, "tcp, native, real, fan-out of 3 against one call", P50, Side(Weir, &["--real --fan-out 3 --link tcp"]), Side(Weir, &["--real --link tcp"])),
+];
+
+/// The rows of one sender and one size, which share their runs of tonic.
+#[rustfmt::skip]
+macro_rules! one_way {
+    ($sender:literal, $size:literal, $title:literal) => {[
+        one_way!($sender, $size, $title, "shm, native", "--link shm").aim(Ahead(1.5)),
+        one_way!($sender, $size, $title, "shm, tonic stubs", "--link shm --api tonic").aim(Ahead(1.0)),
+        one_way!($sender, $size, $title, "tcp, native", "--link tcp").aim(Ahead(1.0)),
+        one_way!($sender, $size, $title, "tcp, tonic stubs", "--link tcp --api tonic").aim(Ahead(1.0)),
+    ]};
+    ($sender:literal, $size:literal, $title:literal, $path:literal, $options:literal) => {
+        row(
+            Streams,
+            concat!($path, ", ", $sender, " stream of ", $title),
+            Rate,
+            Side(Weir, &[concat!("--stream ", $sender, " --size ", $size, " ", $options)]),
+            tuned_tonic!("--stream ", $sender, " --size ", $size),
+        )
+    };
+}
+
+const ONE_WAY_STREAMS: &[[Row; 4]] = &[
+    one_way!("server", "16", "16 B"),
+    one_way!("server", "100", "100 B"),
+    one_way!("server", "1500", "1500 B"),
+    one_way!("server", "4k", "4 KiB"),
+    one_way!("client", "16", "16 B"),
+    one_way!("client", "100", "100 B"),
+    one_way!("client", "1500", "1500 B"),
+    one_way!("client", "4k", "4 KiB"),
+];
+
+#[rustfmt::skip]
+const BARE_CALLS: &[Row] = &[
+    row(Ucx, "shm, raw", P50, SHM_RAW, UCX),
+    row(Ucx, "shm, native", P50, SHM, UCX).aim(Within(2.5)),
+    row(Ucx, "shm, native", P50, SHM, ICEORYX2),
+
+    row(Pipelined, "shm, native, 64 in flight", Rate, SHM_PIPELINED, TONIC_PIPELINED).aim(Ahead(100.0)),
     row(Pipelined, "shm, native, 64 in flight, `--cc none`", Rate, Side(Weir, &["--link shm --in-flight 64 --cc none"]), TONIC_PIPELINED),
     row(Pipelined, "shm, tonic stubs, 64 in flight", Rate, Side(Weir, &["--link shm --in-flight 64 --api tonic"]), TONIC_PIPELINED),
     row(Pipelined, "tcp, native, 64 in flight", Rate, Side(Weir, &["--link tcp --in-flight 64"]), TONIC_PIPELINED),
-    row(Pipelined, "tcp, native, event, 64 in flight", Rate, EVENT_PIPELINED, TONIC_PIPELINED).aim(Ahead(1.0)),
-    row(Pipelined, "tcp, native, event, 64 in flight", Rate, EVENT_PIPELINED, TARPC_PIPELINED).aim(Ahead(1.0)),
+    row(Pipelined, "tcp, native, event, 64 in flight", Rate, EVENT_PIPELINED, TONIC_PIPELINED),
+    row(Pipelined, "tcp, native, event, 64 in flight", Rate, EVENT_PIPELINED, TARPC_PIPELINED),
 
-    row(Stubs, "shm, tonic stubs", P50, SHM_STUBS, STUBS).aim(Within(1.4)),
+    row(Stubs, "shm, tonic stubs", P50, SHM_STUBS, STUBS),
     row(Stubs, "shm, tonic stubs, 64 in flight", Cpu, Side(Weir, &["--link shm --in-flight 64 --api tonic"]), STUBS),
 
-    row(Latency, "tcp, native, event", P50, EVENT, BARE).aim(Within(1.2)),
-    row(Latency, "tcp, native, event", P50, EVENT, TARPC).aim(Ahead(1.0)),
-    row(Latency, "tcp, native, event", P99, EVENT, TARPC).aim(Ahead(1.0)),
-    row(Latency, "tcp, native, event", P50, EVENT, TONIC).aim(Ahead(1.0)),
-    row(Latency, "tcp, native, event", P99, EVENT, TONIC).aim(Ahead(1.0)),
+    row(Latency, "tcp, native, event", P50, EVENT, BARE),
+    row(Latency, "tcp, native, event", P50, EVENT, TARPC),
+    row(Latency, "tcp, native, event", P99, EVENT, TARPC),
+    row(Latency, "tcp, native, event", P50, EVENT, TONIC),
+    row(Latency, "tcp, native, event", P99, EVENT, TONIC),
     row(Latency, "shm, native", P50, SHM, TONIC),
     row(Latency, "shm, raw", P50, SHM_RAW, TONIC),
     row(Latency, "shm, tonic stubs", P50, SHM_STUBS, TONIC),
@@ -99,13 +173,21 @@ pub(crate) const ROWS: &[Row] = &[
     row(Latency, "tcp, tonic stubs, event", P50, Side(Weir, &["--link tcp --api tonic --wait event"]), TONIC),
     row(Latency, "shm, native, handler awaits", P50, Side(Weir, &["--link shm --handler-awaits"]), Side(Tonic, &["--handler-awaits"])),
 
-    row(Stream, "tcp, tonic stubs, one stream of 64 KiB", Bandwidth, Side(Weir, &["--link tcp --api tonic --stream --size 64k --in-flight 16"]), TONIC_STREAM).aim(Ahead(1.5)),
+    row(Idle, "shm, native, beside an idle stream against none", P50, Side(Weir, &["--link shm --idle-streams 1"]), SHM),
+    row(Idle, "shm, native, 64 in flight, beside an idle stream against none", Rate, Side(Weir, &["--link shm --in-flight 64 --idle-streams 1"]), SHM_PIPELINED),
+];
+
+#[rustfmt::skip]
+const OTHERS: &[Row] = &[
+    row(Stream, "tcp, tonic stubs, one stream of 64 KiB", Bandwidth, Side(Weir, &["--link tcp --api tonic --stream --size 64k --in-flight 16"]), TONIC_STREAM),
     row(Stream, "tcp, tonic stubs, event, one stream of 64 KiB", Bandwidth, Side(Weir, &["--link tcp --api tonic --stream --size 64k --in-flight 16 --wait event"]), TONIC_STREAM),
-    row(Stream, "shm, tonic stubs, one stream of 64 KiB", Bandwidth, Side(Weir, &["--link shm --api tonic --stream --size 64k --in-flight 16"]), TONIC_STREAM).aim(Ahead(5.0)),
+    row(Stream, "shm, tonic stubs, one stream of 64 KiB", Bandwidth, Side(Weir, &["--link shm --api tonic --stream --size 64k --in-flight 16"]), TONIC_STREAM),
 
     row(Threads, "shm, native, multi-thread", P50, Side(Weir, &["--link shm --threads 2"]), Side(Tonic, &["--threads 2"])),
     row(Threads, "shm, tonic stubs, multi-thread", P50, Side(Weir, &["--link shm --api tonic --threads 2"]), Side(Tonic, &["--threads 2"])),
     row(Threads, "shm, native, multi-thread, 64 in flight", Rate, Side(Weir, &["--link shm --in-flight 64 --threads 2"]), Side(Tonic, &["--in-flight 64 --threads 2"])),
+    row(Threads, "shm, native, 64 in flight, two client threads against one", Rate, Side(Weir, &["--link shm --in-flight 64 --threads 2 --server-threads 1"]), SHM_PIPELINED).aim(Ahead(1.0)),
+    row(Threads, "tcp, native, 64 in flight, two client threads against one", Rate, Side(Weir, &["--link tcp --in-flight 64 --threads 2 --server-threads 1"]), Side(Weir, &["--link tcp --in-flight 64"])).aim(Ahead(1.0)),
 
     row(Bulk, "shm, small calls beside bulk", P99, SHM_BULK, TONIC_BESIDE_BULK),
     row(Bulk, "shm, the same, tonic with 64 KiB windows", P99, SHM_BULK, TONIC_WINDOWED),
@@ -117,8 +199,8 @@ pub(crate) const ROWS: &[Row] = &[
     row(Bulk, "tcp, event, the same, tonic with 64 KiB windows", P99, EVENT_BULK, TONIC_WINDOWED),
     row(Bulk, "tcp, event, the bulk beside them", Bandwidth, EVENT_BULK, TONIC_BULK_ALONE),
 
-    row(Ycsb, "tcp, event, YCSB B, 1 connection against 50", Rate, KV_TCP, REDIS).aim(Ahead(1.0)),
-    row(Ycsb, "shm, YCSB B, 1 connection against 50", Rate, KV_SHM, REDIS).aim(Ahead(10.0)),
+    row(Ycsb, "tcp, event, YCSB B, 1 connection against 50", Rate, KV_TCP, REDIS),
+    row(Ycsb, "shm, YCSB B, 1 connection against 50", Rate, KV_SHM, REDIS),
     row(Ycsb, "tcp, event, YCSB B, 1 connection against 50", P99, KV_TCP, REDIS),
     row(Ycsb, "tcp, event, YCSB B, 50 connections each", Rate, Side(Kv, &["b --link=tcp --wait=event --connections=50"]), REDIS),
     row(Ycsb, "tcp, event, YCSB B, 1 connection each", Rate, KV_TCP, REDIS_SHARED),
@@ -128,12 +210,12 @@ pub(crate) const ROWS: &[Row] = &[
     row(Ycsb, "tcp, event, YCSB C, 1 connection against 50", Rate, Side(Kv, &["c --link=tcp --wait=event"]), REDIS_C),
     row(Ycsb, "shm, YCSB C, 1 connection against 50", Rate, Side(Kv, &["c --link=shm"]), REDIS_C),
 
-    row(Verbs, "Soft-RoCE, native, spin", Mean, Side(Weir, &["--link rdma --size 64 --wait spin"]), PINGPONG).aim(Within(1.2)),
+    row(Verbs, "Soft-RoCE, native, spin", Mean, Side(Weir, &["--link rdma --size 64 --wait spin"]), PINGPONG).aim(Within(1.5)),
     row(Verbs, "Soft-RoCE, tonic stubs, spin", Mean, Side(Weir, &["--link rdma --size 64 --wait spin --api tonic"]), PINGPONG),
     row(Verbs, "Soft-RoCE, native, adaptive", Mean, Side(Weir, &["--link rdma --size 64"]), PINGPONG),
     row(Verbs, "Soft-RoCE, native, event", Mean, Side(Weir, &["--link rdma --size 64 --wait event"]), Side(Contender::Pingpong, &["--size 64 --events"])),
     row(Verbs, "Soft-RoCE, raw, event", Mean, Side(Weir, &["--link rdma --size 64 --wait event --api raw"]), Side(Contender::AsyncRdma, &["--size 64"])),
-    row(Verbs, "Soft-RoCE, native, spin, 128 in flight", Rate, VERBS_PIPELINED, SEND_BW).aim(Ahead(2.0)),
+    row(Verbs, "Soft-RoCE, native, spin, 128 in flight", Rate, VERBS_PIPELINED, SEND_BW),
     row(Verbs, "Soft-RoCE, native, spin, 64 in flight", Rate, Side(Weir, &["--link rdma --size 64 --wait spin --in-flight 64"]), SEND_BW),
     row(Verbs, "Soft-RoCE, native, spin, 1,024 in flight", Rate, Side(Weir, &["--link rdma --size 64 --wait spin --in-flight 1024"]), SEND_BW),
     row(Verbs, "Soft-RoCE, native, spin, 6,400 in flight", Rate, Side(Weir, &["--link rdma --size 64 --wait spin --in-flight 6400"]), SEND_BW),

@@ -95,7 +95,7 @@ fn main() -> ExitCode {
 
 impl Arguments {
     fn rows(&self) -> anyhow::Result<Vec<Row>> {
-        let mut rows = cases::ROWS.to_vec();
+        let mut rows = cases::rows();
         for text in self.only.iter().chain(&self.skip) {
             let is_known = rows.iter().any(|row| row.matches(text));
             ensure!(is_known, "no row matches {text:?}; --list shows them");

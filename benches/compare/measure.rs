@@ -69,7 +69,7 @@ impl Bench<'_> {
             Contender::Ucx => self.ucx(run),
             Contender::Pingpong => self.pingpong(run),
             Contender::SendBw => self.send_bw(run),
-            Contender::AsyncRdma => self.async_rdma(run),
+            Contender::AsyncRdma | Contender::Iceoryx2 => self.own_loop(run),
             Contender::Kv | Contender::Redis | Contender::RedisOnUnixSocket => self.ycsb(run),
         }
     }
@@ -157,7 +157,8 @@ impl Bench<'_> {
         (1..6).fold(once(), |outcome, _| outcome.or_else(|_| once()))
     }
 
-    fn async_rdma(&self, run: Run) -> anyhow::Result<Sample> {
+    /// A program in a workspace of its own, which times its calls itself.
+    fn own_loop(&self, run: Run) -> anyhow::Result<Sample> {
         let seconds = format!("--seconds={}", self.duration.as_secs_f64());
         Sample::of_echoes(&self.pair(|| self.command(run, &[&seconds]))?)
     }

@@ -45,8 +45,11 @@ impl Programs {
                     }
                     None => (&["redis-server", "valkey-server"], "redis-server or valkey-server"),
                 },
-                Contender::AsyncRdma => {
-                    let beside = env::current_exe()?.with_file_name("examples/async-rdma-echo");
+                Contender::AsyncRdma | Contender::Iceoryx2 => {
+                    let beside = env::current_exe()?.with_file_name(match peer.0 {
+                        Contender::AsyncRdma => "examples/async-rdma-echo",
+                        _ => "iceoryx2-echo",
+                    });
                     found.insert(peer.0, existing(&beside).context("benches/run builds it")?);
                     continue;
                 }

@@ -16,6 +16,8 @@ pub(crate) enum Contender {
     /// A tokio socket that writes back what it reads.
     Bare,
     Ucx,
+    /// The program in `benches/iceoryx2`.
+    Iceoryx2,
     Pingpong,
     SendBw,
     /// The `async-rdma-echo` example of `weir-async-rdma`.
@@ -35,6 +37,7 @@ impl fmt::Display for Contender {
             Self::Tarpc => "tarpc",
             Self::Bare => "bare tokio",
             Self::Ucx => "UCX",
+            Self::Iceoryx2 => "iceoryx2",
             Self::Pingpong => "ibv_rc_pingpong",
             Self::SendBw => "ib_send_bw",
             Self::AsyncRdma => "Weir on async-rdma",
@@ -126,10 +129,17 @@ impl fmt::Display for Target {
 /// Rows whose runs are made together, so that the machine changes little between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Group {
+    Real,
+    FanOut,
+    /// Beside UCX and iceoryx2, which poll shared memory.
     Ucx,
     Pipelined,
     Stubs,
     Latency,
+    Idle,
+    /// One-way streams.
+    Streams,
+    /// A stream whose messages are echoed.
     Stream,
     Threads,
     Bulk,

@@ -27,13 +27,15 @@ pub(crate) fn describe(rows: &[Row], programs: &Programs) -> String {
 fn version(peer: Contender, programs: &Programs) -> Option<String> {
     let printed = |command: &mut Command| String::from_utf8(command.output().ok()?.stdout).ok();
     let locked = |name: &str| {
-        let lock = fs::read_to_string(repository().join("Cargo.lock")).ok()?;
+        let workspace = if peer == Contender::Iceoryx2 { "benches/iceoryx2" } else { "." };
+        let lock = fs::read_to_string(repository().join(workspace).join("Cargo.lock")).ok()?;
         Some(lock.split_once(&format!("name = \"{name}\"\n"))?.1.to_owned())
     };
     let (name, text) = match peer {
         Contender::Tonic | Contender::Stubs => ("tonic", locked("tonic")?),
         Contender::Tarpc => ("tarpc", locked("tarpc")?),
         Contender::Bare => ("tokio", locked("tokio")?),
+        Contender::Iceoryx2 => ("iceoryx2", locked("iceoryx2")?),
         Contender::Ucx => {
             let info = programs.path(peer).with_file_name("ucx_info");
             ("UCX", printed(Command::new(info).arg("-v"))?)

@@ -94,17 +94,24 @@ impl Tables<'_> {
         Contest { lead: Spread::of(leads).map(|leads| leads.median), weir, peer }
     }
 
+    /// Beside UCX most of the time is that of cache lines, so sharing a core changes the ratio.
+    /// Its rows must hold wherever the CPUs lie, and so show the placement that is worse for Weir.
+    fn deciding_contest(&self, row: &Row) -> (Contest<'_>, &'static str) {
+        let placements = [(true, ""), (false, ", on one core")].map(|(is_separate, remark)| {
+            (self.contest(row, &|sample| self.is_on_separate_cores(sample) == is_separate), remark)
+        });
+        let seen = placements.into_iter().filter_map(|it| Some((it.0.lead?, it)));
+        match seen.min_by(|a, b| a.0.total_cmp(&b.0)) {
+            Some((_, worse)) if row.group == Group::Ucx => worse,
+            _ => (self.contest(row, &|_| true), ""),
+        }
+    }
+
     fn write_row(&self, f: &mut fmt::Formatter<'_>, row: &Row) -> fmt::Result {
-        // Beside UCX most of the time is that of cache lines, so sharing a core changes the ratio.
-        let counts = |sample: &Sample| row.group != Group::Ucx || self.is_on_separate_cores(sample);
-        let contest = self.contest(row, &counts);
+        let (Contest { weir, peer, lead }, remark) = self.deciding_contest(row);
         let has_failed = row.runs().any(|run| self.results.of(row.group, run).contains(&None));
-        let decisive = contest.lead.filter(|_| !has_failed);
-        let (Contest { weir, peer, lead }, remark) = match contest.lead {
-            Some(_) => (contest, ""),
-            None => (self.contest(row, &|_| true), ", on one core"),
-        };
-        let ratio = match lead.filter(|_| !has_failed) {
+        let decisive = lead.filter(|_| !has_failed);
+        let ratio = match decisive {
             None => "a run failed".into(),
             Some(lead @ 1.0..) => format!("{}× ahead{remark}", three_figures(lead)),
             Some(lead) => format!("{}× behind{remark}", three_figures(1.0 / lead)),

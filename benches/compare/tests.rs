@@ -52,12 +52,14 @@ fn a_ratio_is_to_the_peers_best_tuning_round_by_round() {
 }
 
 #[test]
-fn beside_ucx_only_separate_cores_decide() {
+fn beside_ucx_the_worse_placement_of_the_cpus_decides() {
     let on_one_core = ([9.0, 1.0, 0.5], 60.0);
     let text = table(&[on_one_core, on_one_core, ([9.0, 1.0, 3.0], 300.0)]);
     assert_has(&text, "| 3.00× behind | within 1.3× | **no** |");
     assert_has(&text, "separate cores in 3 of 9 runs");
-    assert_has(&table(&[on_one_core]), "| 2.00× ahead, on one core | within 1.3× | unknown |");
+    assert_has(&table(&[on_one_core]), "| 2.00× ahead, on one core | within 1.3× | yes |");
+    let text = table(&[([9.0, 1.0, 4.0], 60.0), ([9.0, 1.0, 1.1], 300.0)]);
+    assert_has(&text, "| 4.00× behind, on one core | within 1.3× | **no** |");
 }
 
 #[test]
@@ -75,9 +77,9 @@ fn a_lead_is_a_higher_rate_or_a_lower_time() {
 
 #[test]
 fn rows_are_chosen_by_whole_words() {
-    let count = |text| cases::ROWS.iter().filter(|row| row.matches(text)).count();
-    assert_eq!((count("UCX raw"), count("ucx"), count("uc")), (1, 2, 0));
-    assert_eq!(count("ycsb b target"), 2);
+    let count = |text| cases::rows().iter().filter(|row| row.matches(text)).count();
+    assert_eq!((count("UCX raw"), count("ucx"), count("uc")), (1, 3, 0));
+    assert_eq!((count("streams target"), count("streams client 4 KiB")), (32, 4));
 }
 
 #[test]
