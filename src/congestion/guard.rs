@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::none::Unrestrained;
+use super::seam::Unrestrained;
 use super::{
     Arrival, ConnectionId, Controller, Demand, Feedback, Grant, Loss, Pace, Path, Rate, Receiver,
     Sender, Signals, Time,

@@ -44,14 +44,12 @@ pub(crate) mod benchmarks;
 mod dcqcn;
 mod guard;
 mod hpcc;
-mod none;
 mod pacc;
 mod parameters;
 mod registry;
 mod rtt_dcqcn;
 mod seam;
 mod shaped_quota;
-mod signals;
 #[cfg(feature = "serde")]
 mod spec;
 mod swift;
@@ -69,10 +67,9 @@ pub use registry::{DEFAULT, RegistryError, lookup, names, register};
 pub(crate) use registry::{is_built_in, name_in};
 pub use rtt_dcqcn::RttDcqcn;
 pub use seam::{
-    Arrival, Controller, Demand, Feedback, Grant, Hop, Loss, Pace, Path, Receiver, Sender,
+    Arrival, Controller, Demand, Feedback, Grant, Hop, Loss, Pace, Path, Receiver, Sender, Signals,
 };
 pub use shaped_quota::{Conditions, ShapedQuota};
-pub use signals::Signals;
 #[cfg(feature = "serde")]
 pub use spec::Spec;
 pub use swift::Swift;

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use parking_lot::RwLock;
 
-use super::none::Unrestrained;
+use super::seam::Unrestrained;
 use super::shaped_quota::ShapedQuota;
 use super::{Controller, Dcqcn, Hpcc, Pacc, ParameterError, RttDcqcn, Swift, Timely};
 use crate::Error;
