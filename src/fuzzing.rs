@@ -15,7 +15,7 @@ pub fn frames(bytes: &[u8]) {
         0 => crate::rpc::fuzz::metadata(input),
         1 => crate::rpc::fuzz::body(input),
         #[cfg(feature = "tls")]
-        2 => crate::tls::fuzz::sealed_packets(input),
+        2 => crate::link::sealing::fuzz::sealed_packets(input),
         _ => crate::protocol::fuzz::connection(input),
     }
 }

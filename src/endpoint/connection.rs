@@ -19,12 +19,12 @@ use crate::congestion;
 use crate::link::mux::MuxLink;
 use crate::link::pipe::Pipes;
 use crate::link::piped::{PipedLink, Shape};
+use crate::link::sealing::Seal;
 use crate::link::shm::{Meeting, ShmLink};
 use crate::link::tcp::TcpLink;
 use crate::link::verbs::{self, QueuePairAddress, VerbsLink};
 use crate::link::{Link, Stream};
 use crate::protocol::{CloseReason, Protocol, Role};
-use crate::tls::Seal;
 use crate::units::ConnectionId;
 
 /// A peer's last packets, and its reason for leaving, can be behind the end of its socket.

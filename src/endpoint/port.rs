@@ -14,9 +14,9 @@ use super::route::{Route, Serving};
 use super::seats::Seat;
 use super::stages::Nameplate;
 use super::state::Deferred;
+use crate::link::sealing::Seals;
 use crate::link::{ByConnection, Lending, Link, Loan, Retired, Sink, Unread};
 use crate::protocol::{CallKey, CloseReason, Event, Inbound, Protocol, ResetCause, Visit, Wire};
-use crate::tls::Seals;
 use crate::units::{ConnectionId, Lane, Time};
 
 /// With fewer calls than this, a late start is the fault of a pause, and not of a queue.

@@ -9,6 +9,7 @@ pub(crate) mod pipe;
 pub(crate) mod piped;
 pub(crate) mod readiness;
 mod retired;
+pub(crate) mod sealing;
 pub(crate) mod shm;
 mod stream;
 pub(crate) mod tcp;

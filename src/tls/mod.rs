@@ -4,15 +4,12 @@
 //! have only their plaintext variants.
 
 #[cfg(feature = "tls")]
-mod cipher;
-#[cfg(feature = "tls")]
 mod config;
 #[cfg(feature = "tls")]
 mod explain;
-#[cfg(all(any(test, fuzzing), feature = "tls"))]
-pub(crate) mod fuzz;
+#[cfg(feature = "tls")]
+mod exporter;
 mod identity;
-mod seals;
 #[cfg(feature = "tls")]
 mod session;
 mod socket;
@@ -24,22 +21,10 @@ use std::sync::Arc;
 #[cfg(feature = "tls")]
 pub use self::config::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 pub use self::identity::PeerIdentity;
-pub(crate) use self::seals::{Seal, Seals};
-pub(crate) use self::socket::Socket;
+use self::socket::UNENCRYPTED;
+pub(crate) use self::socket::{Alpn, Rejected, Socket};
 use crate::link::Stream;
 use crate::{Error, LinkKind};
-
-/// The handshake's feature bit for packets in the clear after TLS. Unset is the safe way round.
-const UNENCRYPTED: u64 = 4;
-
-/// What is spoken inside TLS, by its ALPN name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Alpn(&'static [u8]);
-
-impl Alpn {
-    pub(crate) const WEIR: Self = Self(b"weir/1");
-    pub(crate) const HTTP2: Self = Self(b"h2");
-}
 
 /// How a client protects its connections. Those that are equal may share one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -110,17 +95,6 @@ pub(crate) enum ServerSecurity {
     Plaintext,
     #[cfg(feature = "tls")]
     Tls(Arc<session::Acceptor>),
-}
-
-/// A socket that has not got through TLS.
-#[cfg_attr(not(feature = "tls"), allow(dead_code))]
-pub(crate) enum Rejected {
-    /// It ended with nothing said, as a check of the port does.
-    Left,
-    /// It began with something else, which is still unread.
-    Plaintext(Stream),
-    /// The client has been sent an alert, or has sent one.
-    Failed(Stream, io::Error),
 }
 
 impl ServerSecurity {

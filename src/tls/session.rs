@@ -1,33 +1,25 @@
-//! TLS 1.3 with rustls, from the user's settings to the export of the packets' secrets.
+//! TLS 1.3 with rustls, from the user's settings to an encrypted socket.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use ring::{aead, digest};
+use ring::digest;
 use tokio_rustls::rustls::client::Resumption;
 use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::crypto::ring::cipher_suite;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use tokio_rustls::rustls::{
-    self, CipherSuite, ClientConfig, RootCertStore, ServerConfig, version::TLS13,
-};
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig, version::TLS13};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::cipher::Secret;
 use super::explain::explain;
-use super::{
-    Alpn, Certificate, ClientTlsConfig, Identity, Rejected, Seal, ServerTlsConfig, Socket,
-};
+use super::{Alpn, Certificate, ClientTlsConfig, Identity, Rejected, ServerTlsConfig, Socket};
 use crate::link::Stream;
 use crate::protocol::Role;
-use crate::units::Lane;
 use crate::{Error, LinkKind};
 
-/// RFC 5705 leaves labels with this prefix to private use.
-const EXPORTER_LABEL: &[u8] = b"EXPERIMENTAL weir/1 packets";
 /// The first byte of a record that holds a `ClientHello`.
 const HANDSHAKE_RECORD: u8 = 22;
 /// In the server's order of preference.
@@ -153,43 +145,6 @@ impl Acceptor {
             Err((error, socket)) => Err(Rejected::Failed(socket, explain(error, Role::Server))),
         }
     }
-}
-
-pub(super) fn role(stream: &TlsStream<Stream>) -> Role {
-    match stream {
-        TlsStream::Client(_) => Role::Client,
-        TlsStream::Server(_) => Role::Server,
-    }
-}
-
-/// Derives a secret for each lane and direction, for use with the AEAD that TLS has agreed on.
-pub(super) fn export(stream: &TlsStream<Stream>) -> Result<Seal, String> {
-    let algorithm = match stream.get_ref().1.negotiated_cipher_suite().map(|it| it.suite()) {
-        Some(CipherSuite::TLS13_AES_128_GCM_SHA256) => &aead::AES_128_GCM,
-        Some(CipherSuite::TLS13_AES_256_GCM_SHA384) => &aead::AES_256_GCM,
-        Some(CipherSuite::TLS13_CHACHA20_POLY1305_SHA256) => &aead::CHACHA20_POLY1305,
-        other => return Err(format!("the cipher suite {other:?} cannot protect packets")),
-    };
-    let secret = |sender: Role, lane: Lane| {
-        let context = [u8::from(sender == Role::Server), lane.index() as u8];
-        let (out, context) = (Secret::default(), Some(&context[..]));
-        match stream {
-            TlsStream::Client(it) => {
-                it.get_ref().1.export_keying_material(out, EXPORTER_LABEL, context)
-            }
-            TlsStream::Server(it) => {
-                it.get_ref().1.export_keying_material(out, EXPORTER_LABEL, context)
-            }
-        }
-        .map_err(|error| format!("TLS yields no keys for the packets: {error}"))
-    };
-    let from =
-        |sender| Ok::<_, String>([secret(sender, Lane::Short)?, secret(sender, Lane::Bulk)?]);
-    let (client, server) = (from(Role::Client)?, from(Role::Server)?);
-    Ok(match role(stream) {
-        Role::Client => Seal::new(algorithm, client, server),
-        Role::Server => Seal::new(algorithm, server, client),
-    })
 }
 
 /// Not the process's default, which the program may have set to suit something else.

@@ -8,8 +8,32 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 #[cfg(feature = "tls")]
 use tokio_rustls::TlsStream;
 
-use super::{Alpn, PeerIdentity, Seal};
+use super::PeerIdentity;
 use crate::link::Stream;
+use crate::link::sealing::Seal;
+
+/// The handshake's feature bit for packets in the clear after TLS. Unset is the safe way round.
+pub(super) const UNENCRYPTED: u64 = 4;
+
+/// What is spoken inside TLS, by its ALPN name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Alpn(pub(super) &'static [u8]);
+
+impl Alpn {
+    pub(crate) const WEIR: Self = Self(b"weir/1");
+    pub(crate) const HTTP2: Self = Self(b"h2");
+}
+
+/// A socket that has not got through TLS.
+#[cfg_attr(not(feature = "tls"), allow(dead_code))]
+pub(crate) enum Rejected {
+    /// It ended with nothing said, as a check of the port does.
+    Left,
+    /// It began with something else, which is still unread.
+    Plaintext(Stream),
+    /// The client has been sent an alert, or has sent one.
+    Failed(Stream, io::Error),
+}
 
 pub(crate) enum Socket {
     Plain(Stream),
@@ -71,9 +95,9 @@ impl Socket {
         match self {
             Self::Plain(_) => Ok(None),
             #[cfg(feature = "tls")]
-            Self::Tls(_) if features & super::UNENCRYPTED != 0 => Ok(None),
+            Self::Tls(_) if features & UNENCRYPTED != 0 => Ok(None),
             #[cfg(feature = "tls")]
-            Self::Tls(stream) => super::session::export(stream).map(|seal| Some(Box::new(seal))),
+            Self::Tls(stream) => super::exporter::export(stream).map(|seal| Some(Box::new(seal))),
         }
     }
 }
@@ -86,7 +110,7 @@ macro_rules! forward {
             #[cfg(feature = "tls")]
             Socket::Tls(stream) => Pin::new(&mut **stream)
                 .$method($($argument),*)
-                .map_err(|error| super::explain::explain(error, super::session::role(stream))),
+                .map_err(|error| super::explain::explain(error, super::exporter::role(stream))),
         }
     };
 }

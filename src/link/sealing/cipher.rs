@@ -6,7 +6,7 @@
 use ring::aead::{Aad, Algorithm, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, KeyType, Prk};
 
-use super::seals::Forged;
+use super::error::Forged;
 use crate::units::{Lane, TAG_BYTES};
 
 /// A packet's flags and its key epoch, which are authenticated but stay readable.
@@ -20,7 +20,7 @@ const RECORDS_PER_KEY: u32 = 1 << 23;
 /// The first key goes early, so that a fault in rotation shows at once and not after hours.
 const RECORDS_OF_FIRST_KEY: u32 = 256;
 
-pub(super) type Secret = [u8; 32];
+pub(crate) type Secret = [u8; 32];
 
 /// The keys of one end of a connection, by [`Lane::index`].
 pub(crate) struct Seal {
@@ -30,7 +30,7 @@ pub(crate) struct Seal {
 }
 
 impl Seal {
-    pub(super) fn new(
+    pub(crate) fn new(
         algorithm: &'static Algorithm,
         sending: [Secret; 2],
         receiving: [Secret; 2],

@@ -1,16 +1,20 @@
 //! The keys of a link's encrypted connections, which stand between it and the protocol.
 
 #[cfg(feature = "tls")]
-pub(crate) use super::cipher::Seal;
-use crate::link::{ByConnection, Unread};
-use crate::units::{ConnectionId, Lane};
+mod cipher;
+mod error;
+#[cfg(all(any(test, fuzzing), feature = "tls"))]
+pub(crate) mod fuzz;
+#[cfg(not(feature = "tls"))]
+mod no_cipher;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "a packet on the {0} lane failed authentication: \
-     it was altered, cut short, replayed or reordered on its way"
-)]
-pub(crate) struct Forged(pub(super) Lane);
+#[cfg(feature = "tls")]
+pub(crate) use self::cipher::{Seal, Secret};
+use self::error::Forged;
+#[cfg(not(feature = "tls"))]
+pub(crate) use self::no_cipher::Seal;
+use super::{ByConnection, Unread};
+use crate::units::{ConnectionId, Lane};
 
 #[derive(Default)]
 pub(crate) struct Seals {
@@ -62,19 +66,4 @@ fn gather(packet: &mut Vec<u8>, head: &[u8], rest: &dyn Unread) {
     packet.clear();
     packet.extend_from_slice(head);
     rest.append_to(packet);
-}
-
-/// No connection has one in this build.
-#[cfg(not(feature = "tls"))]
-pub(crate) enum Seal {}
-
-#[cfg(not(feature = "tls"))]
-impl Seal {
-    fn seal(&mut self, _: Lane, _: &mut Vec<u8>) {
-        match *self {}
-    }
-
-    fn open(&mut self, _: Lane, _: &mut Vec<u8>) -> Result<(), Forged> {
-        match *self {}
-    }
 }
