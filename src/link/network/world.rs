@@ -12,7 +12,6 @@ use futures::channel::mpsc::UnboundedSender;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::Socket;
 use crate::units::saturating_nanos;
 
 const DEFAULT_DELAY: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_millis(3);
@@ -59,15 +58,15 @@ struct End {
     is_sealed: bool,
 }
 
-pub(super) struct Host {
+pub(super) struct Host<S> {
     name: String,
     /// Closed when the host is killed, and replaced for the processes that start afterwards.
     pub(super) life: Arc<Semaphore>,
-    pub(super) listeners: BTreeMap<u16, UnboundedSender<Socket>>,
+    pub(super) listeners: BTreeMap<u16, UnboundedSender<S>>,
     last_port: u16,
 }
 
-impl Host {
+impl<S> Host<S> {
     /// A port that nothing listens on.
     pub(super) fn ephemeral_port(&mut self) -> Option<u16> {
         let after = |port: u16| port.wrapping_add(1).max(*EPHEMERAL_PORTS.start());
@@ -84,9 +83,10 @@ struct Route {
     is_stalled: bool,
 }
 
-pub(crate) struct World {
+/// `S` is the socket that a listener is handed.
+pub(crate) struct World<S> {
     random: fastrand::Rng,
-    hosts: Vec<Host>,
+    hosts: Vec<Host<S>>,
     routes: BTreeMap<(HostId, HostId), Route>,
     ends: BTreeMap<EndId, End>,
     ends_made: u64,
@@ -96,14 +96,14 @@ pub(crate) struct World {
     pub(super) wakers: Vec<Waker>,
 }
 
-impl World {
+impl<S> World<S> {
     pub(super) fn new(seed: u64) -> Self {
         let (hosts, routes, ends, ends_made, calendar, deliverer, wakers) = Default::default();
         let random = fastrand::Rng::with_seed(seed);
         Self { random, hosts, routes, ends, ends_made, calendar, deliverer, wakers }
     }
 
-    pub(super) fn host(&mut self, id: HostId) -> &mut Host {
+    pub(super) fn host(&mut self, id: HostId) -> &mut Host<S> {
         &mut self.hosts[id.0]
     }
 
@@ -242,7 +242,7 @@ impl World {
     }
 }
 
-impl Drop for World {
+impl<S> Drop for World<S> {
     fn drop(&mut self) {
         self.deliverer.take().into_iter().for_each(Waker::wake);
     }

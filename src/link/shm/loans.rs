@@ -17,10 +17,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::net::UnixStream;
 
-use super::ShmLink;
 use super::blocks::{Audience, Block, Frozen, PeerPages};
 use super::rendezvous::{receive_with_file, send_with_file};
-use crate::link::{Landing, Lending, Lent, Loan, Sink};
+use crate::link::{Landing, Loan, Sink};
 use crate::units::ConnectionId;
 
 const PLACES: usize = 16;
@@ -28,7 +27,6 @@ const PLACES: usize = 16;
 const FIRST_PLACE: u8 = 1;
 /// A file that has not been lent for this many rounds of maintenance is unmapped.
 const IDLE_ROUNDS: u32 = 20;
-const READ_BYTES: u32 = 256 << 10;
 /// The most that a connection copies in a turn, so that small calls get theirs.
 const BYTES_PER_TURN: usize = 128 << 10;
 /// An honest lender has no more than this on the doorbell ahead of a file, in reads of it.
@@ -68,7 +66,12 @@ pub(super) struct Loans {
 }
 
 impl Loans {
-    fn lend(&mut self, block: Frozen, audience: Audience, doorbell: &UnixStream) -> Option<Loan> {
+    pub(super) fn lend(
+        &mut self,
+        block: Frozen,
+        audience: Audience,
+        doorbell: &UnixStream,
+    ) -> Option<Loan> {
         let pages = block.pages().id();
         let known = self.shown.iter().position(|it| it.as_ref().is_some_and(|s| s.pages == pages));
         let place = known.or_else(|| self.idlest_place())?;
@@ -82,6 +85,22 @@ impl Loans {
         shown.holds.push(block);
         shown.idle_rounds = 0;
         Some(Loan { key: place as u32, address: self.files_sent })
+    }
+
+    pub(super) fn reclaim(&mut self, loan: Loan) {
+        if let Some(shown) = &mut self.shown[loan.key as usize] {
+            shown.holds.pop();
+        }
+    }
+
+    pub(super) fn prepare(&mut self, block: Block, size: usize) -> Box<dyn Landing> {
+        self.max_file_bytes = self.max_file_bytes.max(Block::most_pages_for(size));
+        Box::new(ShmLanding(block.into()))
+    }
+
+    pub(super) fn read(&mut self, loan: Loan, range: Range<usize>, landing: &dyn Landing) {
+        let ShmLanding(into) = (landing as &dyn Any).downcast_ref().expect("this link made it");
+        self.fetches.push_back(Fetch { loan, range, into: into.clone() });
     }
 
     /// An empty place, or else the next in turn that is not lent.
@@ -170,50 +189,6 @@ struct ShmLanding(Arc<Block>);
 impl Landing for ShmLanding {
     fn finish(self: Box<Self>) -> Option<Bytes> {
         Arc::into_inner(self.0).map(Block::freeze)
-    }
-}
-
-impl Lending for ShmLink {
-    fn read_bytes(&mut self, _: ConnectionId) -> u32 {
-        READ_BYTES
-    }
-
-    fn lend(&mut self, id: ConnectionId, bytes: &[u8]) -> Lent {
-        // The peer maps no file that is much larger than what it has asked for.
-        let block = Frozen::holding(bytes)
-            .filter(|block| block.pages().bytes() <= Block::most_pages_for(bytes.len()));
-        let Some((block, pipe)) = block.zip(self.pipes.get_mut(id)) else { return Lent::Refused };
-        let loans = pipe.loans.get_or_insert_default();
-        let loan = loans.lend(block, pipe.audience, &pipe.meeting.doorbell);
-        self.lenders.insert(id);
-        loan.map_or(Lent::Refused, Lent::Now)
-    }
-
-    fn reclaim(&mut self, id: ConnectionId, loan: Loan) {
-        let loans = self.pipes.get_mut(id).and_then(|pipe| pipe.loans.as_mut());
-        if let Some(shown) = loans.and_then(|loans| loans.shown[loan.key as usize].as_mut()) {
-            shown.holds.pop();
-        }
-    }
-
-    fn prepare(&mut self, id: ConnectionId, size: usize, _: bool) -> Option<Box<dyn Landing>> {
-        let pipe = self.pipes.get_mut(id)?;
-        let block = Block::new(size, pipe.audience)?;
-        let loans = pipe.loans.get_or_insert_default();
-        loans.max_file_bytes = loans.max_file_bytes.max(Block::most_pages_for(size));
-        Some(Box::new(ShmLanding(block.into())))
-    }
-
-    fn read(&mut self, id: ConnectionId, loan: Loan, range: Range<usize>, landing: &dyn Landing) {
-        let ShmLanding(into) = (landing as &dyn Any).downcast_ref().expect("this link made it");
-        let Some(pipe) = self.pipes.get_mut(id) else { return };
-        let fetch = Fetch { loan, range, into: into.clone() };
-        pipe.loans.get_or_insert_default().fetches.push_back(fetch);
-        if !pipe.hot {
-            // The link may be asleep, and no doorbell will ring for this.
-            pipe.waker.wake_by_ref();
-            self.heat(id);
-        }
     }
 }
 

@@ -18,22 +18,25 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::ops::Range;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use self::blocks::Audience;
+use self::blocks::{Audience, Block, Frozen};
 pub(crate) use self::duct::{Broken, Duct, Label};
 use self::loans::Loans;
 use self::region::{SLOT_BYTES, SLOT_COUNTS};
 pub(crate) use self::rendezvous::{Invitation, Meeting, accept};
 use self::ring::{Corrupt, Cursor, Slots};
 use super::readiness::ReadyList;
-use super::{BULK_HEAD_BYTES, ByConnection, Geometry, Lending, Link, Sink};
+use super::{BULK_HEAD_BYTES, ByConnection, Geometry, Landing, Lending, Lent, Link, Loan, Sink};
 use crate::congestion::{Path, Rate, Signals};
 use crate::units::{ConnectionId, Lane};
 
 /// The most packets that one connection delivers in a turn, by lane.
 const BATCH: [u32; 2] = [SLOT_COUNTS[0], 2];
+
+const READ_BYTES: u32 = 256 << 10;
 
 struct Pipe {
     meeting: Meeting,
@@ -288,5 +291,44 @@ impl Link for ShmLink {
         self.pipes.remove(id);
         self.hot.retain(|&hot| hot != id);
         self.released.push(id);
+    }
+}
+
+impl Lending for ShmLink {
+    fn read_bytes(&mut self, _: ConnectionId) -> u32 {
+        READ_BYTES
+    }
+
+    fn lend(&mut self, id: ConnectionId, bytes: &[u8]) -> Lent {
+        // The peer maps no file that is much larger than what it has asked for.
+        let block = Frozen::holding(bytes)
+            .filter(|block| block.pages().bytes() <= Block::most_pages_for(bytes.len()));
+        let Some((block, pipe)) = block.zip(self.pipes.get_mut(id)) else { return Lent::Refused };
+        let loans = pipe.loans.get_or_insert_default();
+        let loan = loans.lend(block, pipe.audience, &pipe.meeting.doorbell);
+        self.lenders.insert(id);
+        loan.map_or(Lent::Refused, Lent::Now)
+    }
+
+    fn reclaim(&mut self, id: ConnectionId, loan: Loan) {
+        if let Some(loans) = self.pipes.get_mut(id).and_then(|pipe| pipe.loans.as_mut()) {
+            loans.reclaim(loan);
+        }
+    }
+
+    fn prepare(&mut self, id: ConnectionId, size: usize, _: bool) -> Option<Box<dyn Landing>> {
+        let pipe = self.pipes.get_mut(id)?;
+        let block = Block::new(size, pipe.audience)?;
+        Some(pipe.loans.get_or_insert_default().prepare(block, size))
+    }
+
+    fn read(&mut self, id: ConnectionId, loan: Loan, range: Range<usize>, landing: &dyn Landing) {
+        let Some(pipe) = self.pipes.get_mut(id) else { return };
+        pipe.loans.get_or_insert_default().read(loan, range, landing);
+        if !pipe.hot {
+            // The link may be asleep, and no doorbell will ring for this.
+            pipe.waker.wake_by_ref();
+            self.heat(id);
+        }
     }
 }

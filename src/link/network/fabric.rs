@@ -1,19 +1,66 @@
-//! One end of a wire, as a stream of bytes or as a lane's pipe.
+//! The shared network, and the sockets that keep it alive.
 
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
-use std::sync::Arc;
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, sleep_until};
 
-use super::Fabric;
-use super::world::{EndId, Ending};
+use super::world::{EndId, Ending, HostId, World};
 use crate::link::pipe::Pipe;
 
+pub(crate) struct Fabric {
+    pub(super) origin: Instant,
+    world: Mutex<World<Socket>>,
+}
+
+impl Fabric {
+    /// Starts the task that delivers packets, which ends with the fabric.
+    pub(crate) fn start(seed: u64) -> Arc<Self> {
+        let fabric = Arc::new(Self { origin: Instant::now(), world: Mutex::new(World::new(seed)) });
+        tokio::spawn(deliver(Arc::downgrade(&fabric)));
+        fabric
+    }
+
+    /// Works on the world, and then wakes the tasks that this has made ready.
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut World<Socket>) -> T) -> T {
+        let mut world = self.world.lock();
+        let result = work(&mut world);
+        let wakers = std::mem::take(&mut world.wakers);
+        drop(world);
+        wakers.into_iter().for_each(std::task::Waker::wake);
+        result
+    }
+
+    pub(crate) fn kill(&self, host: HostId) {
+        self.with(|world| world.kill(host)).close();
+    }
+}
+
+async fn deliver(fabric: Weak<Fabric>) {
+    let mut timer = pin!(sleep_until(Instant::now()));
+    poll_fn(|cx| {
+        loop {
+            let Some(fabric) = fabric.upgrade() else { return Poll::Ready(()) };
+            let Some(next) = fabric.with(|world| world.deliver_due(cx)) else {
+                return Poll::Pending;
+            };
+            if timer.deadline() != next {
+                timer.as_mut().reset(next);
+            }
+            ready!(timer.as_mut().poll(cx));
+        }
+    })
+    .await;
+}
+
+/// One end of a wire, as a stream of bytes or as a lane's pipe.
 pub(crate) struct Socket {
     fabric: Arc<Fabric>,
     id: EndId,
