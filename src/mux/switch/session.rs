@@ -2,9 +2,22 @@
 
 use std::collections::VecDeque;
 
+use slotmap::new_key_type;
+
 use super::leg::{Cargo, Leg};
-use super::{ProcessKey, Tenant, TrunkKey};
 use crate::units::Lane;
+
+new_key_type! {
+    /// One endpoint of one process.
+    pub(in crate::mux) struct ProcessKey;
+    pub(in crate::mux) struct SessionKey;
+    pub(super) struct TrunkKey;
+}
+
+/// The process that has opened a session. Each gets an equal share of a trunk, for its requests
+/// and for the replies to them, however many endpoints and servers it spreads them over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(in crate::mux) struct Tenant(pub(in crate::mux) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Direction {
