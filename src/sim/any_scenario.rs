@@ -45,7 +45,7 @@ impl AnyScenario {
         Ok(if scenario::versioned(text)?.contains_key("model") {
             Self::NicCache(Box::new(nic_cache::document::parse(name, text)?))
         } else {
-            Self::Fabric(Box::new(scenario::parse(name, text, folder)?))
+            Self::Fabric(Box::new(Scenario::parse(name, text, folder)?))
         })
     }
 

@@ -1,6 +1,6 @@
 //! A switch's shared buffer: who is charged for a packet, and when to pause or drop.
 
-use super::packet::Class;
+use super::class::Class;
 use crate::sim::topology::Link;
 
 pub(super) const RESERVE_BYTES: u64 = 4 << 10;

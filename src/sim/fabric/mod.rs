@@ -5,12 +5,13 @@
 
 mod buffer;
 mod calendar;
+mod class;
 mod config;
+mod event;
 mod nic;
 mod packet;
 mod port;
 mod queue_pair;
-mod switch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,18 +21,19 @@ use slab::Slab;
 
 use self::buffer::{Account, Pool, RESERVE_BYTES};
 pub(super) use self::calendar::Calendar;
+pub(super) use self::class::Class;
 pub use self::config::Pfc;
 pub(super) use self::config::{Config, Tier};
+use self::event::Event;
+pub(super) use self::event::{Completion, Counters};
 use self::nic::Nic;
-pub(super) use self::packet::Class;
 use self::packet::{Framing, Kind, Packet, PacketId};
 use self::port::{Port, serialisation_nanos};
 pub(super) use self::queue_pair::QpId;
 use self::queue_pair::{Message, QueuePair, QueuePairs, Turn};
-use self::switch::SwitchPort;
 use super::topology::{NodeId, PortId, Routes, Topology};
 use super::{Result, ensure};
-use crate::congestion::{Controller, Hop, Path, Signals};
+use crate::congestion::{Arrival, Controller, Feedback, Hop, Lane, Loss, Path, Receiver, Signals};
 use crate::units::Time;
 
 /// Defaults for 100 Gbit/s, which scale with the rate.
@@ -39,43 +41,16 @@ const BUFFER_BYTES_AT_100G: f64 = (32 << 20) as f64;
 const ECN_BYTES_AT_100G: (u64, u64) = (400_000, 1_600_000);
 /// Events after which [`Fabric::poll`] returns in any case.
 const EVENTS_PER_POLL: u32 = 1 << 16;
+const NACK_INTERVAL: Duration = Duration::from_micros(500);
+/// The most that RC allows.
+const MAX_RETRIES: u32 = 7;
 
-enum Event {
-    Arrival(PortId, PacketId),
-    PortFree(PortId),
-    Paced(QpId),
-    AckTimeout(QpId),
-    Timer(u32),
-}
-
-/// What a workload hears. A tag is the one that its message was posted with.
-pub(super) enum Completion {
-    /// The receiver has the whole message. `marked` tells whether any of it carried an ECN mark.
-    Delivered {
-        tag: u64,
-        marked: bool,
-    },
-    /// The sender knows that.
-    Acknowledged {
-        tag: u64,
-    },
-    /// The queue pair ran out of retries, and is closed.
-    Failed {
-        tag: u64,
-    },
-    Timer(u32),
-    /// Nothing, but the workload may want to report progress or give up.
-    Busy,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Counters {
-    pub(super) sent_packets: u64,
-    pub(super) delivered_bytes: u64,
-    pub(super) pauses: u64,
-    pub(super) drops: u64,
-    pub(super) timeouts: u64,
-    pub(super) peak_queue_bytes: u64,
+/// What a switch keeps for each of its ports.
+struct SwitchPort {
+    account: Account,
+    /// The queue lengths at which marking starts and becomes certain.
+    ecn: (u64, u64),
+    notifier: Option<Box<dyn Receiver>>,
 }
 
 pub(super) struct Fabric {
@@ -242,7 +217,10 @@ impl Fabric {
             }
             match self.calendar.pop()? {
                 Event::Arrival(port, packet) => self.on_arrival(port, packet),
-                Event::PortFree(port) => self.on_port_free(port),
+                Event::PortFree(port) => {
+                    self.ports[port.index()].on_free();
+                    self.serve(port);
+                }
                 Event::Paced(qp) => self.on_paced(qp),
                 Event::AckTimeout(qp) => self.on_ack_timeout(qp),
                 Event::Timer(token) => return Some(Completion::Timer(token)),
@@ -273,6 +251,25 @@ impl Fabric {
             Kind::Data => self.on_data(at, id),
             Kind::Ack | Kind::Nack | Kind::Notice => self.on_report(id),
         }
+    }
+
+    /// Sends the port's next packet now, or as soon as the port is free.
+    fn serve(&mut self, id: PortId) {
+        let now = self.now();
+        let port = &mut self.ports[id.index()];
+        let (node, on_switch) = (port.node, port.on_switch);
+        if port.is_free(now) {
+            let next = port.pop().or_else(|| if on_switch { None } else { self.next_data(node) });
+            let Some(packet) = next else { return };
+            let bytes = self.packets[packet.index()].wire_bytes;
+            let arrival = self.ports[id.index()].transmit(now, bytes);
+            self.calendar.schedule(arrival, Event::Arrival(id.peer(), packet));
+            if on_switch {
+                self.on_departure(id, packet);
+            }
+        }
+        let nic_waits = !on_switch && self.nics[node.index()].has_work();
+        self.ports[id.index()].schedule_wake(id, nic_waits, &mut self.calendar);
     }
 
     fn allocate(&mut self, packet: Packet) -> PacketId {
@@ -333,5 +330,260 @@ impl Fabric {
         let ack: Duration = qp.return_route.iter().map(|port| cross(port, ack_bytes)).sum();
         let later_packets = bytes.saturating_sub(mtu) as f64 / mtu as f64;
         first + slowest(mtu).unwrap_or_default().mul_f64(later_packets) + ack
+    }
+}
+
+/// The NICs, which recover from loss by go-back-N.
+impl Fabric {
+    /// Gives a queue pair its turn, after something that may let it send.
+    fn wake(&mut self, id: QpId) {
+        let Some(qp) = self.qps.get(id).filter(|qp| qp.turn != Turn::Queued) else { return };
+        if self.nics[qp.from.index()].wake(id, qp, &mut self.calendar) {
+            let port = qp.route[0];
+            self.serve(port);
+        }
+    }
+
+    fn on_paced(&mut self, id: QpId) {
+        let now = self.now();
+        if let Some(qp) = self.qps.get(id).filter(|qp| qp.turn == Turn::PacedUntil(now)) {
+            qp.turn = Turn::Idle;
+            self.wake(id);
+        }
+    }
+
+    fn next_data(&mut self, host: NodeId) -> Option<PacketId> {
+        let nic = &mut self.nics[host.index()];
+        let id = nic.next_sender(&mut self.qps, &self.ports, &mut self.calendar)?;
+        let now = self.now();
+        let qp = self.qps.get(id)?;
+        let offset = qp.send.next;
+        let payload = (qp.message_at(offset)?.end - offset).min(self.config.mtu.into());
+        let wire_bytes = payload as u32 + self.framing.header_bytes;
+        let class = qp.next_class();
+        if offset == qp.send.acked {
+            qp.send.waiting_since = now;
+        }
+        if !std::mem::replace(&mut qp.send.timer_scheduled, true) {
+            // NICs' timers are coarse. Exact ones would make senders collide on every retry.
+            let slack = self.timeout.mul_f64(self.random.f64() / 4.0);
+            self.calendar.schedule(now + self.timeout + slack, Event::AckTimeout(id));
+        }
+        qp.send.next += payload;
+        (qp.send.last_sent, qp.send.last_wire_bytes) = (now, wire_bytes);
+        qp.controller.on_sent(now, payload);
+        self.counters.sent_packets += 1;
+        let blank = Packet::control(Kind::Data, id);
+        Some(self.allocate(Packet { class, wire_bytes, offset, sent: now, ..blank }))
+    }
+
+    /// Takes data in, and turns the packet into its own acknowledgement.
+    fn on_data(&mut self, port: PortId, id: PacketId) {
+        let now = self.now();
+        let packet = &mut self.packets[id.index()];
+        let Some(qp) = self.qps.get(packet.qp) else { return self.discard(id) };
+        let bytes = u64::from(packet.wire_bytes - self.framing.header_bytes);
+        packet.kind = Kind::Ack;
+        if packet.offset > qp.receive.expected {
+            if now < qp.receive.quiet_until {
+                return self.discard(id);
+            }
+            qp.receive.quiet_until = now + NACK_INTERVAL;
+            packet.kind = Kind::Nack;
+        } else if packet.offset == qp.receive.expected {
+            qp.receive.expected += bytes;
+            qp.receive.quiet_until = now;
+            qp.receive.marked |= packet.marked;
+            self.counters.delivered_bytes += bytes;
+            if let Some(message) = qp.message_at(packet.offset)
+                && message.end == qp.receive.expected
+            {
+                let tag = message.tag;
+                let marked = std::mem::take(&mut qp.receive.marked);
+                self.completions.push_back(Completion::Delivered { tag, marked });
+            }
+        }
+        let arrival = Arrival {
+            connection: packet.qp.connection(),
+            lane: Lane::Bulk,
+            bytes,
+            rtt: None,
+            marked: packet.marked,
+            backlog_bytes: 0,
+            is_read: false,
+        };
+        if let Some(receiver) = &mut self.nics[qp.to.index()].receiver {
+            packet.marked = receiver.on_arrival(now, &arrival);
+        }
+        (packet.offset, packet.hop) = (qp.receive.expected, 0);
+        packet.wire_bytes = self.framing.ack_bytes;
+        // It overtakes this host's data, but shares the data's class in the switches.
+        self.ports[port.index()].push(Class::CONTROL, id, packet.wire_bytes);
+        self.serve(port);
+    }
+
+    fn on_report(&mut self, id: PacketId) {
+        let now = self.now();
+        let packet = self.packets[id.index()];
+        let Some(qp) = self.qps.get(packet.qp) else { return self.discard(id) };
+        let acked_bytes = packet.offset.saturating_sub(qp.send.acked);
+        if acked_bytes > 0 {
+            qp.send.acked = packet.offset;
+            qp.send.next = qp.send.next.max(packet.offset);
+            (qp.send.waiting_since, qp.send.retries) = (now, 0);
+            while let Some(message) = qp.messages.front().filter(|first| first.end <= packet.offset)
+            {
+                self.completions.push_back(Completion::Acknowledged { tag: message.tag });
+                qp.messages.pop_front();
+            }
+        }
+        let feedback = Feedback {
+            acked_bytes,
+            rtt: (packet.kind != Kind::Notice).then(|| now.since(packet.sent)),
+            congested: packet.marked,
+            telemetry: std::mem::take(&mut self.telemetry[id.index()]),
+        };
+        qp.controller.on_feedback(now, &feedback);
+        self.telemetry[id.index()] = feedback.telemetry;
+        if packet.kind == Kind::Nack && packet.offset == qp.send.acked {
+            qp.send.next = qp.send.acked;
+            qp.controller.on_loss(now, Loss::Gap);
+        }
+        self.discard(id);
+        self.wake(packet.qp);
+    }
+
+    fn on_ack_timeout(&mut self, id: QpId) {
+        let now = self.now();
+        let Some(qp) = self.qps.get(id) else { return };
+        let deadline = qp.send.waiting_since + self.timeout;
+        let outstanding = qp.send.next > qp.send.acked;
+        if outstanding && now < deadline {
+            return self.calendar.schedule(deadline, Event::AckTimeout(id));
+        }
+        qp.send.timer_scheduled = false;
+        if !outstanding {
+            return;
+        }
+        self.counters.timeouts += 1;
+        qp.send.retries += 1;
+        if qp.send.retries > MAX_RETRIES {
+            let failed = qp.messages.iter().map(|message| Completion::Failed { tag: message.tag });
+            self.completions.extend(failed);
+            return self.close(id);
+        }
+        qp.send.next = qp.send.acked;
+        qp.controller.on_loss(now, Loss::Timeout);
+        self.wake(id);
+    }
+}
+
+/// The switches: forwarding, with admission, pauses, marks and telemetry.
+impl Fabric {
+    fn forward(&mut self, ingress: PortId, id: PacketId) {
+        let packet = &mut self.packets[id.index()];
+        let Some(qp) = self.qps.get(packet.qp) else { return self.discard(id) };
+        packet.hop = if packet.kind == Kind::Notice { packet.hop - 1 } else { packet.hop + 1 };
+        let egress = match packet.kind {
+            Kind::Data => qp.route[usize::from(packet.hop)],
+            Kind::Notice => qp.route[usize::from(packet.hop)].peer(),
+            _ => qp.return_route[usize::from(packet.hop)],
+        };
+        let packet = *packet;
+        if packet.class != Class::CONTROL && !self.admit(ingress, egress, id) {
+            self.counters.drops += 1;
+            return self.discard(id);
+        }
+        let port = &mut self.ports[egress.index()];
+        port.push(packet.class, id, packet.wire_bytes);
+        self.counters.peak_queue_bytes = self.counters.peak_queue_bytes.max(port.queued_bytes);
+        if packet.kind == Kind::Data {
+            self.consult_notifier(ingress, egress, &packet);
+        }
+        self.serve(egress);
+    }
+
+    fn admit(&mut self, ingress: PortId, egress: PortId, id: PacketId) -> bool {
+        let packet = &mut self.packets[id.index()];
+        let (class, bytes) = (packet.class, u64::from(packet.wire_bytes));
+        let pool = &mut self.pools[self.ports[ingress.index()].node.index()];
+        let lossless = self.ports[ingress.peer().index()].lossless & class.bit() != 0;
+        packet.ingress = lossless.then_some(ingress);
+        if !lossless {
+            // Limited by egress queue, so that a flow to an idle port loses nothing.
+            let queued = self.ports[egress.index()].class_bytes[class.index()];
+            let limit = self.switch_ports[egress.index()].account.threshold(pool);
+            let limit = self.config.queue.map_or(limit, |queue| queue.min(limit));
+            let fits = queued == 0 || queued + bytes <= limit;
+            pool.used += if fits { bytes } else { 0 };
+            return fits;
+        }
+        let account = &mut self.switch_ports[ingress.index()].account;
+        // A paused host goes on acknowledging, which headroom is not sized for.
+        if packet.kind == Kind::Data && !account.fits(pool, class, bytes) {
+            return false;
+        }
+        if account.charge(pool, class, bytes) {
+            self.send_control(ingress, Packet::control(Kind::Pause(class), QpId::NONE));
+        }
+        true
+    }
+
+    fn consult_notifier(&mut self, ingress: PortId, egress: PortId, packet: &Packet) {
+        let Some(notifier) = &mut self.switch_ports[egress.index()].notifier else { return };
+        let bytes = u64::from(packet.wire_bytes);
+        let arrival = Arrival {
+            connection: packet.qp.connection(),
+            lane: Lane::Bulk,
+            bytes,
+            rtt: None,
+            marked: packet.marked,
+            backlog_bytes: self.ports[egress.index()].queued_bytes - bytes,
+            is_read: false,
+        };
+        if notifier.on_arrival(self.calendar.now(), &arrival) {
+            let notice = Packet::control(Kind::Notice, packet.qp);
+            self.send_control(ingress, Packet { hop: packet.hop - 1, marked: true, ..notice });
+        }
+    }
+
+    fn send_control(&mut self, port: PortId, packet: Packet) {
+        let id = self.allocate(packet);
+        self.ports[port.index()].push(Class::CONTROL, id, packet.wire_bytes);
+        self.serve(port);
+    }
+
+    fn on_departure(&mut self, egress: PortId, id: PacketId) {
+        let Packet { kind, class, wire_bytes, ingress, .. } = self.packets[id.index()];
+        let bytes = u64::from(wire_bytes);
+        let port = &mut self.ports[egress.index()];
+        if kind == Kind::Data && self.framing.telemetry {
+            self.telemetry[id.index()].push(Hop {
+                time: self.calendar.now(),
+                sent_bytes: port.sent_bytes,
+                queued_bytes: port.queued_bytes,
+                rate: port.link.rate,
+            });
+        }
+        port.sent_bytes += bytes;
+        if class == Class::CONTROL {
+            return;
+        }
+
+        let queued = port.class_bytes[class.index()];
+        let (low, high) = self.switch_ports[egress.index()].ecn;
+        if kind == Kind::Data && queued > low {
+            let chance = self.config.ecn_probability * (queued - low) as f64 / (high - low) as f64;
+            self.packets[id.index()].marked |= queued > high || self.random.f64() < chance;
+        }
+
+        let pool = &mut self.pools[port.node.index()];
+        let Some(ingress) = ingress else {
+            pool.used -= bytes;
+            return;
+        };
+        if self.switch_ports[ingress.index()].account.release(pool, class, bytes) {
+            self.send_control(ingress, Packet::control(Kind::Resume(class), QpId::NONE));
+        }
     }
 }

@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::packet::{Class, PacketId};
-use super::{Event, Fabric};
+use super::calendar::Calendar;
+use super::class::Class;
+use super::event::Event;
+use super::packet::PacketId;
 use crate::sim::topology::{Link, NodeId, PortId};
 use crate::units::{Rate, Time, saturating_nanos};
 
@@ -72,7 +74,7 @@ impl Port {
     }
 
     /// Control first, then the other classes in turn.
-    fn pop(&mut self) -> Option<PacketId> {
+    pub(super) fn pop(&mut self) -> Option<PacketId> {
         let ready = self.occupied & !self.paused;
         if ready == 0 {
             return None;
@@ -90,47 +92,34 @@ impl Port {
         self.queued_bytes -= u64::from(bytes);
         Some(packet)
     }
-}
 
-impl Fabric {
-    pub(super) fn on_port_free(&mut self, id: PortId) {
-        self.ports[id.index()].wake_scheduled = false;
-        self.serve(id);
+    pub(super) fn is_free(&self, now: Time) -> bool {
+        !self.wake_scheduled && self.busy_until <= now
     }
 
-    /// Sends the port's next packet now, or as soon as the port is free.
-    pub(super) fn serve(&mut self, id: PortId) {
-        let now = self.now();
-        let port = &mut self.ports[id.index()];
-        if port.wake_scheduled {
-            return;
-        }
-        if port.busy_until <= now {
-            let (node, on_switch) = (port.node, port.on_switch);
-            let next = port.pop().or_else(|| if on_switch { None } else { self.next_data(node) });
-            let Some(packet) = next else { return };
-            self.transmit(id, packet);
-            if on_switch {
-                self.on_departure(id, packet);
-            }
-        }
-        let port = &mut self.ports[id.index()];
-        let waiting = port.occupied & !port.paused != 0
-            || !port.on_switch && self.nics[port.node.index()].has_work();
-        if waiting && !port.wake_scheduled {
-            port.wake_scheduled = true;
-            self.calendar.schedule(port.busy_until, Event::PortFree(id));
-        }
+    pub(super) fn on_free(&mut self) {
+        self.wake_scheduled = false;
     }
 
-    fn transmit(&mut self, id: PortId, packet: PacketId) {
-        let bytes = self.packets[packet.index()].wire_bytes;
-        let port = &mut self.ports[id.index()];
-        let now = self.calendar.now().as_nanos();
-        let start = port.busy_until.as_nanos().max(now.saturating_sub(port.burst_nanos));
-        let done = start + serialisation_nanos(port.link.rate, bytes).max(1);
-        port.busy_until = Time::from_nanos(done);
-        let arrival = Time::from_nanos(done.max(now) + port.delay_nanos);
-        self.calendar.schedule(arrival, Event::Arrival(id.peer(), packet));
+    /// Occupies the transmitter, and returns when the packet reaches the other end.
+    pub(super) fn transmit(&mut self, now: Time, bytes: u32) -> Time {
+        let now = now.as_nanos();
+        let start = self.busy_until.as_nanos().max(now.saturating_sub(self.burst_nanos));
+        let done = start + serialisation_nanos(self.link.rate, bytes).max(1);
+        self.busy_until = Time::from_nanos(done);
+        Time::from_nanos(done.max(now) + self.delay_nanos)
+    }
+
+    /// Has an event fire when the transmitter is free, if anything waits for that.
+    pub(super) fn schedule_wake(
+        &mut self,
+        id: PortId,
+        nic_waits: bool,
+        calendar: &mut Calendar<Event>,
+    ) {
+        if !self.wake_scheduled && (nic_waits || self.occupied & !self.paused != 0) {
+            self.wake_scheduled = true;
+            calendar.schedule(self.busy_until, Event::PortFree(id));
+        }
     }
 }

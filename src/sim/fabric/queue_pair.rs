@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::packet::Class;
+use super::class::Class;
 use crate::congestion::{ConnectionId, Sender};
 use crate::sim::topology::{NodeId, Route};
 use crate::units::Time;

@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
+use super::case::{Case, Latency};
 use super::parameters::Parameters;
 use super::scheme::Scheme;
-use super::{Case, Latency};
 
 pub(super) fn estimate(case: Case, parameters: &Parameters) -> Latency {
     let Case { cluster, scheme, pause } = case;

@@ -4,6 +4,7 @@
 //! followed call by call. It runs none of the protocol's code.
 
 mod cache;
+mod case;
 pub(super) mod document;
 mod formula;
 mod parameters;
@@ -14,13 +15,13 @@ mod tests;
 
 use std::time::Duration;
 
+use self::case::Case;
+pub use self::case::Latency;
 use self::parameters::Parameters;
+use self::scheme::Cluster;
 pub use self::scheme::{Footprint, Scheme};
 
 pub(super) const BUILT_IN: (&str, &str) = ("nic-cache", include_str!("built_in.toml"));
-
-const MAX_SIMULATED_HOSTS: u32 = 1000;
-const MAX_SIMULATED_PROCESSES: u32 = 32_000;
 
 /// Compares ways to connect all the processes of a cluster, in latency and in memory.
 #[derive(Debug)]
@@ -41,52 +42,12 @@ struct Variant {
     parameters: Parameters,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Cluster {
-    hosts: u32,
-    /// On each host.
-    processes: u32,
-    /// The calls that each process keeps going.
-    in_flight: u32,
-}
-
-impl Cluster {
-    fn callers(self) -> u64 {
-        u64::from(self.hosts) * u64::from(self.processes * self.in_flight)
-    }
-
-    fn can_be_simulated(self) -> bool {
-        self.hosts <= MAX_SIMULATED_HOSTS && self.hosts * self.processes <= MAX_SIMULATED_PROCESSES
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Case {
-    cluster: Cluster,
-    scheme: Scheme,
-    pause: Duration,
-}
-
 /// One scheme, at one size and one load.
 #[derive(Clone, Copy, Debug)]
 pub struct Point<'a> {
     case: Case,
     parameters: &'a Parameters,
     variant: Option<&'a str>,
-}
-
-/// How the calls of a [`Point`] fared.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Latency {
-    /// The mean round trip.
-    pub mean: Duration,
-    /// The 99th percentile, which the formula does not give.
-    pub p99: Option<Duration>,
-    /// The calls that one host makes.
-    pub calls_per_second: f64,
-    /// At both ends together.
-    pub misses_per_call: f64,
 }
 
 impl NicCacheScenario {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 
 use super::cache::Cache;
+use super::case::{Case, Latency};
 use super::parameters::Parameters;
 use super::scheme::{Process, Scheme, Way};
-use super::{Case, Latency};
 use crate::sim::fabric::Calendar;
 use crate::units::{Time, saturating_nanos};
 

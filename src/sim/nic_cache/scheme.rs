@@ -2,12 +2,33 @@
 
 use std::fmt;
 
-use super::Cluster;
 use super::parameters::Parameters;
 use crate::units::SHORT_SLOT_BYTES;
 
 /// The least quota of a Weir connection: slots for data, for control and for credit.
 const LEAST_QUOTA_BYTES: u64 = 3 * SHORT_SLOT_BYTES as u64;
+
+const MAX_SIMULATED_HOSTS: u32 = 1000;
+const MAX_SIMULATED_PROCESSES: u32 = 32_000;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cluster {
+    pub(super) hosts: u32,
+    /// On each host.
+    pub(super) processes: u32,
+    /// The calls that each process keeps going.
+    pub(super) in_flight: u32,
+}
+
+impl Cluster {
+    pub(super) fn callers(self) -> u64 {
+        u64::from(self.hosts) * u64::from(self.processes * self.in_flight)
+    }
+
+    pub(super) fn can_be_simulated(self) -> bool {
+        self.hosts <= MAX_SIMULATED_HOSTS && self.hosts * self.processes <= MAX_SIMULATED_PROCESSES
+    }
+}
 
 /// A way to connect every process to every process of every other host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

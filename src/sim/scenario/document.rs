@@ -8,9 +8,9 @@ use toml::Value;
 
 use super::shapes::Shape;
 use super::traffic::{Burst, Poisson, Sizes, Traffic};
-use super::{Scenario, text};
+use super::{Mode, text};
 use crate::quantity::Quantity;
-use crate::sim::fabric::{Config, Tier};
+use crate::sim::fabric::{Config, Pfc, Tier};
 use crate::sim::rpc_mode::RpcConfig;
 use crate::sim::topology::{Link, NodeId, Topology};
 use crate::sim::{Error, Result, ensure};
@@ -258,7 +258,19 @@ pub(in crate::sim) fn versioned(source: &str) -> Result<toml::Table> {
     Ok(table)
 }
 
-pub(in crate::sim) fn parse(name: &str, source: &str, folder: &Path) -> Result<Scenario> {
+/// What a scenario's files say. A list of modes is empty where they leave the choice open.
+pub(super) struct Parsed {
+    pub(super) description: String,
+    pub(super) controllers: Vec<String>,
+    pub(super) modes: Vec<Mode>,
+    pub(super) pfc_modes: Vec<Pfc>,
+    pub(super) topology: Topology,
+    pub(super) config: Config,
+    pub(super) rpc: RpcConfig,
+    pub(super) traffic: Vec<Traffic>,
+}
+
+pub(super) fn parse(source: &str, folder: &Path) -> Result<Parsed> {
     versioned(source)?;
     let document: Document = toml::from_str(source).map_err(Error::new)?;
     let groups = document.burst.len() + document.poisson.len();
@@ -282,15 +294,14 @@ pub(in crate::sim) fn parse(name: &str, source: &str, folder: &Path) -> Result<S
         traffic.push(poisson.map_err(|error| error.within(format!("[[poisson]] {number}")))?);
     }
 
-    let mut scenario = Scenario::new(name, topology, config, traffic);
-    scenario.description = document.description;
-    scenario.rpc = document.rpc.resolve().map_err(|error| error.within("[rpc]"))?;
-    scenario.controllers = document.cc.iter().map(spec).collect::<Result<_>>()?;
-    if !document.mode.is_empty() {
-        scenario.modes = document.mode.iter().map(|mode| mode.parse()).collect::<Result<_>>()?;
-    }
-    if !document.pfc.is_empty() {
-        scenario.pfc_modes = document.pfc.iter().map(|mode| mode.parse()).collect::<Result<_>>()?;
-    }
-    Ok(scenario)
+    Ok(Parsed {
+        rpc: document.rpc.resolve().map_err(|error| error.within("[rpc]"))?,
+        controllers: document.cc.iter().map(spec).collect::<Result<_>>()?,
+        modes: document.mode.iter().map(|mode| mode.parse()).collect::<Result<_>>()?,
+        pfc_modes: document.pfc.iter().map(|mode| mode.parse()).collect::<Result<_>>()?,
+        description: document.description,
+        topology,
+        config,
+        traffic,
+    })
 }

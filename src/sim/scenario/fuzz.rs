@@ -5,7 +5,7 @@ use std::path::Path;
 use toml::Value;
 
 use super::traffic::{Poisson, Traffic};
-use super::{Config, Mode, Pfc, Scenario, document, text};
+use super::{Config, Mode, Pfc, Scenario, text};
 
 const MAX_NODES_TO_RUN: usize = 12;
 const MAX_FLOWS_TO_RUN: u64 = 8;
@@ -14,7 +14,7 @@ const MAX_PACKETS_TO_RUN: u64 = 40;
 pub(crate) fn document(source: &str) {
     // A scenario may name files, and none of this machine's is to be opened.
     if !toml::from_str(source).is_ok_and(|table| has_absolute_path(&Value::Table(table)))
-        && let Ok(scenario) = document::parse("fuzzed", source, Path::new("/dev/null"))
+        && let Ok(scenario) = Scenario::parse("fuzzed", source, Path::new("/dev/null"))
     {
         let controller = scenario.controllers.first().map_or("none", String::as_str);
         run(&scenario, scenario.modes[0], controller, scenario.pfc_modes[0]);

@@ -11,7 +11,8 @@ mod traffic;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(super) use self::document::{Typed, parse, scalar, versioned};
+use self::document::Parsed;
+pub(super) use self::document::{Typed, scalar, versioned};
 pub use self::mode::Mode;
 pub(super) use self::text::read;
 pub(super) use self::traffic::Flow;
@@ -70,6 +71,15 @@ impl Scenario {
         }
     }
 
+    pub(super) fn parse(name: &str, source: &str, folder: &Path) -> Result<Self> {
+        let Parsed { description, controllers, modes, pfc_modes, topology, config, rpc, traffic } =
+            document::parse(source, folder)?;
+        let usual = Self::new(name, topology, config, traffic);
+        let modes = if modes.is_empty() { usual.modes } else { modes };
+        let pfc_modes = if pfc_modes.is_empty() { usual.pfc_modes } else { pfc_modes };
+        Ok(Self { description, controllers, modes, pfc_modes, rpc, ..usual })
+    }
+
     pub(super) fn built_in_names() -> impl Iterator<Item = &'static str> {
         BUILT_IN.iter().map(|(name, _)| *name)
     }
@@ -85,13 +95,13 @@ impl Scenario {
 
     /// Reads the text of a TOML scenario. The files that it names are relative to the current folder.
     pub fn from_text(name: &str, text: &str) -> Result<Self> {
-        document::parse(name, text, Path::new(""))
+        Self::parse(name, text, Path::new(""))
     }
 
     /// Reads a TOML scenario. The files that it names are relative to its folder.
     pub fn from_file(path: &Path) -> Result<Self> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        text::read(path, |text| document::parse(&name, text, path.parent().unwrap_or(path)))
+        text::read(path, |text| Self::parse(&name, text, path.parent().unwrap_or(path)))
     }
 
     /// Reads a topology file and a flow file, in the formats of HPCC's ns-3 simulator.
