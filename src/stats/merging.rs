@@ -4,13 +4,9 @@ use std::collections::HashMap;
 
 use hdrhistogram::Histogram;
 
-use super::figures::{COUNTERS, GAUGES};
-use super::recorder::OTHER;
+use super::peers::OTHER;
 use super::stage::Stages;
-use super::{ConnectionStats, MethodStats, PeerStats, SlowCall, Stats};
-
-/// An endpoint keeps the sum of the shards that have stopped, and it may outlive many servers.
-const MAX_MERGED_PEERS: usize = 1024;
+use super::{MethodStats, PeerStats, SlowCall};
 
 /// What the rows for methods and for peers have in common.
 pub(super) trait Row: Clone {
@@ -73,44 +69,6 @@ macro_rules! row {
 row!(MethodStats, path);
 row!(PeerStats, address);
 
-impl Stats {
-    /// What has happened since an earlier snapshot of the same endpoint: the differences of the
-    /// counters and the histograms. What is held now, and the slowest calls, are this snapshot's.
-    ///
-    /// Whatever has gone backwards, as after a restart, is taken to have started from nothing.
-    #[must_use]
-    pub fn since(&self, earlier: &Self) -> Self {
-        let mut rest = self.clone();
-        for counter in COUNTERS {
-            let count = (counter.place)(&mut rest);
-            *count = count.checked_sub((counter.get)(earlier)).unwrap_or(*count);
-        }
-        subtract_rows(&mut rest.client, &earlier.client);
-        subtract_rows(&mut rest.server, &earlier.server);
-        subtract_rows(&mut rest.client_by_peer, &earlier.client_by_peer);
-        subtract_rows(&mut rest.server_by_peer, &earlier.server_by_peer);
-        rest
-    }
-
-    /// Adds what has happened at another endpoint.
-    pub(crate) fn add_history(&mut self, other: &Self) {
-        COUNTERS.iter().for_each(|counter| *(counter.place)(self) += (counter.get)(other));
-        add_rows(&mut self.client, &other.client, usize::MAX);
-        add_rows(&mut self.server, &other.server, usize::MAX);
-        add_rows(&mut self.client_by_peer, &other.client_by_peer, MAX_MERGED_PEERS);
-        add_rows(&mut self.server_by_peer, &other.server_by_peer, MAX_MERGED_PEERS);
-    }
-
-    /// Adds what another endpoint holds now, after its history.
-    pub(crate) fn add_holdings(&mut self, other: &Self) {
-        GAUGES.iter().for_each(|gauge| *(gauge.place)(self) += (gauge.get)(other));
-        self.busiest_connections.extend_from_slice(&other.busiest_connections);
-        ConnectionStats::keep_busiest(&mut self.busiest_connections);
-        add_slowest(&mut self.client, &other.client);
-        add_slowest(&mut self.server, &other.server);
-    }
-}
-
 /// Once there are `most` sums, rows with new names are added to `(other)`.
 pub(super) fn add_rows<'a, R: Row + 'a>(
     sums: &mut Vec<R>,
@@ -128,7 +86,7 @@ pub(super) fn add_rows<'a, R: Row + 'a>(
     }
 }
 
-fn add_slowest(sums: &mut [MethodStats], methods: &[MethodStats]) {
+pub(super) fn add_slowest(sums: &mut [MethodStats], methods: &[MethodStats]) {
     for method in methods {
         if let Some(sum) = sums.iter_mut().find(|sum| sum.path == method.path) {
             sum.slowest.extend_from_slice(&method.slowest);
@@ -137,7 +95,7 @@ fn add_slowest(sums: &mut [MethodStats], methods: &[MethodStats]) {
     }
 }
 
-fn subtract_rows<R: Row>(rows: &mut [R], earlier: &[R]) {
+pub(super) fn subtract_rows<R: Row>(rows: &mut [R], earlier: &[R]) {
     let earlier: HashMap<_, _> = earlier.iter().map(|row| (row.name(), row)).collect();
     for row in rows {
         if let Some(rest) = earlier.get(row.name()).and_then(|earlier| row.less(earlier)) {
@@ -148,8 +106,7 @@ fn subtract_rows<R: Row>(rows: &mut [R], earlier: &[R]) {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::Stage;
+    use crate::stats::{COUNTERS, GAUGES, Stage, Stats};
 
     #[test]
     fn merging_shards_counts_everything_once() {

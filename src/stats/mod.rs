@@ -1,37 +1,36 @@
 //! What an endpoint has measured: histograms by method, peer and stage, slow calls, and counters.
 
-mod figures;
+mod assembly;
 #[cfg(feature = "hlog")]
 mod interval_log;
 mod merging;
+mod methods;
 mod parts;
 mod peers;
 #[cfg(feature = "prometheus")]
 mod prometheus;
-mod recorder;
 mod sampler;
 mod slowest;
 mod stage;
 
 use std::fmt;
-use std::time::Duration;
 
-use hdrhistogram::Histogram;
-
+pub(crate) use self::assembly::Assembly;
 #[cfg(feature = "hlog")]
 pub use self::interval_log::IntervalLog;
-pub(crate) use self::parts::{Assembly, Part};
-pub(crate) use self::peers::MAX_LISTED_CONNECTIONS;
+use self::merging::{add_rows, add_slowest, subtract_rows};
+pub use self::methods::MethodStats;
+pub(crate) use self::methods::MethodTable;
+pub(crate) use self::parts::Part;
 pub use self::peers::{ConnectionStats, PeerStats};
-pub(crate) use self::recorder::{ALWAYS_COUNTED, EndedCall, MethodTable, OTHER as OTHER_METHODS};
+pub(crate) use self::peers::{MAX_LISTED_CONNECTIONS, OTHER as OTHER_METHODS};
 pub(crate) use self::sampler::Sampler;
 pub use self::slowest::SlowCall;
 pub use self::stage::Stage;
-use self::stage::Stages;
-use crate::units::saturating_nanos;
+pub(crate) use self::stage::{ALWAYS_COUNTED, EndedCall};
 
-const SIGNIFICANT_FIGURES: u8 = 2;
-const LONGEST_CALL: Duration = Duration::from_secs(3600);
+/// An endpoint keeps the sum of the shards that have stopped, and it may outlive many servers.
+const MAX_MERGED_PEERS: usize = 1024;
 
 /// A snapshot of one endpoint, which all the channels and servers that use it share.
 ///
@@ -97,70 +96,116 @@ pub struct Stats {
     pub fallback_connections: u64,
 }
 
-/// The calls of one method that have ended.
-#[derive(Clone)]
-pub struct MethodStats {
-    path: String,
-    errors: u64,
-    latency: Histogram<u64>,
-    stages: Stages,
-    slowest: Vec<SlowCall>,
+/// One of the plain numbers of [`Stats`], which are listed once for whatever treats them all alike.
+struct Figure {
+    name: &'static str,
+    #[cfg_attr(not(feature = "prometheus"), allow(dead_code))]
+    help: &'static str,
+    get: fn(&Stats) -> u64,
+    place: fn(&mut Stats) -> &mut u64,
 }
 
-impl MethodStats {
-    fn new(path: String) -> Self {
-        let latency = Histogram::new_with_max(saturating_nanos(LONGEST_CALL), SIGNIFICANT_FIGURES)
-            .expect("the bounds are valid constants");
-        Self { path, errors: 0, latency, stages: Stages::new(), slowest: Vec::new() }
-    }
+macro_rules! figures {
+    ($($field:ident: $help:literal,)+) => {
+        &[$(Figure {
+            name: stringify!($field),
+            help: $help,
+            get: |stats| stats.$field,
+            place: |stats| &mut stats.$field,
+        }),+]
+    };
+}
 
-    /// `/package.Service/Method`. Unknown methods, and those past the 1,024th, share `(other)`.
-    pub fn path(&self) -> &str {
-        &self.path
-    }
+/// What has happened. These only grow.
+const COUNTERS: &[Figure] = figures![
+    shed_calls: "Calls that were refused or given up because of a limit.",
+    quota_stalls: "Times that small messages had to wait for the receiver's quota.",
+    packets_sent: "Packets sent on both lanes.",
+    direct_attachments: "Attachments that were read where they lay.",
+    copied_attachments: "Attachments that travelled as messages do.",
+    controller_faults: "Halves of a congestion controller that were retired.",
+    retries: "Calls that were sent again after their connection had failed.",
+    failovers: "Times that TCP was taken although this host has RDMA.",
+    failbacks: "Returns from TCP to RDMA.",
+];
 
-    /// How many calls have ended, whatever their outcome.
-    pub fn calls(&self) -> u64 {
-        self.latency.len()
-    }
+/// What is held now.
+const GAUGES: &[Figure] = figures![
+    connections: "Connections in either direction.",
+    live_calls: "Calls that are under way.",
+    queue_pairs: "RDMA queue pairs.",
+    pinned_bytes: "Memory that is registered with RDMA devices.",
+    buffered_bytes: "Memory for messages that are arriving or unread.",
+    unsent_reply_bytes: "Memory for replies that clients have yet to fetch.",
+    lent_slots: "Receive buffers that peers hold quota for.",
+    open_loans: "Attachments that are lent or borrowed.",
+    fallback_connections: "Servers that are connected over TCP in place of RDMA.",
+];
 
-    /// How many of them ended in a status other than `Ok`, or were dropped.
-    pub fn errors(&self) -> u64 {
-        self.errors
-    }
-
-    /// The latency at a quantile between 0 and 1, to two significant figures.
-    pub fn latency(&self, quantile: f64) -> Duration {
-        Duration::from_nanos(self.latency.value_at_quantile(quantile))
-    }
-
-    /// The latencies, in nanoseconds.
-    pub fn histogram(&self) -> &Histogram<u64> {
-        &self.latency
-    }
-
-    /// The time that calls spent in one stage, in nanoseconds, to within 1 part in 16.
+impl Stats {
+    /// What has happened since an earlier snapshot of the same endpoint: the differences of the
+    /// counters and the histograms. What is held now, and the slowest calls, are this snapshot's.
     ///
-    /// Under load, times below a millisecond are sampled, and each sample counts for the calls that
-    /// it stands for. So the counts are estimates of numbers of calls.
-    pub fn stage(&self, stage: Stage) -> &Histogram<u64> {
-        &self.stages.0[stage as usize]
+    /// Whatever has gone backwards, as after a restart, is taken to have started from nothing.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        let mut rest = self.clone();
+        for counter in COUNTERS {
+            let count = (counter.place)(&mut rest);
+            *count = count.checked_sub((counter.get)(earlier)).unwrap_or(*count);
+        }
+        subtract_rows(&mut rest.client, &earlier.client);
+        subtract_rows(&mut rest.server, &earlier.server);
+        subtract_rows(&mut rest.client_by_peer, &earlier.client_by_peer);
+        subtract_rows(&mut rest.server_by_peer, &earlier.server_by_peer);
+        rest
     }
 
-    /// The eight slowest calls of the last 30 to 60 seconds, the slowest first. Under load, one
-    /// that took less than a millisecond may be passed over.
-    pub fn slowest(&self) -> &[SlowCall] {
-        &self.slowest
+    /// Adds what has happened at another endpoint.
+    pub(crate) fn add_history(&mut self, other: &Self) {
+        COUNTERS.iter().for_each(|counter| *(counter.place)(self) += (counter.get)(other));
+        add_rows(&mut self.client, &other.client, usize::MAX);
+        add_rows(&mut self.server, &other.server, usize::MAX);
+        add_rows(&mut self.client_by_peer, &other.client_by_peer, MAX_MERGED_PEERS);
+        add_rows(&mut self.server_by_peer, &other.server_by_peer, MAX_MERGED_PEERS);
+    }
+
+    /// Adds what another endpoint holds now, after its history.
+    pub(crate) fn add_holdings(&mut self, other: &Self) {
+        GAUGES.iter().for_each(|gauge| *(gauge.place)(self) += (gauge.get)(other));
+        self.busiest_connections.extend_from_slice(&other.busiest_connections);
+        ConnectionStats::keep_busiest(&mut self.busiest_connections);
+        add_slowest(&mut self.client, &other.client);
+        add_slowest(&mut self.server, &other.server);
+    }
+
+    pub(crate) fn to_parts(&self) -> Vec<Part> {
+        let figures = COUNTERS.iter().chain(GAUGES).map(|it| (it.name.into(), (it.get)(self)));
+        Part::split(
+            figures.collect(),
+            &self.busiest_connections,
+            [&self.client, &self.server],
+            [&self.client_by_peer, &self.server_by_peer],
+        )
     }
 }
 
-impl fmt::Debug for MethodStats {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MethodStats")
-            .field("path", &self.path)
-            .field("calls", &self.calls())
-            .field("errors", &self.errors)
-            .finish_non_exhaustive()
+#[cfg(feature = "prometheus")]
+impl Stats {
+    /// The value for the `Content-Type` header of [`to_prometheus`](Self::to_prometheus).
+    pub const PROMETHEUS_CONTENT_TYPE: &str =
+        "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+    /// The whole snapshot as OpenMetrics text, with names that start with `weir_`.
+    pub fn to_prometheus(&self) -> String {
+        let read = |it: &Figure| (it.name, it.help, (it.get)(self));
+        let metrics = prometheus::Metrics {
+            counters: COUNTERS.iter().map(read).collect(),
+            gauges: GAUGES.iter().map(read).collect(),
+            methods: [self.client.clone(), self.server.clone()],
+            peers: [self.client_by_peer.clone(), self.server_by_peer.clone()],
+        };
+        metrics.into_page()
     }
 }
 
@@ -210,5 +255,28 @@ impl fmt::Display for Stats {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+impl Stats {
+    /// A server that has had these calls from one client. Each plain number is their count.
+    fn example(millis: &[u64]) -> Self {
+        use std::num::NonZeroU128;
+        use std::time::Duration;
+
+        use crate::units::Time;
+
+        let (mut table, peer) = (MethodTable::default(), "10.0.0.1:7".into());
+        let (row, trace_id) = (table.row("/a.B/C"), NonZeroU128::new(u128::MAX - 1));
+        for &millis in millis {
+            let call = EndedCall { peer: Some(&peer), trace_id, ..EndedCall::example(1, millis) };
+            table.record(row, call.latency, true);
+            table.record_stages(row, &call);
+        }
+        let server = table.methods(Time::ZERO + Duration::from_secs(2));
+        let mut stats = Self { server, server_by_peer: table.peers(), ..Self::default() };
+        COUNTERS.iter().chain(GAUGES).for_each(|it| *(it.place)(&mut stats) = millis.len() as u64);
+        stats
     }
 }

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU128;
 use std::time::Duration;
 
-use super::figures::{COUNTERS, GAUGES};
 use super::merging::Row as AnyRow;
 use super::slowest::MAX_SLOW_CALLS;
-use super::{ConnectionStats, MAX_LISTED_CONNECTIONS, MethodStats, Stage, Stats};
+use super::{ConnectionStats, MethodStats, PeerStats, Stage};
 use crate::units::saturating_nanos;
 
 /// Enough for all four tables when they are full.
-const MAX_ROWS: usize = 4200;
+pub(super) const MAX_ROWS: usize = 4200;
 /// That of a method's path.
 const MAX_NAME_BYTES: usize = 1024;
 /// No server gets this far, and sums of such counts over all rows cannot overflow.
@@ -20,15 +19,15 @@ const MAX_COUNT: u64 = 1 << 50;
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Part {
     #[prost(btree_map = "string, uint64", tag = "1")]
-    figures: BTreeMap<String, u64>,
+    pub(super) figures: BTreeMap<String, u64>,
     #[prost(message, repeated, tag = "2")]
-    connections: Vec<Connection>,
+    pub(super) connections: Vec<Connection>,
     #[prost(message, optional, tag = "3")]
-    row: Option<Row>,
+    pub(super) row: Option<Row>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct Connection {
+pub(super) struct Connection {
     #[prost(string, tag = "1")]
     peer: String,
     #[prost(string, tag = "2")]
@@ -48,9 +47,9 @@ struct Connection {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct Row {
+pub(super) struct Row {
     #[prost(string, tag = "1")]
-    table: String,
+    pub(super) table: String,
     #[prost(string, tag = "2")]
     name: String,
     #[prost(uint64, tag = "3")]
@@ -87,64 +86,27 @@ struct SlowCall {
     trace_id: Vec<u8>,
 }
 
-impl Stats {
-    pub(crate) fn to_parts(&self) -> Vec<Part> {
-        let figures = COUNTERS.iter().chain(GAUGES).map(|it| (it.name.into(), (it.get)(self)));
-        let connections = self.busiest_connections.iter().map(Connection::new).collect();
+impl Part {
+    /// Splits a snapshot. Each pair of tables has the client's first.
+    pub(super) fn split(
+        figures: BTreeMap<String, u64>,
+        connections: &[ConnectionStats],
+        methods: [&[MethodStats]; 2],
+        peers: [&[PeerStats]; 2],
+    ) -> Vec<Self> {
+        let connections = connections.iter().map(Connection::new).collect();
         let mut rows = Vec::new();
-        for (table, methods) in [("client", &self.client), ("server", &self.server)] {
+        for (table, methods) in ["client", "server"].into_iter().zip(methods) {
             let slowest = |it: &MethodStats| it.slowest.iter().map(SlowCall::new).collect();
             rows.extend(
                 methods.iter().map(|it| Row { slowest: slowest(it), ..Row::new(table, it) }),
             );
         }
-        rows.extend(self.client_by_peer.iter().map(|peer| Row::new("client_by_peer", peer)));
-        rows.extend(self.server_by_peer.iter().map(|peer| Row::new("server_by_peer", peer)));
+        rows.extend(peers[0].iter().map(|peer| Row::new("client_by_peer", peer)));
+        rows.extend(peers[1].iter().map(|peer| Row::new("server_by_peer", peer)));
         let rows =
-            rows.into_iter().take(MAX_ROWS).map(|row| Part { row: Some(row), ..Part::default() });
-        [Part { figures: figures.collect(), connections, row: None }]
-            .into_iter()
-            .chain(rows)
-            .collect()
-    }
-}
-
-/// Puts a snapshot together again.
-#[derive(Default)]
-pub(crate) struct Assembly {
-    pub(crate) stats: Stats,
-    parts: usize,
-}
-
-impl Assembly {
-    /// What a newer server has added is skipped. The error says what is wrong with the part.
-    pub(crate) fn add(
-        &mut self,
-        Part { figures, connections, row }: Part,
-    ) -> Result<(), &'static str> {
-        let Self { stats, parts } = self;
-        *parts += 1;
-        if *parts > MAX_ROWS + 1 {
-            return Err("it has too many parts");
-        }
-        for figure in COUNTERS.iter().chain(GAUGES) {
-            if let Some(&value) = figures.get(figure.name) {
-                *(figure.place)(stats) = value;
-            }
-        }
-        let room = MAX_LISTED_CONNECTIONS - stats.busiest_connections.len();
-        for connection in connections.into_iter().take(room) {
-            stats.busiest_connections.push(connection.read()?);
-        }
-        let Some(row) = row else { return Ok(()) };
-        match &*row.table {
-            "client" => stats.client.push(row.read_method()?),
-            "server" => stats.server.push(row.read_method()?),
-            "client_by_peer" => stats.client_by_peer.push(row.read()?),
-            "server_by_peer" => stats.server_by_peer.push(row.read()?),
-            _ => {}
-        }
-        Ok(())
+            rows.into_iter().take(MAX_ROWS).map(|row| Self { row: Some(row), ..Self::default() });
+        [Self { figures, connections, row: None }].into_iter().chain(rows).collect()
     }
 }
 
@@ -164,7 +126,7 @@ impl Connection {
         Self { peer, link, is_serving, live_calls, waiting_calls, allowance, credit, granted_bytes }
     }
 
-    fn read(self) -> Result<ConnectionStats, &'static str> {
+    pub(super) fn read(self) -> Result<ConnectionStats, &'static str> {
         let Self {
             is_serving, live_calls, waiting_calls, allowance, credit, granted_bytes, ..
         } = self;
@@ -191,7 +153,7 @@ impl Row {
         Self { table, name, errors, latency, stages, slowest: Vec::new() }
     }
 
-    fn read<R: AnyRow>(&self) -> Result<R, &'static str> {
+    pub(super) fn read<R: AnyRow>(&self) -> Result<R, &'static str> {
         let mut row = R::empty(name(&self.name)?);
         *row.parts_mut().0 = count(self.errors)?;
         let stages = Stage::ALL.iter().map(|stage| self.stages.get(stage.name()));
@@ -207,7 +169,7 @@ impl Row {
         Ok(row)
     }
 
-    fn read_method(&self) -> Result<MethodStats, &'static str> {
+    pub(super) fn read_method(&self) -> Result<MethodStats, &'static str> {
         let slowest = self.slowest.iter().take(MAX_SLOW_CALLS).map(SlowCall::read);
         Ok(MethodStats { slowest: slowest.collect::<Result<_, _>>()?, ..self.read()? })
     }
@@ -253,6 +215,7 @@ impl SlowCall {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::stats::{Assembly, Stats};
 
     fn assemble(parts: impl IntoIterator<Item = Part>) -> Result<Stats, &'static str> {
         let mut assembly = Assembly::default();

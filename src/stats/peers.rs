@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
-use super::recorder::{EndedCall, OTHER};
-use super::stage::{Stage, Stages, coarse_histogram};
+use super::stage::{EndedCall, Stage, Stages, coarse_histogram};
 use crate::LinkKind;
 use crate::units::Time;
 
+/// The name of the row that takes what has none of its own.
+pub(crate) const OTHER: &str = "(other)";
 /// Each takes 20 KiB.
 const MAX_PEERS: usize = 64;
 /// When the table is full, a peer that has been silent for this long makes room.

@@ -8,50 +8,49 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, 
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-use super::figures::{COUNTERS, GAUGES};
 use super::merging::Row;
-use super::{Stage, Stats};
+use super::{MethodStats, PeerStats, Stage};
 use crate::text::printable;
 
 /// The buckets' upper bounds are these in each decade, from 1 µs to 50 s.
 const STEP_NANOS: [u64; 3] = [1000, 2500, 5000];
 const DECADES: u32 = 8;
 
-impl Stats {
-    /// The value for the `Content-Type` header of [`to_prometheus`](Self::to_prometheus).
-    pub const PROMETHEUS_CONTENT_TYPE: &str =
-        "application/openmetrics-text; version=1.0.0; charset=utf-8";
+#[derive(Debug)]
+pub(super) struct Metrics {
+    /// Each has a name, a description and a value, as the gauges do.
+    pub(super) counters: Vec<(&'static str, &'static str, u64)>,
+    pub(super) gauges: Vec<(&'static str, &'static str, u64)>,
+    /// The client's and the server's, as the peers are.
+    pub(super) methods: [Vec<MethodStats>; 2],
+    pub(super) peers: [Vec<PeerStats>; 2],
+}
 
-    /// The whole snapshot as OpenMetrics text, with names that start with `weir_`.
-    pub fn to_prometheus(&self) -> String {
+impl Metrics {
+    pub(super) fn into_page(self) -> String {
         let mut registry = Registry::with_prefix("weir");
-        registry.register_collector(Box::new(Metrics(self.clone())));
+        registry.register_collector(Box::new(self));
         let mut page = String::new();
         text::encode(&mut page, &registry).expect("a string takes whatever is written");
         page
     }
 }
 
-#[derive(Debug)]
-struct Metrics(Stats);
-
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let (Self(stats), encoder) = (self, &mut encoder);
-        for it in COUNTERS {
-            let mut metric =
-                encoder.encode_descriptor(it.name, it.help, None, MetricType::Counter)?;
-            metric.encode_counter::<NoLabelSet, _, u64>(&(it.get)(stats), None)?;
+        let encoder = &mut encoder;
+        for &(name, help, value) in &self.counters {
+            let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            metric.encode_counter::<NoLabelSet, _, u64>(&value, None)?;
         }
-        for it in GAUGES {
-            let mut metric =
-                encoder.encode_descriptor(it.name, it.help, None, MetricType::Gauge)?;
-            metric.encode_gauge(&((it.get)(stats) as f64))?;
+        for &(name, help, value) in &self.gauges {
+            let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            metric.encode_gauge(&(value as f64))?;
         }
-        encode_table(encoder, "client", "method", &stats.client)?;
-        encode_table(encoder, "server", "method", &stats.server)?;
-        encode_table(encoder, "client_peer", "peer", &stats.client_by_peer)?;
-        encode_table(encoder, "server_peer", "peer", &stats.server_by_peer)
+        encode_table(encoder, "client", "method", &self.methods[0])?;
+        encode_table(encoder, "server", "method", &self.methods[1])?;
+        encode_table(encoder, "client_peer", "peer", &self.peers[0])?;
+        encode_table(encoder, "server_peer", "peer", &self.peers[1])
     }
 }
 
@@ -106,7 +105,7 @@ fn encode_histogram(mut encoder: MetricEncoder<'_>, histogram: &Histogram<u64>) 
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use crate::Stats;
 
     #[test]
     fn buckets_are_cumulative_and_labels_stay_text() {

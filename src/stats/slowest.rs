@@ -5,8 +5,7 @@ use std::num::NonZeroU128;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Stage;
-use super::recorder::EndedCall;
+use super::stage::{EndedCall, Stage};
 use crate::units::Time;
 
 pub(super) const MAX_SLOW_CALLS: usize = 8;

@@ -1,15 +1,18 @@
 //! The stages that a call's time is split into. `docs/tail-analysis.md` says what each covers.
 
 use std::fmt;
+use std::num::NonZeroU128;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
-use super::recorder::EndedCall;
-use crate::units::saturating_nanos;
+use crate::units::{Time, saturating_nanos};
 
 /// A stage's histogram tells times apart up to here, and counts a longer one as this.
 const LONGEST_STAGE: Duration = Duration::from_secs(60);
+/// A time as long as this is counted whether or not its call is a sample.
+pub(crate) const ALWAYS_COUNTED: Duration = Duration::from_millis(1);
 
 /// A part of a call's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,5 +71,40 @@ impl Stages {
         for (histogram, time) in self.0.iter_mut().zip(call.stages) {
             time.into_iter().for_each(|time| call.count(time, histogram));
         }
+    }
+}
+
+/// A call of which more is known than its latency.
+pub(crate) struct EndedCall<'a> {
+    pub(crate) at: Time,
+    pub(crate) latency: Duration,
+    pub(crate) succeeded: bool,
+    /// In the order of [`Stage::ALL`].
+    pub(crate) stages: [Option<Duration>; Stage::COUNT],
+    /// How many calls it stands for, or zero if it is not a sample.
+    pub(crate) weight: u16,
+    pub(crate) peer: Option<&'a Arc<str>>,
+    pub(crate) trace_id: Option<NonZeroU128>,
+}
+
+impl EndedCall<'_> {
+    /// Counts a time by the inverse of its chance of being seen, so that the tail is exact and yet
+    /// has no more than its share.
+    pub(super) fn count(&self, time: Duration, histogram: &mut Histogram<u64>) {
+        let calls = if time >= ALWAYS_COUNTED { 1 } else { self.weight.into() };
+        if calls > 0 {
+            histogram.saturating_record_n(saturating_nanos(time), calls);
+        }
+    }
+}
+
+#[cfg(test)]
+impl EndedCall<'_> {
+    /// A sample that has spent all its time in its handler.
+    pub(super) fn example(second: u64, millis: u64) -> Self {
+        let (at, latency) =
+            (Time::ZERO + Duration::from_secs(second), Duration::from_millis(millis));
+        let stages = [Some(Duration::ZERO), None, Some(Duration::ZERO), Some(latency)];
+        Self { at, latency, succeeded: true, stages, weight: 1, peer: None, trace_id: None }
     }
 }

@@ -1,0 +1,42 @@
+//! Puts a snapshot together again from its parts.
+
+use super::parts::{MAX_ROWS, Part};
+use super::{COUNTERS, GAUGES, MAX_LISTED_CONNECTIONS, Stats};
+
+#[derive(Default)]
+pub(crate) struct Assembly {
+    pub(crate) stats: Stats,
+    parts: usize,
+}
+
+impl Assembly {
+    /// What a newer server has added is skipped. The error says what is wrong with the part.
+    pub(crate) fn add(
+        &mut self,
+        Part { figures, connections, row }: Part,
+    ) -> Result<(), &'static str> {
+        let Self { stats, parts } = self;
+        *parts += 1;
+        if *parts > MAX_ROWS + 1 {
+            return Err("it has too many parts");
+        }
+        for figure in COUNTERS.iter().chain(GAUGES) {
+            if let Some(&value) = figures.get(figure.name) {
+                *(figure.place)(stats) = value;
+            }
+        }
+        let room = MAX_LISTED_CONNECTIONS - stats.busiest_connections.len();
+        for connection in connections.into_iter().take(room) {
+            stats.busiest_connections.push(connection.read()?);
+        }
+        let Some(row) = row else { return Ok(()) };
+        match &*row.table {
+            "client" => stats.client.push(row.read_method()?),
+            "server" => stats.server.push(row.read_method()?),
+            "client_by_peer" => stats.client_by_peer.push(row.read()?),
+            "server_by_peer" => stats.server_by_peer.push(row.read()?),
+            _ => {}
+        }
+        Ok(())
+    }
+}
