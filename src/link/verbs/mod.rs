@@ -19,72 +19,14 @@ mod examination;
 mod ledger;
 mod link;
 mod memlock;
+mod options;
 mod route;
 mod sys;
 
-use std::time::Duration;
-
 pub(crate) use address::QueuePairAddress;
-use dimensions::DEFAULT_CAP_BYTES;
 pub(crate) use error::VerbsError;
 pub(crate) use examination::examine;
 pub use examination::{Finding, Severity};
 pub(crate) use link::VerbsLink;
+pub(crate) use options::{MAX_SERVICE_LEVEL, Priority, VerbsOptions};
 pub(crate) use route::Route;
-
-/// Overrides of what the link would choose by itself.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct VerbsOptions {
-    /// The device's name, such as `mlx5_0`.
-    pub(crate) device: Option<String>,
-    /// The port's number, counted from one.
-    pub(crate) port: Option<u8>,
-    /// An index into the port's GID table.
-    pub(crate) gid_index: Option<u8>,
-    /// In bytes: a power of two from 256 to the port's active MTU, which is the default.
-    pub(crate) mtu: Option<u32>,
-    /// How long the device waits before it sends a packet again, rounded up to 4.096 µs times a
-    /// power of two. The default is 134 ms. The seventh timeout in a row fails the connection.
-    pub(crate) ack_timeout: Option<Duration>,
-    /// This link's cap on registered memory. The default is 4.75 MiB, and the least 256 KiB.
-    pub(crate) pinned_bytes: Option<u64>,
-    /// Its cap on registered attachments, beside that. The default is 64 MiB.
-    pub(crate) attachment_pinned_bytes: Option<u64>,
-    /// Registers all of that when the link opens, and not in steps as it is needed.
-    pub(crate) pins_at_start: bool,
-    /// For each lane.
-    pub(crate) priorities: [Priority; 2],
-}
-
-pub(crate) const MAX_SERVICE_LEVEL: u8 = 15;
-
-/// How the fabric is to treat what a queue pair sends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Priority {
-    pub(crate) traffic_class: u8,
-    pub(crate) service_level: u8,
-}
-
-impl VerbsOptions {
-    /// Leaves one of `parts` equal shares of each cap.
-    pub(crate) fn divide(&mut self, parts: u64) {
-        let attachments = self.attachment_pinned_bytes.unwrap_or(link::registry::DEFAULT_CAP_BYTES);
-        self.attachment_pinned_bytes = Some(attachments / parts);
-        self.pinned_bytes = Some(self.pinned_bytes.unwrap_or(DEFAULT_CAP_BYTES) / parts);
-    }
-
-    /// Finds what no device would take, which under `auto` would only lead to another link.
-    pub(crate) fn check(&self) -> Result<(), &'static str> {
-        if self.port == Some(0) {
-            Err("rdma_port counts from 1")
-        } else if !self.mtu.is_none_or(address::is_valid_mtu) {
-            Err("rdma_mtu must be a power of two from 256 to 4096")
-        } else if self.pinned_bytes.is_some_and(|bytes| bytes < 256 << 10) {
-            Err("pinned_bytes must be at least 256 KiB")
-        } else if self.priorities.iter().any(|it| it.service_level > MAX_SERVICE_LEVEL) {
-            Err("rdma_service_level must be from 0 to 15")
-        } else {
-            Ok(())
-        }
-    }
-}

@@ -9,12 +9,11 @@ use std::net::IpAddr;
 use std::path::Path;
 
 pub use self::finding::{Finding, Severity};
-use super::route::{self, DeviceInfo};
-use super::{DEFAULT_CAP_BYTES, Route, VerbsError, VerbsLink, VerbsOptions, memlock, sys};
+use self::ports::Sysfs;
+use super::dimensions::DEFAULT_CAP_BYTES;
+use super::sys::{self, DeviceInfo};
+use super::{Route, VerbsError, VerbsLink, VerbsOptions, memlock, route};
 use crate::units::ConnectionId;
-
-/// Reads a file under `/sys/class`, or lists a folder there, a name to a line.
-type Sysfs<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Must be called within a tokio runtime.
 pub(crate) fn examine(options: &VerbsOptions, local_ip: IpAddr) -> Vec<Finding> {

@@ -2,11 +2,14 @@
 
 use std::net::IpAddr;
 
-use super::{Finding, Sysfs};
+use super::Finding;
 use crate::link::verbs::address::Fabric;
-use crate::link::verbs::route::{DeviceInfo, GidEntry, PortInfo};
+use crate::link::verbs::sys::{DeviceInfo, GidEntry, PortInfo};
 
 const LARGEST_MTU: u32 = 4096;
+
+/// Reads a file under `/sys/class`, or lists a folder there, a name to a line.
+pub(super) type Sysfs<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Each finding comes with the number of its port, if it is about one.
 pub(super) fn describe(device: &DeviceInfo, sysfs: Sysfs<'_>) -> Vec<(Option<u8>, Finding)> {

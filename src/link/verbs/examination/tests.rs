@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::link::verbs::address::Fabric::{self, InfiniBand, RoceV1, RoceV2};
-use crate::link::verbs::route::{GidEntry, PortInfo};
+use crate::link::verbs::sys::{GidEntry, PortInfo};
 use crate::units::Rate;
 
 fn device(name: &str, active: bool, fabric: Fabric, gid: &str) -> DeviceInfo {

@@ -1,94 +1,85 @@
 //! The link itself: its state, and how it delivers what the device reports.
 
-mod closing;
-mod joining;
+mod connection;
 mod loans;
 #[cfg(test)]
 mod on_device;
 mod pool;
-pub(super) mod registry;
+mod registry;
+mod resources;
 mod sending;
-mod setup;
 mod wakeups;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use std::{mem, slice};
 
-use closing::Closing;
-use loans::{Binding, Operations, Windows};
-use pool::{Allowance, Pool};
+use connection::{Closing, Connection, Joined, Joining, Operation};
+use loans::{VerbsLanding, Windows};
+use resources::Resources;
 use sending::Burst;
 use wakeups::Wakeups;
 
-use super::dimensions::{Dimensions, SLOT_BYTES, SPARE_SLOTS};
-use super::ledger::{Completion, Ledger, Report, Work};
-use super::sys::{
-    AsyncEvent, Chain, CompletionQueue, Device, Domain, QueuePair, SharedReceiveQueue,
-};
-use super::{Priority, Route, VerbsError};
+use super::dimensions::{SLOT_BYTES, SPARE_SLOTS};
+use super::ledger::{Completion, Ledger, Report, Shortage};
+use super::sys::{AsyncEvent, Chain, CompletionQueue, Device};
+use super::{Priority, QueuePairAddress, Route, VerbsError, VerbsOptions};
 use crate::congestion::{Path, Signals};
-use crate::link::{Geometry, Lending, Link, Sink, Usage};
+use crate::link::shm::blocks::Frozen;
+use crate::link::{Geometry, Landing, Lending, Lent, Link, Loan, Sink, Usage};
 use crate::units::{ConnectionId, Lane};
 
 /// A send costs a doorbell and a completion, which this many small frames make negligible.
 const BATCH_FRAMES: u32 = 16;
 
-/// How often a pool that could not grow may try again. Another link may have freed memory.
-const GROWTH_RETRY: Duration = Duration::from_secs(1);
-
 /// About 20 s of maintenance. A peer that posts no buffers is retried without end, and would
 /// otherwise keep its part of the shared send pool for ever.
 const STUCK_SENDER_CHECKS: u32 = 200;
 
+const DEFAULT_ACK_TIMEOUT: Duration = Duration::from_millis(134);
+
+/// As many as the protocol has unfinished on a connection.
+const MAX_READS: u8 = 8;
+
+/// An estimate for a few switches.
+const BASE_ROUND_TRIP: Duration = Duration::from_micros(10);
+
+const READ_BYTES: u32 = 256 << 10;
+/// Twice the protocol's loans, since each window outlasts its loan by an invalidation.
+const WINDOWS_PER_CONNECTION: usize = 8;
+/// The longest window that mlx5 binds.
+const MAX_WINDOW_BYTES: usize = 1 << 31;
+
 /// All of an endpoint's connections on one RDMA device.
 pub(crate) struct VerbsLink {
-    // Fields drop in order: queue pairs before their buffers, and buffers before their budget.
+    // Fields drop in order: queue pairs before their buffers.
     connections: Vec<Option<Connection>>,
-    receive_queues: [Arc<SharedReceiveQueue>; 2],
-    receive_pools: [Pool; 2],
-    send_pools: [Pool; 2],
     windows: Windows,
     wakeups: Wakeups,
-    completions: Arc<CompletionQueue>,
-    domain: Arc<Domain>,
+    resources: Resources,
     device: Arc<Device>,
-    allowance: Allowance,
 
     device_name: String,
-    dimensions: Dimensions,
     path: Path,
     ack_timeout: Duration,
     priorities: [Priority; 2],
-    /// What it offers as [`QueuePairAddress::reads`](super::QueuePairAddress).
+    /// What it offers as [`QueuePairAddress::reads`].
     reads: u8,
 
     ledger: Ledger,
     burst: Burst,
     chain: Chain,
     closing: Vec<Closing>,
+    /// Connections whose operations wait for room in their send queue.
+    blocked: Vec<ConnectionId>,
     /// What has been taken from the device, or has happened in a call, and is yet to be delivered.
     polled: Vec<Completion>,
     events: Vec<AsyncEvent>,
     notices: Vec<Notice>,
-    next_growth_retry: Instant,
     /// Why the link can serve no connection any more.
     broken: Option<String>,
-}
-
-struct Connection {
-    // Fields drop in order: a bound window can keep its queue pair from being destroyed, and until
-    // that is done a read can go on filling its landing.
-    bindings: Vec<Binding>,
-    pairs: Arc<[QueuePair; 2]>,
-    operations: Operations,
-    /// The lesser of the two ends' offers.
-    reads: u8,
-    route: Route,
-    first_psns: [u32; 2],
-    /// Which queue pairs the device has said will take no more receive slots.
-    drained: [bool; 2],
 }
 
 enum Notice {
@@ -97,10 +88,124 @@ enum Notice {
     Released(ConnectionId),
 }
 
+impl VerbsLink {
+    /// Opens the route's device. Must be called within a tokio runtime.
+    pub(crate) fn open(route: &Route, options: &VerbsOptions) -> Result<Self, VerbsError> {
+        let device = Arc::new(Device::open(&route.device)?);
+        let (resources, ledger) = Resources::open(&device, options)?;
+        let (windows, reads) = device.lending_limits(resources.dimensions.max_connections())?;
+        let can_lend = windows > 0 && options.attachment_cap() > 0;
+        let mut link = Self {
+            connections: Vec::new(),
+            windows: Windows::new(windows),
+            wakeups: Wakeups::new(&device, &resources.completions)?,
+            resources,
+            device,
+            device_name: route.device.clone(),
+            path: Path::new(route.rate, BASE_ROUND_TRIP, route.address.mtu),
+            ack_timeout: options.ack_timeout.unwrap_or(DEFAULT_ACK_TIMEOUT),
+            priorities: options.priorities,
+            reads: if can_lend { reads.min(MAX_READS) } else { 0 },
+            ledger,
+            burst: Burst::default(),
+            chain: Chain::default(),
+            closing: Vec::new(),
+            blocked: Vec::new(),
+            polled: Vec::with_capacity(CompletionQueue::BATCH),
+            events: Vec::new(),
+            notices: Vec::new(),
+            broken: None,
+        };
+        link.post_receives();
+        link.check_working()?;
+        Ok(link)
+    }
+
+    /// Whether connections on `route` belong on this link. A link that has failed serves none,
+    /// so that a new one is opened in its place.
+    pub(crate) fn serves(&self, route: &Route) -> bool {
+        self.broken.is_none() && self.device_name == route.device
+    }
+
+    /// Makes a connection's queue pairs, and returns what the peer must know of them.
+    pub(crate) fn create(
+        &mut self,
+        id: ConnectionId,
+        route: &Route,
+    ) -> Result<QueuePairAddress, VerbsError> {
+        self.check_working()?;
+        if self.connection(id).is_some() {
+            return Err(VerbsError::OutOfOrder);
+        }
+        let queue_bytes = self.resources.next_connection_bytes(&self.ledger);
+        if queue_bytes > 0 {
+            self.resources.allowance.reserve(queue_bytes)?;
+        }
+        self.add_connection(id, route)
+            .inspect_err(|_| self.resources.allowance.reservation.shrink(queue_bytes))
+    }
+
+    fn add_connection(
+        &mut self,
+        id: ConnectionId,
+        route: &Route,
+    ) -> Result<QueuePairAddress, VerbsError> {
+        let pairs = self.resources.new_queue_pairs(route.port)?;
+        let (connection, address) = Connection::new(pairs, route, self.reads);
+        self.ledger.open(id, address.numbers)?;
+        if self.connections.len() <= id.index() {
+            self.connections.resize_with(id.index() + 1, || None);
+        }
+        self.connections[id.index()] = Some(connection);
+        Ok(address)
+    }
+
+    pub(crate) fn begin_joining(
+        &mut self,
+        id: ConnectionId,
+        peer: &QueuePairAddress,
+    ) -> Result<Joining, VerbsError> {
+        let connection = self.awaiting_peer(id)?;
+        Ok(connection.begin_joining(peer, self.ack_timeout, self.priorities, self.reads))
+    }
+
+    pub(crate) fn end_joining(
+        &mut self,
+        id: ConnectionId,
+        joined: Joined,
+    ) -> Result<(), VerbsError> {
+        self.awaiting_peer(id)?;
+        self.connections[id.index()].iter_mut().for_each(|it| it.end_joining(&joined));
+        if self.ledger.connect(id, joined.mtu, joined.peer_psns) {
+            self.notify(Notice::Writable(id));
+        }
+        Ok(())
+    }
+
+    #[cfg(test)]
+    pub(crate) fn connect(
+        &mut self,
+        id: ConnectionId,
+        peer: &QueuePairAddress,
+    ) -> Result<(), VerbsError> {
+        let joined = self.begin_joining(id, peer)?.run()?;
+        self.end_joining(id, joined)
+    }
+
+    fn awaiting_peer(&self, id: ConnectionId) -> Result<&Connection, VerbsError> {
+        self.check_working()?;
+        self.connection(id).filter(|_| self.ledger.awaits_peer(id)).ok_or(VerbsError::OutOfOrder)
+    }
+
+    fn check_working(&self) -> Result<(), VerbsError> {
+        self.broken.clone().map_or(Ok(()), |cause| Err(VerbsError::Broken(cause)))
+    }
+}
+
 impl Link for VerbsLink {
     fn geometry(&self) -> Geometry {
         let most = |lane: Lane| {
-            let slots = self.dimensions.receive[lane.index()].max_slots;
+            let slots = self.resources.dimensions.receive[lane.index()].max_slots;
             slots.saturating_sub(SPARE_SLOTS[lane.index()])
         };
         Geometry {
@@ -114,22 +219,43 @@ impl Link for VerbsLink {
 
     fn provision(&mut self, lane: Lane, slots: u32) -> u32 {
         loop {
-            let pool = &mut self.receive_pools[lane.index()];
+            let pool = self.resources.receive_pool(lane);
             let provided = pool.slots().saturating_sub(SPARE_SLOTS[lane.index()]);
-            if provided >= slots || !pool.grow(&mut self.allowance) {
+            if provided >= slots || !self.resources.grow_receive_pool(lane) {
                 return provided;
             }
-            self.ledger.grow_receive_pool(lane, pool.slots());
+            self.ledger.grow_receive_pool(lane, self.resources.receive_pool(lane).slots());
             self.post_receives();
         }
     }
 
-    fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool {
-        self.has_room(connection, lane)
+    fn can_send(&mut self, id: ConnectionId, lane: Lane) -> bool {
+        loop {
+            match self.ledger.room(id, lane) {
+                Ok(()) => return true,
+                Err(Shortage::Buffer) if self.resources.grow_send_pool(lane) => {
+                    self.ledger.grow_send_pool(lane, self.resources.send_pool(lane).slots());
+                    if self.ledger.has_turns() {
+                        self.wakeups.wake();
+                    }
+                }
+                Err(_) => {
+                    self.ledger.refuse(id, lane);
+                    return false;
+                }
+            }
+        }
     }
 
-    fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
-        self.stage(connection, lane, head, body);
+    fn send(&mut self, id: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
+        if !self.burst.is_for(id) {
+            self.post_burst();
+        }
+        let Some(Some(connection)) = self.connections.get(id.index()) else { return };
+        let (pair, pool) = (connection.pair(lane), self.resources.send_pool(lane));
+        if !self.burst.stage(id, lane, [head, body], pair, pool, &mut self.ledger) {
+            self.fail(id, format!("a packet was sent on the {lane} lane without room"));
+        }
     }
 
     fn flush(&mut self, _: ConnectionId) {
@@ -158,7 +284,7 @@ impl Link for VerbsLink {
     fn poll_sleep(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if !self.has_news() && self.broken.is_none() {
             let looked = (self.wakeups.arm(cx, &mut self.events))
-                .and_then(|()| self.completions.poll(&mut self.polled));
+                .and_then(|()| self.resources.completions.poll(&mut self.polled));
             self.break_on_error(looked);
         }
         if self.has_news() {
@@ -177,22 +303,32 @@ impl Link for VerbsLink {
         self.receive(sink);
         self.recover_swallowed_slots();
         self.resume_operations();
-        self.allowance.registry.maintain(&mut self.allowance.reservation);
-
-        let now = Instant::now();
-        if now >= self.next_growth_retry {
-            self.next_growth_retry = now + GROWTH_RETRY;
-            self.receive_pools.iter_mut().chain(&mut self.send_pools).for_each(Pool::allow_growth);
-        }
+        self.resources.maintain();
     }
 
-    fn close(&mut self, connection: ConnectionId) {
-        self.begin_closing(connection);
+    /// Starts a close that loses no shared slot, and reuses no buffer too soon.
+    fn close(&mut self, id: ConnectionId) {
+        if self.closing.iter().any(|closing| closing.id == id) {
+            return;
+        }
+        self.post_burst();
+        self.notices.retain(|notice| {
+            let (Notice::Writable(about) | Notice::Failed(about, _) | Notice::Released(about)) =
+                notice;
+            *about != id
+        });
+        let Some(Some(connection)) = self.connections.get(id.index()) else {
+            return self.notify(Notice::Released(id));
+        };
+        let (now, working) = (Instant::now(), self.ledger.close(id));
+        let mut closing = Closing::new(id, now);
+        closing.advance(connection, !working || self.ledger.has_sent_all(id), now);
+        self.closing.push(closing);
     }
 
     fn may_have_news(&mut self) -> bool {
         if self.polled.is_empty() {
-            let polled = self.completions.poll(&mut self.polled);
+            let polled = self.resources.completions.poll(&mut self.polled);
             self.break_on_error(polled);
         }
         self.has_news()
@@ -209,7 +345,57 @@ impl Link for VerbsLink {
     fn usage(&self) -> Usage {
         Usage {
             queue_pairs: 2 * u64::from(self.ledger.connections()),
-            pinned_bytes: self.allowance.reservation.bytes(),
+            pinned_bytes: self.resources.allowance.reservation.bytes(),
+        }
+    }
+}
+
+impl Lending for VerbsLink {
+    fn read_bytes(&mut self, id: ConnectionId) -> u32 {
+        if self.connection(id).is_some_and(Connection::can_read) { READ_BYTES } else { 0 }
+    }
+
+    fn lend(&mut self, id: ConnectionId, bytes: &[u8]) -> Lent {
+        let registry = &self.resources.allowance.registry;
+        let fits = bytes.len() <= MAX_WINDOW_BYTES && registry.could_hold(bytes.len());
+        let connection = self.connections.get_mut(id.index()).and_then(Option::as_mut);
+        let connection = connection.filter(|it| fits && it.can_read()).zip(Frozen::holding(bytes));
+        let Some((connection, block)) = connection else { return Lent::Refused };
+        let bound = connection.bindings().len();
+        let bind = || self.windows.bind(&mut self.resources, block, bytes);
+        let Some(binding) = (bound < WINDOWS_PER_CONNECTION).then(bind).flatten() else {
+            return if bound > 0 { Lent::Busy } else { Lent::Refused };
+        };
+        let loan = binding.loan;
+        connection.bind(binding);
+        Lent::Soon(loan)
+    }
+
+    fn reclaim(&mut self, id: ConnectionId, loan: Loan) {
+        self.enqueue(id, Operation::Invalidate(loan));
+    }
+
+    fn prepare(
+        &mut self,
+        _: ConnectionId,
+        size: usize,
+        can_wait: bool,
+    ) -> Option<Box<dyn Landing>> {
+        Some(Box::new(VerbsLanding::new(&mut self.resources, size, can_wait)?))
+    }
+
+    fn read(&mut self, id: ConnectionId, loan: Loan, range: Range<usize>, landing: &dyn Landing) {
+        let into = VerbsLanding::hold(landing, &range);
+        self.enqueue(id, Operation::Read { loan, range, into });
+    }
+
+    fn start(&mut self, id: ConnectionId) {
+        // Sends that are staged have their places in the queue already.
+        self.post_burst();
+        let Some(Some(connection)) = self.connections.get_mut(id.index()) else { return };
+        let on_full = || self.blocked.extend((!self.blocked.contains(&id)).then_some(id));
+        if let Err(error) = connection.start(id, &mut self.ledger, on_full) {
+            self.fail(id, error.to_string());
         }
     }
 }
@@ -223,7 +409,7 @@ impl VerbsLink {
     /// Delivers one batch of completions, posts their slots again, and returns their number.
     fn deliver_batch(&mut self, sink: &mut dyn Sink) -> usize {
         if self.polled.is_empty() {
-            let polled = self.completions.poll(&mut self.polled);
+            let polled = self.resources.completions.poll(&mut self.polled);
             self.break_on_error(polled);
         }
         let count = self.polled.len();
@@ -233,7 +419,7 @@ impl VerbsLink {
         for completion in self.polled.drain(..) {
             match self.ledger.settle(completion) {
                 Some(Report::Packet { connection, lane, slot, length }) => {
-                    let segment = self.receive_pools[lane.index()].segment(slot, length as usize);
+                    let segment = self.resources.receive_pool(lane).segment(slot, length as usize);
                     // SAFETY: the segment is initialised memory of a live region. Its slot has
                     // completed, and is not posted again until this loop has ended.
                     let packet = unsafe { slice::from_raw_parts(segment.start, length as usize) };
@@ -260,15 +446,91 @@ impl VerbsLink {
 
     fn post_receives(&mut self) {
         for lane in Lane::BOTH {
-            let pool = &self.receive_pools[lane.index()];
-            let buffers = self.ledger.post_receives(lane).map(|slot| {
-                (Work::Receive { lane, slot }, pool.segment(slot, SLOT_BYTES[lane.index()]))
-            });
-            // SAFETY: a slot is read only after the ledger has seen it complete.
-            let posted =
-                unsafe { self.receive_queues[lane.index()].post(&mut self.chain, buffers) };
+            let posted = self.resources.post_receives(lane, &mut self.ledger, &mut self.chain);
             self.break_on_error(posted);
         }
+    }
+
+    fn post_burst(&mut self) {
+        let Some(id) = self.burst.end() else { return };
+        for lane in Lane::BOTH {
+            let Some(connection) = &self.connections[id.index()] else { return };
+            let (pair, pool) = (connection.pair(lane), self.resources.send_pool(lane));
+            let posted = self.burst.post(id, lane, pair, pool, &mut self.ledger, &mut self.chain);
+            posted.unwrap_or_else(|error| self.fail(id, error.to_string()));
+        }
+    }
+
+    /// Posts what has been waiting for completions to make room.
+    #[inline]
+    fn resume_operations(&mut self) {
+        if !self.blocked.is_empty() {
+            mem::take(&mut self.blocked).into_iter().for_each(|id| self.start(id));
+        }
+    }
+
+    fn enqueue(&mut self, id: ConnectionId, operation: Operation) {
+        if let Some(Some(connection)) = self.connections.get_mut(id.index()) {
+            connection.enqueue(operation);
+        }
+    }
+
+    fn advance_closing(&mut self, now: Instant, sink: &mut dyn Sink) {
+        let over = self.closing.extract_if(.., |closing| {
+            let connection = self.connections[closing.id.index()].as_ref();
+            let is_idle = self.ledger.has_sent_all(closing.id);
+            connection.is_none_or(|connection| closing.advance(connection, is_idle, now))
+        });
+        let finished: Vec<_> = over.map(|closing| closing.id).collect();
+        if !finished.is_empty() {
+            self.destroy(&finished, sink);
+        }
+    }
+
+    fn destroy(&mut self, finished: &[ConnectionId], sink: &mut dyn Sink) {
+        // mlx5 discards a queue pair's unpolled completions as it is destroyed.
+        self.deliver_backlog(sink);
+        let mut destroyed = Vec::with_capacity(finished.len());
+        for &id in finished {
+            if let Some(connection) = self.connections[id.index()].take() {
+                destroyed.push((id, Lane::BOTH.map(|lane| connection.pair(lane).expected_psn())));
+            }
+        }
+        // Other drivers keep them. None may be left when the number or identifier is used again.
+        self.deliver_backlog(sink);
+
+        for (id, expected_psns) in destroyed {
+            self.ledger.forget(id, expected_psns);
+            let queue_bytes = self.resources.next_connection_bytes(&self.ledger);
+            self.resources.allowance.reservation.shrink(queue_bytes);
+            self.notices.push(Notice::Released(id));
+        }
+        if self.ledger.connections() == 0 {
+            self.resources.replace_depleted_queues(&mut self.ledger);
+            self.post_receives();
+        }
+    }
+
+    /// Delivers every completion that was queued before the call, however fast others follow.
+    fn deliver_backlog(&mut self, sink: &mut dyn Sink) {
+        // The extra round is for a batch that `poll_sleep` has already taken.
+        let rounds =
+            (self.resources.dimensions.completions as usize).div_ceil(CompletionQueue::BATCH) + 1;
+        for _ in 0..rounds {
+            let fresh = self.polled.is_empty();
+            if self.deliver_batch(sink) < CompletionQueue::BATCH && fresh {
+                return;
+            }
+        }
+    }
+
+    /// Posts again the slots that destroyed queue pairs took and never completed.
+    fn recover_swallowed_slots(&mut self) {
+        for lane in Lane::BOTH {
+            self.ledger
+                .audit(lane, |id| self.connections[id.index()].as_ref()?.pair(lane).expected_psn());
+        }
+        self.post_receives();
     }
 
     fn deliver_notices(&mut self, sink: &mut dyn Sink) {
@@ -293,14 +555,14 @@ impl VerbsLink {
                     if let Some((id, lane)) = self.ledger.owner(number)
                         && let Some(connection) = &mut self.connections[id.index()]
                     {
-                        connection.drained[lane.index()] = true;
+                        connection.on_drained(lane);
                         // On an idle connection, this can be the only sign of the error state.
                         self.fail(id, format!("on the {lane} lane, the queue pair failed"));
                     }
                 }
                 AsyncEvent::PortDown { port } => {
                     let cause = format!("port {port} of {} went down", self.device_name);
-                    self.fail_where(&cause, |connection| connection.route.port == port);
+                    self.fail_where(&cause, |connection| connection.port() == port);
                 }
                 AsyncEvent::Fatal { cause } => self.break_down(cause),
             }

@@ -10,7 +10,6 @@ use crate::link::shm::blocks::Pages;
 use crate::link::verbs::memlock::{self, Reservation};
 use crate::link::verbs::sys::{Domain, Registration};
 
-pub(in crate::link::verbs) const DEFAULT_CAP_BYTES: u64 = 64 << 20;
 /// A block that has not crossed for this many rounds of maintenance is deregistered.
 const IDLE_ROUNDS: u32 = 20;
 

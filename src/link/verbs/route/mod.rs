@@ -5,37 +5,12 @@ mod tests;
 
 use std::cmp::Reverse;
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 use super::address::{Fabric, PortAddress, is_valid_mtu};
-use super::{VerbsError, VerbsOptions, sys};
+use super::sys::{self, DeviceInfo, GidEntry, PortInfo};
+use super::{VerbsError, VerbsOptions};
 use crate::units::Rate;
-
-/// What a survey found of one device.
-#[derive(Clone, Debug)]
-pub(super) struct DeviceInfo {
-    pub(super) name: String,
-    /// Its ports, or why it cannot be used at all.
-    pub(super) ports: Result<Vec<PortInfo>, String>,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct PortInfo {
-    pub(super) number: u8,
-    pub(super) active: bool,
-    pub(super) lid: u16,
-    pub(super) needs_global_route: bool,
-    pub(super) mtu: u32,
-    pub(super) rate: Rate,
-    pub(super) gids: Vec<GidEntry>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct GidEntry {
-    pub(super) index: u8,
-    pub(super) gid: Ipv6Addr,
-    pub(super) fabric: Fabric,
-}
 
 /// The local end of a path: a device, one of its ports and one of that port's GIDs.
 #[derive(Clone, Debug)]

@@ -20,7 +20,7 @@ pub(super) use device::{AsyncEvent, Device};
 pub(super) use memory::{Domain, Region, Segment};
 pub(super) use one_sided::{OneSided, Registration, Window};
 pub(super) use queue_pair::{Chain, Pairing, QueuePair, SendRequest, SharedReceiveQueue};
-pub(super) use survey::survey;
+pub(super) use survey::{DeviceInfo, GidEntry, PortInfo, survey};
 
 use super::VerbsError;
 

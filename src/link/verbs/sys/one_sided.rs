@@ -1,12 +1,10 @@
 //! Registered attachments, the windows through which a peer reads them, and the reads themselves.
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
-use std::{mem, ptr};
 
-use smallvec::SmallVec;
-
-use super::{Domain, Handle, QueuePair, check, check_destroyed, operation};
+use super::{Domain, Handle, check_destroyed, operation};
 use crate::link::Loan;
 use crate::link::shm::blocks::Pages;
 use crate::link::verbs::VerbsError;
@@ -110,7 +108,7 @@ pub(crate) enum OneSided<'a> {
 }
 
 impl OneSided<'_> {
-    fn request(&self, work: Work) -> (ibv_send_wr, ibv_sge) {
+    pub(super) fn request(&self, work: Work) -> (ibv_send_wr, ibv_sge) {
         // SAFETY: both structures are plain data.
         let (mut request, mut entry): (ibv_send_wr, ibv_sge) = unsafe { mem::zeroed() };
         (request.wr_id, request.send_flags) = (work.id(), IBV_SEND_SIGNALED);
@@ -144,40 +142,12 @@ impl OneSided<'_> {
         }
         (request, entry)
     }
-}
 
-impl QueuePair {
-    /// Posts operations with one call. No two may bind the same window.
-    ///
-    /// # Safety
-    ///
-    /// What a read fills must be used by nothing else until it completes or the queue pair is
-    /// destroyed. What a window opens must stay unchanged until the window is invalidated or dropped.
-    pub(crate) unsafe fn post_one_sided(
-        &self,
-        operations: &[(Work, OneSided<'_>)],
-    ) -> Result<(), VerbsError> {
-        const CALL: &str = "ibv_post_send";
-        let post = operation(CALL, self.device().operations().post_send)?;
-        let mut requests: SmallVec<[_; 8]> =
-            operations.iter().map(|(work, operation)| operation.request(*work)).collect();
-        let mut first = ptr::null_mut();
-        for (request, entry) in requests.iter_mut().rev() {
-            (request.sg_list, request.next) = (entry, first);
-            first = request;
+    pub(super) fn on_posted(&self) {
+        if let Self::Bind { window, loan, .. } = self {
+            // Drivers name a window by its current key, and leave that to us for type 2.
+            // SAFETY: the window is alive, and the link's lock keeps others from it.
+            unsafe { (*window.handle.get()).rkey = loan.key };
         }
-        if first.is_null() {
-            return Ok(());
-        }
-        // SAFETY: the queue pair is alive, the list is valid, and the caller lends the memory.
-        check(CALL, unsafe { post(self.handle.get(), first, &mut ptr::null_mut()) })?;
-        for (_, operation) in operations {
-            if let OneSided::Bind { window, loan, .. } = operation {
-                // Drivers name a window by its current key, and leave that to us for type 2.
-                // SAFETY: the window is alive, and the link's lock keeps others from it.
-                unsafe { (*window.handle.get()).rkey = loan.key };
-            }
-        }
-        Ok(())
     }
 }

@@ -4,7 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, ptr};
 
-use super::{CompletionQueue, Device, Domain, Handle, Segment, check, check_destroyed, operation};
+use smallvec::SmallVec;
+
+use super::{
+    CompletionQueue, Device, Domain, Handle, OneSided, Segment, check, check_destroyed, operation,
+};
 use crate::link::verbs::address::{MASK_24_BITS, PortAddress};
 use crate::link::verbs::bindings::*;
 use crate::link::verbs::ledger::Work;
@@ -115,7 +119,7 @@ pub(crate) struct Pairing<'a> {
 }
 
 pub(crate) struct QueuePair {
-    pub(super) handle: Handle<ibv_qp>,
+    handle: Handle<ibv_qp>,
     inline_bytes: u32,
     receives: Arc<SharedReceiveQueue>,
     _completions: Arc<CompletionQueue>,
@@ -160,7 +164,7 @@ impl QueuePair {
         Ok(pair)
     }
 
-    pub(super) fn device(&self) -> &Device {
+    fn device(&self) -> &Device {
         &self.receives.domain.device
     }
 
@@ -286,6 +290,34 @@ impl QueuePair {
         }
         // SAFETY: the queue pair is alive, the list is valid, and the caller lends the buffers.
         check(CALL, unsafe { post(self.handle.get(), first, &mut ptr::null_mut()) })
+    }
+
+    /// Posts operations with one call. No two may bind the same window.
+    ///
+    /// # Safety
+    ///
+    /// What a read fills must be used by nothing else until it completes or the queue pair is
+    /// destroyed. What a window opens must stay unchanged until the window is invalidated or dropped.
+    pub(crate) unsafe fn post_one_sided(
+        &self,
+        operations: &[(Work, OneSided<'_>)],
+    ) -> Result<(), VerbsError> {
+        const CALL: &str = "ibv_post_send";
+        let post = operation(CALL, self.device().operations().post_send)?;
+        let mut requests: SmallVec<[_; 8]> =
+            operations.iter().map(|(work, operation)| operation.request(*work)).collect();
+        let mut first = ptr::null_mut();
+        for (request, entry) in requests.iter_mut().rev() {
+            (request.sg_list, request.next) = (entry, first);
+            first = request;
+        }
+        if first.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the queue pair is alive, the list is valid, and the caller lends the memory.
+        check(CALL, unsafe { post(self.handle.get(), first, &mut ptr::null_mut()) })?;
+        operations.iter().for_each(|(_, operation)| operation.on_posted());
+        Ok(())
     }
 }
 

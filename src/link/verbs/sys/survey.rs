@@ -1,11 +1,38 @@
 //! Describes the machine's devices as plain data, from which a route is chosen.
 
+use std::net::Ipv6Addr;
+
 use super::device::{Device, DeviceList, ListedDevice};
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::address::Fabric;
 use crate::link::verbs::bindings::*;
-use crate::link::verbs::route::{DeviceInfo, GidEntry, PortInfo};
 use crate::units::Rate;
+
+/// What a survey found of one device.
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceInfo {
+    pub(crate) name: String,
+    /// Its ports, or why it cannot be used at all.
+    pub(crate) ports: Result<Vec<PortInfo>, String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct PortInfo {
+    pub(crate) number: u8,
+    pub(crate) active: bool,
+    pub(crate) lid: u16,
+    pub(crate) needs_global_route: bool,
+    pub(crate) mtu: u32,
+    pub(crate) rate: Rate,
+    pub(crate) gids: Vec<GidEntry>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GidEntry {
+    pub(crate) index: u8,
+    pub(crate) gid: Ipv6Addr,
+    pub(crate) fabric: Fabric,
+}
 
 pub(crate) fn survey() -> Result<Vec<DeviceInfo>, VerbsError> {
     let list = DeviceList::get()?;

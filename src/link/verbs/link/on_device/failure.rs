@@ -12,11 +12,11 @@ fn impatient() -> VerbsOptions {
 
 /// Sends `length` bytes from a region of `registered`, as no honest link would.
 fn send_raw(end: &mut End, id: ConnectionId, lane: Lane, registered: usize, length: u32) {
-    let region = Region::new(&end.link.domain, registered, false).unwrap();
+    let region = Region::new(&end.link.resources.domain, registered, false).unwrap();
     let segment = Segment { length, ..region.segment(0, 0) };
     let work = Work::Send { sequence: 0 };
     let request = SendRequest { work, segment, inline: false, signalled: true };
-    let pair = &end.link.connections[id.index()].as_ref().unwrap().pairs[lane.index()];
+    let pair = end.link.connections[id.index()].as_ref().unwrap().pair(lane);
     // SAFETY: the region outlives the wait for the send's failure, and the device checks bounds.
     unsafe { pair.post(&mut end.link.chain, [request].into_iter()) }.unwrap();
     end.drive_until(|end| end.log.failed.iter().any(|(failed, _)| *failed == id));
@@ -151,7 +151,7 @@ async fn every_queue_pair_can_fail_at_once_and_excess_connections_are_refused() 
     };
     let (mut end, mut deaf) = (End::with(&options), End::new());
     let never_connected = deaf.create(FIRST);
-    let ids = (0..end.link.dimensions.max_connections() as usize).map(ConnectionId::new);
+    let ids = (0..end.link.resources.dimensions.max_connections() as usize).map(ConnectionId::new);
     for id in ids.clone() {
         end.create(id);
         end.link.connect(id, &never_connected).unwrap();
@@ -168,7 +168,7 @@ async fn every_queue_pair_can_fail_at_once_and_excess_connections_are_refused() 
         .connections
         .iter()
         .flatten()
-        .flat_map(|it| it.pairs.iter())
+        .flat_map(|it| Lane::BOTH.map(|lane| it.pair(lane)))
         .for_each(|it| it.halt().unwrap());
     end.drive_until(|end| ids.clone().all(|id| end.link.ledger.has_sent_all(id)));
     assert_eq!(end.log.failed.len(), ids.len());

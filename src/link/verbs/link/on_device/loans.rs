@@ -26,7 +26,7 @@ impl End {
     }
 
     fn reclaim(&mut self, id: ConnectionId, loan: Loan) {
-        let bindings = |end: &Self| end.link.connection(id).unwrap().bindings.len();
+        let bindings = |end: &Self| end.link.connection(id).unwrap().bindings().len();
         let before = bindings(self);
         self.link.reclaim(id, loan);
         self.link.start(id);
@@ -36,7 +36,7 @@ impl End {
     /// Starts to read into a landing that is full of [`UNREAD`].
     fn start_reading(&mut self, id: ConnectionId, loan: Loan, length: usize) -> Box<dyn Landing> {
         drop(self.link.prepare(id, length, false));
-        let is_registered = |pages: &_| self.link.allowance.registry.has(pages);
+        let is_registered = |pages: &_| self.link.resources.allowance.registry.has(pages);
         let spare = std::iter::from_fn(|| Block::spare(length, Audience::NOBODY, is_registered));
         for mut block in spare.collect::<Vec<_>>() {
             block.as_mut_slice().fill(UNREAD);
@@ -85,7 +85,7 @@ async fn a_key_that_was_never_lent_reads_nothing() {
     let (mut lender, mut reader) = joined();
     let bytes = frozen(2, SIZE);
     let loan = lender.lend(FIRST, &bytes);
-    let region_key = lender.link.connection(FIRST).unwrap().bindings[0].registration.remote_key();
+    let region_key = lender.link.connection(FIRST).unwrap().bindings()[0].registration.remote_key();
     // Another connection's window, and the key of the memory behind it.
     for key in [loan.key, region_key] {
         join(&mut lender, &mut reader, SECOND);

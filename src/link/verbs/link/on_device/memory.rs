@@ -19,7 +19,10 @@ async fn four_greedy_links_fit_in_eight_mebibytes() {
     let mut ends = Vec::new();
     for _ in 0..4 {
         let mut end = End::new();
-        assert!(Region::new(&end.link.domain, 9 << 20, true).is_err(), "memlock must bind");
+        assert!(
+            Region::new(&end.link.resources.domain, 9 << 20, true).is_err(),
+            "memlock must bind"
+        );
         for lane in [Lane::Bulk, Lane::Short] {
             let slots = end.link.provision(lane, u32::MAX);
             assert_eq!(end.link.provision(lane, 0), slots);

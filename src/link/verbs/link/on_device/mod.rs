@@ -149,7 +149,7 @@ fn pattern(seed: usize, length: usize) -> Vec<u8> {
 
 /// Shows that `receiver` has all the slots that it claims, by filling them while it is not polled.
 fn assert_slots_are_posted(sender: &mut End, receiver: &mut End, id: ConnectionId, lane: Lane) {
-    let pool = &receiver.link.receive_pools[lane.index()];
+    let pool = receiver.link.resources.receive_pool(lane);
     let packets: Vec<_> = (0..pool.slots() as usize).map(|seed| pattern(seed, 1000)).collect();
     packets.iter().for_each(|packet| sender.send(id, lane, packet));
     sender.drive_until(|end| end.link.ledger.has_sent_all(id));

@@ -10,7 +10,7 @@ use crate::link::verbs::dimensions::SLOT_BYTES;
 async fn packets_on_each_side_of_every_threshold_arrive_intact() {
     let (mut left, mut right) = joined();
     for lane in Lane::BOTH {
-        let inline = left.link.connection(FIRST).unwrap().pairs[lane.index()].inline_bytes();
+        let inline = left.link.connection(FIRST).unwrap().pair(lane).inline_bytes();
         let slot = SLOT_BYTES[lane.index()];
         for length in [1, inline.max(1), inline + 1, 4095, 4096, 4097, slot - 1, slot] {
             left.send(FIRST, lane, &pattern(length, length));
