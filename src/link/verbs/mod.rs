@@ -5,8 +5,8 @@
 //! | `bindings`, `sys` | The library, loaded at run time, and owners of its objects |
 //! | `route`, `address` | Which port to use, and what the peer must know of it |
 //! | `dimensions`, `memlock` | How large everything is, and the process's budget for it |
-//! | `ledger` | Who owns each buffer and queue entry. It never touches the device |
-//! | `link` | Does to the device what the ledger allows |
+//! | `tracker` | Who owns each buffer and queue entry. It never touches the device |
+//! | `link` | Does to the device what the tracker allows |
 //! | `examination` | Says what keeps a link from opening, and the remedy |
 
 #![allow(unsafe_code)]
@@ -16,12 +16,12 @@ mod bindings;
 mod dimensions;
 mod error;
 mod examination;
-mod ledger;
 mod link;
 mod memlock;
 mod options;
 mod route;
 mod sys;
+mod tracker;
 
 pub(crate) use address::QueuePairAddress;
 pub(crate) use error::VerbsError;

@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 
 use super::loans::{Binding, VerbsLanding, Windows};
 use crate::link::verbs::address::MASK_24_BITS;
-use crate::link::verbs::ledger::{Ledger, Work};
 use crate::link::verbs::sys::{OneSided, Pairing, QueuePair};
+use crate::link::verbs::tracker::{Work, WorkTracker};
 use crate::link::verbs::{Priority, QueuePairAddress, Route, VerbsError};
 use crate::link::{Loan, Sink};
 use crate::units::{ConnectionId, Lane};
@@ -105,16 +105,16 @@ impl Connection {
     pub(super) fn start(
         &mut self,
         id: ConnectionId,
-        ledger: &mut Ledger,
+        tracker: &mut WorkTracker,
         on_full: impl FnOnce(),
     ) -> Result<(), VerbsError> {
         let mut batch = SmallVec::<[_; 8]>::new();
         for operation in self.operations.range(self.posted..) {
-            let Some((sequence, _)) = ledger.begin_send(id, Lane::Bulk, true) else {
+            let Some((sequence, _)) = tracker.begin_send(id, Lane::Bulk, true) else {
                 on_full();
                 break;
             };
-            ledger.signal(id, Lane::Bulk, sequence, true);
+            tracker.signal(id, Lane::Bulk, sequence, true);
             let operation = match operation {
                 &Operation::Bind(loan) => {
                     let binding = self.bindings.iter().find(|binding| binding.loan == loan);

@@ -23,8 +23,8 @@ use sending::Burst;
 use wakeups::Wakeups;
 
 use super::dimensions::{SLOT_BYTES, SPARE_SLOTS};
-use super::ledger::{Completion, Ledger, Report, Shortage};
 use super::sys::{AsyncEvent, Chain, CompletionQueue, Device};
+use super::tracker::{Completion, Report, Shortage, WorkTracker};
 use super::{Priority, QueuePairAddress, Route, VerbsError, VerbsOptions};
 use crate::congestion::{Path, Signals};
 use crate::link::shm::blocks::Frozen;
@@ -68,7 +68,7 @@ pub(crate) struct VerbsLink {
     /// What it offers as [`QueuePairAddress::reads`].
     reads: u8,
 
-    ledger: Ledger,
+    tracker: WorkTracker,
     burst: Burst,
     chain: Chain,
     closing: Vec<Closing>,
@@ -92,7 +92,7 @@ impl VerbsLink {
     /// Opens the route's device. Must be called within a tokio runtime.
     pub(crate) fn open(route: &Route, options: &VerbsOptions) -> Result<Self, VerbsError> {
         let device = Arc::new(Device::open(&route.device)?);
-        let (resources, ledger) = Resources::open(&device, options)?;
+        let (resources, tracker) = Resources::open(&device, options)?;
         let (windows, reads) = device.lending_limits(resources.dimensions.max_connections())?;
         let can_lend = windows > 0 && options.attachment_cap() > 0;
         let mut link = Self {
@@ -106,7 +106,7 @@ impl VerbsLink {
             ack_timeout: options.ack_timeout.unwrap_or(DEFAULT_ACK_TIMEOUT),
             priorities: options.priorities,
             reads: if can_lend { reads.min(MAX_READS) } else { 0 },
-            ledger,
+            tracker,
             burst: Burst::default(),
             chain: Chain::default(),
             closing: Vec::new(),
@@ -137,7 +137,7 @@ impl VerbsLink {
         if self.connection(id).is_some() {
             return Err(VerbsError::OutOfOrder);
         }
-        let queue_bytes = self.resources.next_connection_bytes(&self.ledger);
+        let queue_bytes = self.resources.next_connection_bytes(&self.tracker);
         if queue_bytes > 0 {
             self.resources.allowance.reserve(queue_bytes)?;
         }
@@ -152,7 +152,7 @@ impl VerbsLink {
     ) -> Result<QueuePairAddress, VerbsError> {
         let pairs = self.resources.new_queue_pairs(route.port)?;
         let (connection, address) = Connection::new(pairs, route, self.reads);
-        self.ledger.open(id, address.numbers)?;
+        self.tracker.open(id, address.numbers)?;
         if self.connections.len() <= id.index() {
             self.connections.resize_with(id.index() + 1, || None);
         }
@@ -176,7 +176,7 @@ impl VerbsLink {
     ) -> Result<(), VerbsError> {
         self.awaiting_peer(id)?;
         self.connections[id.index()].iter_mut().for_each(|it| it.end_joining(&joined));
-        if self.ledger.connect(id, joined.mtu, joined.peer_psns) {
+        if self.tracker.connect(id, joined.mtu, joined.peer_psns) {
             self.notify(Notice::Writable(id));
         }
         Ok(())
@@ -194,7 +194,7 @@ impl VerbsLink {
 
     fn awaiting_peer(&self, id: ConnectionId) -> Result<&Connection, VerbsError> {
         self.check_working()?;
-        self.connection(id).filter(|_| self.ledger.awaits_peer(id)).ok_or(VerbsError::OutOfOrder)
+        self.connection(id).filter(|_| self.tracker.awaits_peer(id)).ok_or(VerbsError::OutOfOrder)
     }
 
     fn check_working(&self) -> Result<(), VerbsError> {
@@ -224,23 +224,23 @@ impl Link for VerbsLink {
             if provided >= slots || !self.resources.grow_receive_pool(lane) {
                 return provided;
             }
-            self.ledger.grow_receive_pool(lane, self.resources.receive_pool(lane).slots());
+            self.tracker.grow_receive_pool(lane, self.resources.receive_pool(lane).slots());
             self.post_receives();
         }
     }
 
     fn can_send(&mut self, id: ConnectionId, lane: Lane) -> bool {
         loop {
-            match self.ledger.room(id, lane) {
+            match self.tracker.room(id, lane) {
                 Ok(()) => return true,
                 Err(Shortage::Buffer) if self.resources.grow_send_pool(lane) => {
-                    self.ledger.grow_send_pool(lane, self.resources.send_pool(lane).slots());
-                    if self.ledger.has_turns() {
+                    self.tracker.grow_send_pool(lane, self.resources.send_pool(lane).slots());
+                    if self.tracker.has_turns() {
                         self.wakeups.wake();
                     }
                 }
                 Err(_) => {
-                    self.ledger.refuse(id, lane);
+                    self.tracker.refuse(id, lane);
                     return false;
                 }
             }
@@ -253,7 +253,7 @@ impl Link for VerbsLink {
         }
         let Some(Some(connection)) = self.connections.get(id.index()) else { return };
         let (pair, pool) = (connection.pair(lane), self.resources.send_pool(lane));
-        if !self.burst.stage(id, lane, [head, body], pair, pool, &mut self.ledger) {
+        if !self.burst.stage(id, lane, [head, body], pair, pool, &mut self.tracker) {
             self.fail(id, format!("a packet was sent on the {lane} lane without room"));
         }
     }
@@ -273,9 +273,9 @@ impl Link for VerbsLink {
         if !self.closing.is_empty() {
             self.advance_closing(Instant::now(), sink);
         }
-        busy |= self.ledger.has_turns() || !self.notices.is_empty();
+        busy |= self.tracker.has_turns() || !self.notices.is_empty();
         if busy {
-            self.ledger.call_waiters(|connection| sink.writable(connection));
+            self.tracker.call_waiters(|connection| sink.writable(connection));
             self.deliver_notices(sink);
         }
         busy
@@ -297,7 +297,7 @@ impl Link for VerbsLink {
     fn maintain(&mut self, sink: &mut dyn Sink) {
         let read = self.device.take_events(&mut self.events);
         self.break_on_error(read);
-        for id in self.ledger.stuck_senders(STUCK_SENDER_CHECKS) {
+        for id in self.tracker.stuck_senders(STUCK_SENDER_CHECKS) {
             self.fail(id, "the peer has taken none of the packets that it gave quota for".into());
         }
         self.receive(sink);
@@ -320,9 +320,9 @@ impl Link for VerbsLink {
         let Some(Some(connection)) = self.connections.get(id.index()) else {
             return self.notify(Notice::Released(id));
         };
-        let (now, working) = (Instant::now(), self.ledger.close(id));
+        let (now, working) = (Instant::now(), self.tracker.close(id));
         let mut closing = Closing::new(id, now);
-        closing.advance(connection, !working || self.ledger.has_sent_all(id), now);
+        closing.advance(connection, !working || self.tracker.has_sent_all(id), now);
         self.closing.push(closing);
     }
 
@@ -344,7 +344,7 @@ impl Link for VerbsLink {
 
     fn usage(&self) -> Usage {
         Usage {
-            queue_pairs: 2 * u64::from(self.ledger.connections()),
+            queue_pairs: 2 * u64::from(self.tracker.connections()),
             pinned_bytes: self.resources.allowance.reservation.bytes(),
         }
     }
@@ -394,7 +394,7 @@ impl Lending for VerbsLink {
         self.post_burst();
         let Some(Some(connection)) = self.connections.get_mut(id.index()) else { return };
         let on_full = || self.blocked.extend((!self.blocked.contains(&id)).then_some(id));
-        if let Err(error) = connection.start(id, &mut self.ledger, on_full) {
+        if let Err(error) = connection.start(id, &mut self.tracker, on_full) {
             self.fail(id, error.to_string());
         }
     }
@@ -403,7 +403,7 @@ impl Lending for VerbsLink {
 impl VerbsLink {
     fn has_news(&self) -> bool {
         !(self.polled.is_empty() && self.events.is_empty() && self.notices.is_empty())
-            || self.ledger.has_turns()
+            || self.tracker.has_turns()
     }
 
     /// Delivers one batch of completions, posts their slots again, and returns their number.
@@ -417,7 +417,7 @@ impl VerbsLink {
             return 0;
         }
         for completion in self.polled.drain(..) {
-            match self.ledger.settle(completion) {
+            match self.tracker.handle_completion(completion) {
                 Some(Report::Packet { connection, lane, slot, length }) => {
                     let segment = self.resources.receive_pool(lane).segment(slot, length as usize);
                     // SAFETY: the segment is initialised memory of a live region. Its slot has
@@ -446,7 +446,7 @@ impl VerbsLink {
 
     fn post_receives(&mut self) {
         for lane in Lane::BOTH {
-            let posted = self.resources.post_receives(lane, &mut self.ledger, &mut self.chain);
+            let posted = self.resources.post_receives(lane, &mut self.tracker, &mut self.chain);
             self.break_on_error(posted);
         }
     }
@@ -456,7 +456,7 @@ impl VerbsLink {
         for lane in Lane::BOTH {
             let Some(connection) = &self.connections[id.index()] else { return };
             let (pair, pool) = (connection.pair(lane), self.resources.send_pool(lane));
-            let posted = self.burst.post(id, lane, pair, pool, &mut self.ledger, &mut self.chain);
+            let posted = self.burst.post(id, lane, pair, pool, &mut self.tracker, &mut self.chain);
             posted.unwrap_or_else(|error| self.fail(id, error.to_string()));
         }
     }
@@ -478,7 +478,7 @@ impl VerbsLink {
     fn advance_closing(&mut self, now: Instant, sink: &mut dyn Sink) {
         let over = self.closing.extract_if(.., |closing| {
             let connection = self.connections[closing.id.index()].as_ref();
-            let is_idle = self.ledger.has_sent_all(closing.id);
+            let is_idle = self.tracker.has_sent_all(closing.id);
             connection.is_none_or(|connection| closing.advance(connection, is_idle, now))
         });
         let finished: Vec<_> = over.map(|closing| closing.id).collect();
@@ -500,13 +500,13 @@ impl VerbsLink {
         self.deliver_backlog(sink);
 
         for (id, expected_psns) in destroyed {
-            self.ledger.forget(id, expected_psns);
-            let queue_bytes = self.resources.next_connection_bytes(&self.ledger);
+            self.tracker.forget(id, expected_psns);
+            let queue_bytes = self.resources.next_connection_bytes(&self.tracker);
             self.resources.allowance.reservation.shrink(queue_bytes);
             self.notices.push(Notice::Released(id));
         }
-        if self.ledger.connections() == 0 {
-            self.resources.replace_depleted_queues(&mut self.ledger);
+        if self.tracker.connections() == 0 {
+            self.resources.replace_depleted_queues(&mut self.tracker);
             self.post_receives();
         }
     }
@@ -527,7 +527,7 @@ impl VerbsLink {
     /// Posts again the slots that destroyed queue pairs took and never completed.
     fn recover_swallowed_slots(&mut self) {
         for lane in Lane::BOTH {
-            self.ledger
+            self.tracker
                 .audit(lane, |id| self.connections[id.index()].as_ref()?.pair(lane).expected_psn());
         }
         self.post_receives();
@@ -547,12 +547,12 @@ impl VerbsLink {
         for event in mem::take(&mut self.events) {
             match event {
                 AsyncEvent::QueuePairFailed { number, cause } => {
-                    if let Some((id, lane)) = self.ledger.owner(number) {
+                    if let Some((id, lane)) = self.tracker.owner(number) {
                         self.fail(id, format!("on the {lane} lane, {cause}"));
                     }
                 }
                 AsyncEvent::LastReceive { number } => {
-                    if let Some((id, lane)) = self.ledger.owner(number)
+                    if let Some((id, lane)) = self.tracker.owner(number)
                         && let Some(connection) = &mut self.connections[id.index()]
                     {
                         connection.on_drained(lane);
@@ -579,7 +579,7 @@ impl VerbsLink {
     }
 
     fn fail(&mut self, id: ConnectionId, cause: String) {
-        if self.ledger.fail(id) {
+        if self.tracker.fail(id) {
             self.notify(Notice::Failed(id, cause));
         }
     }

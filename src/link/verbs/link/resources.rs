@@ -8,11 +8,11 @@ use super::registry::Registry;
 use crate::link::verbs::dimensions::{
     DEFAULT_CAP_BYTES, Dimensions, PREPAID_CONNECTIONS, SLOT_BYTES,
 };
-use crate::link::verbs::ledger::{Ledger, Work};
 use crate::link::verbs::memlock::{self, Reservation};
 use crate::link::verbs::sys::{
     Chain, CompletionQueue, Device, Domain, QueuePair, SharedReceiveQueue,
 };
+use crate::link::verbs::tracker::{Work, WorkTracker};
 use crate::link::verbs::{VerbsError, VerbsOptions};
 use crate::units::Lane;
 
@@ -38,11 +38,11 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    /// Also returns a ledger that knows of the first buffers.
+    /// Also returns a tracker that knows of the first buffers.
     pub(super) fn open(
         device: &Arc<Device>,
         options: &VerbsOptions,
-    ) -> Result<(Self, Ledger), VerbsError> {
+    ) -> Result<(Self, WorkTracker), VerbsError> {
         let limits = device.limits()?;
         let cap = options.pinned_bytes.unwrap_or(DEFAULT_CAP_BYTES);
         let dimensions = Dimensions::within(cap, memlock::limit(), limits)?;
@@ -76,12 +76,12 @@ impl Resources {
                 while pool.grow(&mut this.allowance) {}
             }
         }
-        let mut ledger = Ledger::new(dimensions.send_depth, dimensions.max_connections());
+        let mut tracker = WorkTracker::new(dimensions.send_depth, dimensions.max_connections());
         for lane in Lane::BOTH {
-            ledger.grow_receive_pool(lane, this.receive_pool(lane).slots());
-            ledger.grow_send_pool(lane, this.send_pool(lane).slots());
+            tracker.grow_receive_pool(lane, this.receive_pool(lane).slots());
+            tracker.grow_send_pool(lane, this.send_pool(lane).slots());
         }
-        Ok((this, ledger))
+        Ok((this, tracker))
     }
 
     pub(super) fn receive_pool(&self, lane: Lane) -> &Pool {
@@ -103,34 +103,34 @@ impl Resources {
     pub(super) fn post_receives(
         &self,
         lane: Lane,
-        ledger: &mut Ledger,
+        tracker: &mut WorkTracker,
         chain: &mut Chain,
     ) -> Result<(), VerbsError> {
         let pool = self.receive_pool(lane);
-        let buffers = ledger.post_receives(lane).map(|slot| {
+        let buffers = tracker.post_receives(lane).map(|slot| {
             (Work::Receive { lane, slot }, pool.segment(slot, SLOT_BYTES[lane.index()]))
         });
-        // SAFETY: a slot is read only after the ledger has seen it complete.
+        // SAFETY: a slot is read only after the tracker has seen it complete.
         unsafe { self.receive_queues[lane.index()].post(chain, buffers) }
     }
 
     /// An audit needs traffic, and without connections there is none. But a queue that nothing
     /// uses can simply be replaced, which brings back every slot.
-    pub(super) fn replace_depleted_queues(&mut self, ledger: &mut Ledger) {
+    pub(super) fn replace_depleted_queues(&mut self, tracker: &mut WorkTracker) {
         for lane in Lane::BOTH {
             let depth = self.dimensions.receive[lane.index()].max_slots;
-            if ledger.swallowed(lane) > 0
+            if tracker.swallowed(lane) > 0
                 && let Ok(queue) = SharedReceiveQueue::new(&self.domain, depth)
             {
                 self.receive_queues[lane.index()] = Arc::new(queue);
-                ledger.reclaim_all(lane);
+                tracker.reclaim_all(lane);
             }
         }
     }
 
     /// What one more connection's queues add to the link's reservation.
-    pub(super) fn next_connection_bytes(&self, ledger: &Ledger) -> u64 {
-        let prepaid = ledger.connections() < PREPAID_CONNECTIONS;
+    pub(super) fn next_connection_bytes(&self, tracker: &WorkTracker) -> u64 {
+        let prepaid = tracker.connections() < PREPAID_CONNECTIONS;
         if prepaid { 0 } else { self.dimensions.connection_bytes() }
     }
 

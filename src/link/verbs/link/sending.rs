@@ -4,15 +4,15 @@ use std::slice;
 
 use super::pool::Pool;
 use crate::link::verbs::VerbsError;
-use crate::link::verbs::ledger::{Ledger, Work};
 use crate::link::verbs::sys::{Chain, QueuePair, Segment, SendRequest};
+use crate::link::verbs::tracker::{Work, WorkTracker};
 use crate::units::{ConnectionId, Lane};
 
 /// A run of buffered sends asks for a completion this often, so that its first buffers come back
 /// while the device is still busy with its last.
 const BYTES_PER_SIGNAL: usize = 128 << 10;
 
-/// Sends that the ledger has recorded and the device has not been given. All are one connection's.
+/// Sends that the tracker has recorded and the device has not been given. All are one connection's.
 #[derive(Default)]
 pub(super) struct Burst {
     connection: Option<ConnectionId>,
@@ -52,11 +52,11 @@ impl Burst {
         [head, body]: [&[u8]; 2],
         pair: &QueuePair,
         pool: &Pool,
-        ledger: &mut Ledger,
+        tracker: &mut WorkTracker,
     ) -> bool {
         let length = head.len() + body.len();
         let inline = length <= pair.inline_bytes();
-        let Some((sequence, buffer)) = ledger.begin_send(id, lane, inline) else { return false };
+        let Some((sequence, buffer)) = tracker.begin_send(id, lane, inline) else { return false };
         if self.connection.replace(id).is_none() {
             self.inline_bytes.clear();
         }
@@ -69,7 +69,7 @@ impl Burst {
             }
             Some(slot) => {
                 let segment = pool.segment(slot, length);
-                // SAFETY: the segment is initialised memory of a live region, and the ledger has
+                // SAFETY: the segment is initialised memory of a live region, and the tracker has
                 // just handed out its slot, so neither the device nor anyone else is using it.
                 let packet = unsafe { slice::from_raw_parts_mut(segment.start, length) };
                 packet[..head.len()].copy_from_slice(head);
@@ -87,7 +87,7 @@ impl Burst {
         lane: Lane,
         pair: &QueuePair,
         pool: &Pool,
-        ledger: &mut Ledger,
+        tracker: &mut WorkTracker,
         chain: &mut Chain,
     ) -> Result<(), VerbsError> {
         let sends = &mut self.sends[lane.index()];
@@ -102,7 +102,7 @@ impl Burst {
             let Staged { sequence, length, source } = staged;
             unsignalled_bytes += length;
             let required = Some(index) == last_buffered || unsignalled_bytes >= BYTES_PER_SIGNAL;
-            let signalled = ledger.signal(id, lane, sequence, required);
+            let signalled = tracker.signal(id, lane, sequence, required);
             if signalled {
                 unsignalled_bytes = 0;
             }
@@ -116,7 +116,7 @@ impl Burst {
             let inline = matches!(source, Source::Inline { .. });
             SendRequest { work: Work::Send { sequence }, segment, inline, signalled }
         });
-        // SAFETY: the inline bytes outlive the call. The ledger keeps each buffer until its send
+        // SAFETY: the inline bytes outlive the call. The tracker keeps each buffer until its send
         // or a later one has completed, or the queue pair has been destroyed.
         unsafe { pair.post(chain, requests) }
     }

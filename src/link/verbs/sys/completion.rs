@@ -8,7 +8,7 @@ use std::{io, ptr};
 use super::{Device, Handle, check, check_destroyed, check_event, operation, set_nonblocking};
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::bindings::*;
-use crate::link::verbs::ledger::{Completion, Fault, Work};
+use crate::link::verbs::tracker::{Completion, Fault, Work};
 
 /// Its descriptor becomes readable at the first completion after [`CompletionQueue::arm`].
 pub(crate) struct CompletionQueue {

@@ -9,7 +9,7 @@ use crate::link::Loan;
 use crate::link::shm::blocks::Pages;
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::bindings::*;
-use crate::link::verbs::ledger::Work;
+use crate::link::verbs::tracker::Work;
 
 /// A block's pages as a device knows them. Its own key gives a peer no access.
 pub(crate) struct Registration {

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::link::verbs::address::{MASK_24_BITS, PortAddress};
 use crate::link::verbs::bindings::*;
-use crate::link::verbs::ledger::Work;
 use crate::link::verbs::route::Route;
+use crate::link::verbs::tracker::Work;
 use crate::link::verbs::{Priority, VerbsError};
 
 const HOP_LIMIT: u8 = 64;

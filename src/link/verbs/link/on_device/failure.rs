@@ -3,8 +3,8 @@
 use super::*;
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::dimensions::SLOT_BYTES;
-use crate::link::verbs::ledger::Work;
 use crate::link::verbs::sys::{Region, Segment, SendRequest};
+use crate::link::verbs::tracker::Work;
 
 fn impatient() -> VerbsOptions {
     VerbsOptions { ack_timeout: Some(Duration::from_millis(8)), ..Default::default() }
@@ -31,7 +31,7 @@ fn die_in_the_middle_of_a_packet(end: &mut End, id: ConnectionId) {
 
 /// Skips the error state, in which Soft-RoCE would usually hand back a half-filled slot.
 fn destroy_abruptly(end: &mut End, id: ConnectionId) {
-    end.link.ledger.close(id);
+    end.link.tracker.close(id);
     end.link.destroy(&[id], &mut end.log);
     end.drive_until(|end| end.log.released.pop() == Some(id));
 }
@@ -102,11 +102,11 @@ async fn slots_come_back_from_peers_that_die_in_the_middle_of_a_packet() {
             right.close(SECOND);
         } else {
             destroy_abruptly(&mut right, SECOND);
-            assert_eq!(right.link.ledger.swallowed(Lane::Bulk), 1);
+            assert_eq!(right.link.tracker.swallowed(Lane::Bulk), 1);
         }
         left.send(FIRST, Lane::Bulk, b"overtakes");
         assert_eq!(right.next_packet(), (FIRST, Lane::Bulk, b"overtakes".to_vec()));
-        right.drive_until(|end| end.link.ledger.swallowed(Lane::Bulk) == 0);
+        right.drive_until(|end| end.link.tracker.swallowed(Lane::Bulk) == 0);
     }
     assert_slots_are_posted(&mut left, &mut right, FIRST, Lane::Bulk);
 }
@@ -170,7 +170,7 @@ async fn every_queue_pair_can_fail_at_once_and_excess_connections_are_refused() 
         .flatten()
         .flat_map(|it| Lane::BOTH.map(|lane| it.pair(lane)))
         .for_each(|it| it.halt().unwrap());
-    end.drive_until(|end| ids.clone().all(|id| end.link.ledger.has_sent_all(id)));
+    end.drive_until(|end| ids.clone().all(|id| end.link.tracker.has_sent_all(id)));
     assert_eq!(end.log.failed.len(), ids.len());
     ids.clone().for_each(|id| end.link.close(id));
     end.drive_until(|end| end.log.released.len() == ids.len());

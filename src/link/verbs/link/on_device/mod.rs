@@ -152,7 +152,7 @@ fn assert_slots_are_posted(sender: &mut End, receiver: &mut End, id: ConnectionI
     let pool = receiver.link.resources.receive_pool(lane);
     let packets: Vec<_> = (0..pool.slots() as usize).map(|seed| pattern(seed, 1000)).collect();
     packets.iter().for_each(|packet| sender.send(id, lane, packet));
-    sender.drive_until(|end| end.link.ledger.has_sent_all(id));
+    sender.drive_until(|end| end.link.tracker.has_sent_all(id));
     for packet in packets {
         assert_eq!(receiver.next_packet(), (id, lane, packet));
     }

@@ -36,7 +36,7 @@ async fn ends_with_different_mtus_use_the_smaller() {
     for end in [&mut narrow, &mut wide] {
         end.create(SECOND);
         end.close(FIRST);
-        assert_eq!(end.link.ledger.swallowed(Lane::Bulk), 0);
+        assert_eq!(end.link.tracker.swallowed(Lane::Bulk), 0);
     }
 }
 
@@ -49,7 +49,7 @@ async fn a_lone_small_send_raises_no_completion() {
     right.send(FIRST, Lane::Short, &[2; 64]);
     left.next_packet();
     assert!(!left.link.receive(&mut left.log));
-    assert!(!left.link.ledger.has_sent_all(FIRST));
+    assert!(!left.link.tracker.has_sent_all(FIRST));
 }
 
 #[tokio::test]

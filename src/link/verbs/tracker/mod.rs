@@ -1,6 +1,6 @@
-//! Who owns each buffer and queue entry.
+//! Tracks work requests: who owns each buffer and queue entry.
 //!
-//! The ledger never touches a device, so it can be tested with orders of events that a device
+//! The tracker never touches a device, so it can be tested with orders of events that a device
 //! produces too seldom. The link's `unsafe` blocks rest on it: a buffer that it hands out is one
 //! that the device has finished with.
 
@@ -29,7 +29,7 @@ use crate::units::{ConnectionId, Lane};
 /// What a completion means to the layer above.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Report {
-    /// The slot stays ours until the next [`Ledger::post_receives`].
+    /// The slot stays ours until the next [`WorkTracker::post_receives`].
     Packet {
         connection: ConnectionId,
         lane: Lane,
@@ -70,7 +70,7 @@ struct LaneAccount {
 }
 
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(super) struct WorkTracker {
     accounts: Vec<Option<Account>>,
     owners: HashMap<u32, (ConnectionId, Lane), BuildHasherDefault<NumberHasher>>,
     receive: [ReceiveSlots; 2],
@@ -79,7 +79,7 @@ pub(super) struct Ledger {
     max_connections: u32,
 }
 
-impl Ledger {
+impl WorkTracker {
     pub(super) fn new(send_depth: [u32; 2], max_connections: u32) -> Self {
         Self {
             accounts: Vec::new(),
@@ -159,7 +159,7 @@ impl Ledger {
         account.state != State::Closing && mem::replace(&mut account.state, state) != State::Failed
     }
 
-    /// Ends a connection whose queue pairs are destroyed and whose completions are all settled.
+    /// Ends a connection whose queue pairs are destroyed and whose completions have all been handled.
     /// `expected_psns` are the packets that the queue pairs were last waiting for.
     pub(super) fn forget(&mut self, id: ConnectionId, expected_psns: [Option<u32>; 2]) {
         let Some(account) = self.accounts.get_mut(id.index()).and_then(Option::take) else {
@@ -175,7 +175,7 @@ impl Ledger {
     }
 
     /// Accounts for one completion. Whatever its outcome, its buffers are ours again.
-    pub(super) fn settle(&mut self, completion: Completion) -> Option<Report> {
+    pub(super) fn handle_completion(&mut self, completion: Completion) -> Option<Report> {
         let ticket = match completion.work {
             Work::Receive { lane, slot } => self.receive[lane.index()].complete(slot)?,
             Work::Send { .. } | Work::OneSided { .. } => 0,
@@ -217,7 +217,7 @@ impl Ledger {
 }
 
 /// Sending.
-impl Ledger {
+impl WorkTracker {
     pub(super) fn grow_send_pool(&mut self, lane: Lane, total: u32) {
         self.send[lane.index()].grow_to(total);
     }
@@ -320,7 +320,7 @@ impl Ledger {
 }
 
 /// Receiving.
-impl Ledger {
+impl WorkTracker {
     pub(super) fn grow_receive_pool(&mut self, lane: Lane, total: u32) {
         self.receive[lane.index()].grow_to(total);
     }
