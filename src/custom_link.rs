@@ -62,5 +62,5 @@
 //! # Ok(()) }
 //! ```
 
-pub use crate::endpoint::custom::{Handshake, Link, register};
+pub use crate::connect::custom::{Handshake, Link, register};
 pub use crate::link::pipe::Pipe;

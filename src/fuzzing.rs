@@ -5,7 +5,7 @@
 
 /// What either end reads before a connection is ready.
 pub fn handshake(bytes: &[u8]) {
-    crate::endpoint::fuzz::handshake(Input(bytes));
+    crate::connect::fuzz::handshake(Input(bytes));
 }
 
 /// What arrives on a connection: packets, their seals, and the metadata and bodies inside them.

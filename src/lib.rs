@@ -26,8 +26,9 @@
 pub mod benchmarks;
 mod buffer;
 pub mod congestion;
+mod connect;
+mod counter;
 pub mod custom_link;
-mod endpoint;
 mod error;
 #[cfg(feature = "fault-injection")]
 pub mod fault;
@@ -39,30 +40,33 @@ mod mux;
 mod protocol;
 mod quantity;
 mod rpc;
+pub mod settings;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod stats;
 mod text;
-mod tls;
 mod units;
+mod worker;
 
 pub use tower::discover::Change;
 
-pub use self::endpoint::{
-    Cancellation, EndpointBuilder, LinkChoice, LocalEndpoint, Peer, Wait, settings,
-};
+pub use self::connect::tls::PeerIdentity;
+#[cfg(feature = "tls")]
+pub use self::connect::tls::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+pub use self::connect::{EndpointBuilder, LinkChoice, LocalEndpoint, Peer};
 pub use self::error::{Error, ErrorKind};
-pub use self::link::LinkKind;
 pub use self::link::verbs::{Finding, Severity};
+pub use self::link::{AttachmentBuffer, LinkKind};
 pub use self::mux::{Multiplexer, MultiplexerBuilder, MultiplexerStats};
-pub use self::rpc::{AttachmentBuffer, Attachments, TraceContext};
+pub use self::rpc::{Attachments, TraceContext};
 pub use self::rpc::{
     Channel, ChannelBuilder, Method, Router, Server, ServerBuilder, codec, native, was_never_sent,
 };
+pub use self::settings::wait::Wait;
 #[cfg(feature = "hlog")]
 pub use self::stats::IntervalLog;
 pub use self::stats::{ConnectionStats, MethodStats, PeerStats, SlowCall, Stage, Stats};
-pub use self::tls::PeerIdentity;
-#[cfg(feature = "tls")]
-pub use self::tls::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 pub use self::units::Lane;
+pub use self::worker::Cancellation;
+#[doc(hidden)]
+pub use self::worker::PerWorker;

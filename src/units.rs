@@ -40,12 +40,19 @@ impl Time {
     pub(crate) const fn earlier_by(self, nanos: u64) -> Self {
         Self(self.0.saturating_sub(nanos))
     }
+
+    /// [`since`](Self::since) in nanoseconds, which is cheaper to compute with.
+    #[inline]
+    pub(crate) const fn nanos_since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
 }
 
 impl Add<Duration> for Time {
     type Output = Self;
 
     /// Saturates, because a peer may name any deadline.
+    #[inline]
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(saturating_nanos(duration)))
     }
@@ -57,6 +64,7 @@ impl AddAssign<Duration> for Time {
     }
 }
 
+#[inline]
 pub(crate) fn saturating_nanos(duration: Duration) -> u64 {
     u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
 }

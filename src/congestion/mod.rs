@@ -39,6 +39,7 @@
 //! # Ok::<(), congestion::RegistryError>(())
 //! ```
 
+mod arbiter;
 #[cfg(any(test, feature = "_benchmarks"))]
 pub(crate) mod benchmarks;
 mod dcqcn;
@@ -58,6 +59,7 @@ mod tests;
 mod timely;
 mod tuning;
 
+pub(crate) use arbiter::{Arbiter, Lease, PeerGroup, Sending};
 pub use dcqcn::Dcqcn;
 pub(crate) use guard::{Faults, Guarded};
 pub use hpcc::Hpcc;

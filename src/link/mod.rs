@@ -1,5 +1,6 @@
 //! Links move whole packets, in order, on two lanes. They know nothing of what is in them.
 
+mod attachment;
 mod kind;
 mod lending;
 pub(crate) mod mux;
@@ -19,6 +20,7 @@ pub(crate) mod verbs;
 use std::any::Any;
 use std::task::{Context, Poll};
 
+pub use self::attachment::AttachmentBuffer;
 pub use self::kind::LinkKind;
 pub(crate) use self::lending::{Landing, Lending, Lent, Loan};
 pub(crate) use self::retired::Retired;
@@ -27,9 +29,9 @@ pub(crate) use self::token::Token;
 use crate::congestion::{Path, Signals};
 use crate::units::{ConnectionId, Lane};
 
-/// All of one endpoint's connections over one medium: shared memory, TCP or one RDMA device.
+/// All of one worker's connections over one medium: shared memory, TCP or one RDMA device.
 ///
-/// No method blocks. Each is called under the endpoint's lock, from any thread. How a connection
+/// No method blocks. Each is called under the worker's lock, from any thread. How a connection
 /// is set up differs by medium, so that is left to each link's own methods.
 pub(crate) trait Link: Any + Send {
     fn geometry(&self) -> Geometry;

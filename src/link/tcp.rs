@@ -19,7 +19,7 @@ const BULK_SLOT_BYTES: usize = 128 << 10;
 /// One read takes at most this much, which bounds how long bulk can keep small calls waiting.
 const READ_BYTES: usize = 2 * BULK_SLOT_BYTES;
 /// Short packets are gathered into one write, up to this size.
-const GATHER_BYTES: usize = 32 << 10;
+const GATHER_BYTES: usize = 64 << 10;
 /// Each socket that is polled without tokio costs a system call a turn.
 const MAX_HOT_SOCKETS: usize = 2;
 

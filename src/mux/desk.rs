@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::hub::{Hub, Ticket};
 use super::switch::{Refusal, SessionKey, Tenant};
 use super::trunk::{Dialer, Pass};
-use crate::endpoint::tunnel::control::{self, Ask, Request, Response, Tunnel};
+use crate::connect::tunnel::control::{self, Ask, Request, Response, Tunnel};
 use crate::link::Token;
 use crate::link::shm::{Broken, Duct};
 

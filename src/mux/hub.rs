@@ -12,10 +12,11 @@ use tokio::sync::oneshot;
 use super::MultiplexerStats;
 use super::relay::Relay;
 use super::switch::{ProcessKey, Refusal, SessionKey, Tenant, TrunkId};
-use crate::Peer;
-use crate::endpoint::{Call, Endpoint, Place, Steering};
+use crate::connect::{LocalEndpoint, Peer};
 use crate::link::Token;
+use crate::protocol::Item;
 use crate::units::Lane;
+use crate::worker::{Call, CallHandle, Steering, Transports, Worker};
 
 /// A server's session that waits for its client.
 pub(super) struct Ticket {
@@ -33,17 +34,20 @@ pub(super) struct Tables {
 }
 
 pub(super) struct Hub {
-    pub(super) endpoint: Arc<Endpoint>,
-    /// Taken before the endpoint's lock.
+    pub(super) endpoint: LocalEndpoint,
+    /// The endpoint's only one.
+    worker: Arc<Worker>,
+    /// Taken before the worker's lock.
     tables: Mutex<Tables>,
     forwarder: AtomicWaker,
 }
 
 impl Hub {
-    pub(super) fn new(endpoint: Arc<Endpoint>) -> Self {
+    pub(super) fn new(endpoint: LocalEndpoint) -> Self {
         let (secrets, tickets, ports) = Default::default();
         let tables = Mutex::new(Tables { relay: Relay::new(), secrets, tickets, ports });
-        Self { endpoint, tables, forwarder: AtomicWaker::new() }
+        let worker = endpoint.inner().workers().get(0).clone();
+        Self { endpoint, worker, tables, forwarder: AtomicWaker::new() }
     }
 
     /// Works on the tables, and has the relay look at the result.
@@ -53,30 +57,32 @@ impl Hub {
         result
     }
 
-    /// Makes `call` a lane of a session. Returns whether the session now has both.
+    /// Makes `call`, from which `early` has been read, a lane of a session. Returns whether the
+    /// session now has both.
     pub(super) fn join(
         &self,
         session: SessionKey,
         lane: Lane,
         tenant: Tenant,
-        call: Call,
+        (call, early): (Call, Option<Item>),
     ) -> Result<bool, Refusal> {
-        let Place { port, key } = call.detach();
+        let CallHandle { transport, key } = call.detach();
         self.with(|tables| {
-            self.endpoint.with_ports(|ports| {
-                let protocol = ports.protocol(port);
+            Transports::of(&self.worker, |transports| {
+                let protocol = transports.protocol(transport);
                 let joined =
                     protocol.connection_of(key).ok_or(Refusal::TrunkLost).and_then(|connection| {
                         tables.relay.switch.join(
                             session,
                             lane,
                             tenant,
-                            TrunkId { port, connection },
+                            TrunkId { transport, connection },
                             key,
                         )
                     });
-                if joined.is_err() {
-                    protocol.release(key);
+                match joined {
+                    Ok(_) => tables.relay.switch.put_back(session, lane, early),
+                    Err(_) => _ = protocol.release(key),
                 }
                 joined
             })
@@ -88,7 +94,7 @@ impl Hub {
         poll_fn(|cx| {
             self.forwarder.register(cx.waker());
             let relay = &mut self.tables.lock().relay;
-            let pending = steering.poll(&self.endpoint, relay, cx);
+            let pending = steering.poll(&self.worker, relay, cx);
             for (departure, cause) in relay.departed.drain(..) {
                 let _ = departure.send(cause);
             }
@@ -112,6 +118,6 @@ impl Hub {
 
 impl Drop for Hub {
     fn drop(&mut self) {
-        self.endpoint.with_ports(|ports| self.tables.get_mut().relay.switch.clear(ports));
+        Transports::of(&self.worker, |all| self.tables.get_mut().relay.switch.clear(all));
     }
 }

@@ -23,10 +23,10 @@ use self::hub::Hub;
 use self::socket::Socket;
 pub use self::stats::MultiplexerStats;
 use self::trunk::{Dialer, Door};
-use crate::endpoint::tunnel::{self, control::Ask};
-use crate::endpoint::{Acceptor, Address, Shards};
+use crate::connect::tls::{ClientSecurity, ServerSecurity};
+use crate::connect::tunnel::{self, control::Ask};
+use crate::connect::{Acceptor, Address, Service, Shards};
 use crate::link::Listener;
-use crate::tls::{ClientSecurity, ServerSecurity};
 use crate::{EndpointBuilder, Error, ErrorKind, LinkKind};
 
 /// Lets all the processes of a host share one connection to each other host, so that a NIC's
@@ -143,16 +143,17 @@ impl MultiplexerBuilder {
     pub async fn bind(self, address: impl fmt::Display) -> Result<Multiplexer, Error> {
         let Self { path, link, endpoint, guests, calling, serving } = self;
         let address = Address::parse_own(&address.to_string(), &serving)?;
-        let endpoint = endpoint.for_trunks().build()?.0;
+        let endpoint = endpoint.for_trunks().build()?;
         let socket = Socket::bind(&path).map_err(|error| {
             Error::new(ErrorKind::Bind, format!("cannot listen on {path:?}: {error}"))
         })?;
-        let listener = endpoint.host().listen(&address).await?;
+        let listener = address.listen(&endpoint.inner().config().host).await?;
         let local_addr =
             listener.local_addr().map_err(|error| Error::new(ErrorKind::Bind, error))?;
         let hub = Arc::new(Hub::new(endpoint.clone()));
-        let (shards, door) = (Shards::start(endpoint, None)?, Arc::new(Door::new(&hub)));
-        let acceptor = Acceptor::new(shards, door, link, serving, None, local_addr.ip())?;
+        let shards = Shards::start(endpoint.inner().clone(), None)?;
+        let door = Service { routes: Arc::new(Door::new(&hub)), timeout: None };
+        let acceptor = Acceptor::new(shards, door, link, serving, local_addr.ip())?;
         #[cfg(feature = "grpc")]
         let acceptor = acceptor.answering_grpc(false);
         let desk = Desk {

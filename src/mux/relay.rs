@@ -9,11 +9,11 @@ use tokio::sync::oneshot;
 
 use super::switch::{ProcessKey, Rings, Switch, Trunks};
 use crate::buffer::Arena;
-use crate::endpoint::{Passenger, PortId, Ports};
 use crate::link::readiness::ReadyList;
 use crate::link::shm::{Broken, Duct, Label};
 use crate::protocol::{CallKey, Protocol};
 use crate::units::{Lane, Time};
+use crate::worker::{Passenger, TransportId, Transports};
 
 /// The most packets that are taken from one process in a turn, by lane.
 const BATCH: [u32; 2] = [16, 1];
@@ -57,17 +57,17 @@ impl Rings for Ducts {
     }
 }
 
-impl Trunks for Ports<'_> {
-    fn protocol(&mut self, port: PortId) -> &mut Protocol {
-        self.protocol(port)
+impl Trunks for Transports<'_> {
+    fn protocol(&mut self, transport: TransportId) -> &mut Protocol {
+        self.protocol(transport)
     }
 
-    fn transmit(&mut self, port: PortId) {
-        self.transmit(port);
+    fn transmit(&mut self, transport: TransportId) {
+        self.transmit(transport);
     }
 
-    fn watch(&mut self, port: PortId, call: CallKey, waker: &Waker) {
-        self.watch(port, call, waker);
+    fn watch(&mut self, transport: TransportId, call: CallKey, waker: &Waker) {
+        self.watch(transport, call, waker);
     }
 }
 
@@ -78,7 +78,7 @@ pub(super) struct Relay {
     visiting: Vec<ProcessKey>,
     arena: Arena,
     next_cooling: Time,
-    /// Processes that have gone, with whoever is to be told once the endpoint's lock is free.
+    /// Processes that have gone, with whoever is to be told once the worker's lock is free.
     pub(super) departed: Vec<(oneshot::Sender<Broken>, Broken)>,
 }
 
@@ -174,7 +174,7 @@ impl Relay {
 }
 
 impl Passenger for Relay {
-    fn turn(&mut self, now: Time, ports: &mut Ports<'_>) -> bool {
+    fn turn(&mut self, now: Time, transports: &mut Transports<'_>) -> bool {
         self.rung.take(&mut self.visiting);
         let mut progress = !self.visiting.is_empty();
         self.answer_doorbells();
@@ -185,7 +185,7 @@ impl Passenger for Relay {
                 Err(broken) => self.detach(process, broken),
             }
         }
-        progress |= self.switch.turn(now, ports, &mut self.ducts);
+        progress |= self.switch.turn(now, transports, &mut self.ducts);
         if progress {
             for &process in &self.ducts.hot {
                 self.ducts.all.get_mut(process).into_iter().for_each(|it| it.duct.flush());

@@ -7,8 +7,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::codec::Raw;
-use crate::endpoint::tunnel::ask;
-use crate::endpoint::tunnel::control::{Ask, Tunnel};
+use crate::connect::tunnel::ask;
+use crate::connect::tunnel::control::{Ask, Tunnel};
 use crate::link::shm::Duct;
 use crate::units::Lane;
 use crate::{Channel, LinkKind, Method, Multiplexer, Server, native};

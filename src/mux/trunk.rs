@@ -2,16 +2,16 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
-
-use futures::future::BoxFuture;
+use std::task::Waker;
 
 use super::hub::Hub;
 use super::switch::{Refusal, SessionKey, Tenant};
-use crate::endpoint::{Address, Call, Handler, Patience, Placement, Remote, Request, Routes};
+use crate::connect::tls::ClientSecurity;
+use crate::connect::{Address, Patience, Peer, Routes};
 use crate::link::Token;
 use crate::protocol::{Item, Label, MethodId, MethodName, Read};
-use crate::tls::ClientSecurity;
 use crate::units::Lane;
+use crate::worker::{Handler, HandlerFuture, NewCall, Request};
 use crate::{LinkChoice, LinkKind};
 
 /// By lane.
@@ -30,9 +30,8 @@ impl Pass {
     }
 
     /// Later versions may add to the end.
-    fn decode(head: Read) -> Option<Self> {
-        let Read::Item(Item { label: Label::HEAD, bytes }) = head else { return None };
-        let (ticket, rest) = bytes.split_at_checked(Token::BYTES)?;
+    fn decode(head: &[u8]) -> Option<Self> {
+        let (ticket, rest) = head.split_at_checked(Token::BYTES)?;
         let tenant = Tenant(u64::from_le_bytes(*rest.first_chunk()?));
         Some(Self { ticket: Token::from_slice(ticket)?, tenant })
     }
@@ -56,75 +55,76 @@ impl Dialer {
         let (host, port, security) =
             (address.ip().to_string(), address.port(), self.security.clone());
         let address = Address { host, port, security, resolved: None };
-        let remote = Remote::new(hub.endpoint.clone(), address, self.link);
+        let trunk = hub.endpoint.subchannel(&address, self.link);
         // It has just given out the ticket, so earlier failures say nothing.
-        remote.connect(Patience::Insist).await.map_err(|error| error.to_string())?;
+        trunk.connect(Patience::Insist).await.map_err(|error| error.to_string())?;
+        let head = pass.encode();
         for lane in Lane::BOTH {
             let method =
-                MethodName { id: MethodId::nth(lane.index()), path: PATHS[lane.index()].into() };
-            let call = remote
-                .try_start(&method, None, &mut [Some(pass.encode())])
-                .ok_or(Refusal::TrunkLost);
-            call.and_then(|call| hub.join(session, lane, pass.tenant, call))
+                &MethodName { id: MethodId::nth(lane.index()), path: PATHS[lane.index()].into() };
+            // The switch takes the call over, so nothing here waits for it.
+            let (items, waker) = (&[head.as_ref()], Some(Waker::noop()));
+            let new = NewCall { method, timeout: None, items, waker, has_remote_peer: true };
+            let call = trunk.start_call(new).ok_or(Refusal::TrunkLost);
+            call.and_then(|call| hub.join(session, lane, pass.tenant, (call, None)))
                 .map_err(|refusal| refusal.to_string())?;
         }
-        Ok(remote.choice())
+        Ok(trunk.choice())
     }
 }
 
 /// Serves the port on which other multiplexers connect. The endpoint keeps it, and the hub keeps
 /// the endpoint.
-#[derive(Clone)]
-pub(super) struct Door {
-    hub: Weak<Hub>,
-    lane: Option<Lane>,
-}
+pub(super) struct Door(Weak<Hub>);
 
 impl Door {
     pub(super) fn new(hub: &Arc<Hub>) -> Self {
-        Self { hub: Arc::downgrade(hub), lane: None }
+        Self(Arc::downgrade(hub))
     }
+}
 
+impl Routes for Door {
+    fn resolve(&self, path: &str, peer: &Peer) -> Arc<dyn Handler> {
+        let lane = Lane::BOTH.into_iter().find(|lane| PATHS[lane.index()] == path);
+        Arc::new(Entry { hub: self.0.clone(), lane, peer: peer.clone() })
+    }
+}
+
+/// Takes one multiplexer's calls for one lane.
+struct Entry {
+    hub: Weak<Hub>,
+    lane: Option<Lane>,
+    peer: Peer,
+}
+
+impl Entry {
     /// A call that is not let in is dropped, which resets it.
-    async fn let_in(&self, call: Call) -> Option<()> {
-        let first = std::future::poll_fn(|cx| call.read_now(cx)).await.ok()?;
-        let (hub, lane, peer) = (self.hub.upgrade()?, self.lane?, call.route()?.peer.clone());
-        let Pass { ticket, tenant } = Pass::decode(first)?;
+    fn let_in(&self, Request { call, opening, .. }: Request) -> Option<()> {
+        let (hub, lane) = (self.hub.upgrade()?, self.lane?);
+        let Pass { ticket, tenant } = Pass::decode(&opening.head?)?;
         let session = hub.with(|tables| Some(tables.tickets.get(&ticket)?.session))?;
-        if hub.join(session, lane, tenant, call).ok()? {
-            hub.with(|tables| tables.tickets.remove(&ticket))?.arrival.send(peer).ok()?;
+        let early = if let Read::Item(item) = opening.first { Some(item) } else { None };
+        if hub.join(session, lane, tenant, (call, early)).ok()? {
+            let ticket = hub.with(|tables| tables.tickets.remove(&ticket))?;
+            ticket.arrival.send(self.peer.clone()).ok()?;
         }
         Some(())
     }
 }
 
-impl Routes for Door {
-    fn resolve(&self, path: &str) -> Arc<dyn Handler> {
-        let lane = Lane::BOTH.into_iter().find(|lane| PATHS[lane.index()] == path);
-        Arc::new(Self { lane, ..self.clone() })
-    }
-}
-
-impl Handler for Door {
-    fn respond(self: Arc<Self>, request: Request) -> BoxFuture<'static, ()> {
-        Box::pin(async move {
-            self.let_in(request.call).await;
-        })
-    }
-
-    fn placement(&self) -> Placement {
-        Placement::InPlace
+impl Handler for Entry {
+    fn respond(self: Arc<Self>, request: Request, future: &mut HandlerFuture) {
+        future.set(async move { _ = self.let_in(request) });
     }
 }
 
 #[test]
-fn the_paths_and_the_head_are_those_of_wire_version_1() {
+fn the_paths_and_the_head_are_those_of_the_wire_format() {
     assert_eq!(PATHS, ["/weir.Mux/Short", "/weir.Mux/Bulk"]);
     let ticket = Token::from_slice(b"0123456789abcdef").unwrap();
     let head = Pass { ticket, tenant: Tenant(0x0102) }.encode();
     assert_eq!(head.bytes, b"0123456789abcdef\x02\x01\0\0\0\0\0\0"[..]);
 
-    let longer = Item { bytes: [&head.bytes[..], b"later"].concat().into(), ..head };
-    let pass = Pass::decode(Read::Item(longer)).unwrap();
+    let pass = Pass::decode(&[&head.bytes[..], b"later"].concat()).unwrap();
     assert_eq!((pass.ticket, pass.tenant), (ticket, Tenant(0x0102)));
 }

@@ -1,7 +1,5 @@
 //! Shares the short lane's posted buffers among connections.
 
-use std::time::Duration;
-
 use super::credit::MIN_ALLOWANCE;
 
 /// What every connection holds: its least allowance, and the slot for credit-only packets.
@@ -9,9 +7,9 @@ pub(crate) const MIN_SLOTS: u32 = MIN_ALLOWANCE + 1;
 /// Enough that calls made one at a time never need a credit-only packet.
 const FIRST_ALLOWANCE: u32 = 8;
 /// A ping waits behind the packets that are on a slow link, and must cross well within its timeout.
-const LONGEST_QUEUE: Duration = Duration::from_secs(4);
+const LONGEST_QUEUE_MILLIS: u64 = 4000;
 /// Packets that come closer together than this cannot make such a queue.
-const SLOW_GAP: Duration = Duration::from_millis(4);
+const SLOW_GAP_NANOS: u64 = 4_000_000;
 /// Busy peers leave this many slots, so that a new one need not wait for a recall.
 const MAX_HEADROOM: u32 = 8 * MIN_SLOTS;
 
@@ -64,8 +62,9 @@ impl SlotPool {
         self.capacity = slots;
     }
 
-    pub(super) fn capacity(&self) -> u32 {
-        self.capacity
+    /// Whether connections compete for buffers. Otherwise each has its own.
+    pub(super) fn is_shared(&self) -> bool {
+        self.capacity < u32::MAX
     }
 
     pub(super) fn active(&self) -> u32 {
@@ -76,9 +75,11 @@ impl SlotPool {
         self.connections * MIN_SLOTS + self.extra_reserved
     }
 
-    /// The capacity at which everyone would have what they earned.
-    pub(super) fn wanted(&self) -> u32 {
-        self.connections * MIN_SLOTS + self.extra_earned.max(self.extra_reserved) + MAX_HEADROOM
+    /// The capacity at which everyone would have what they earned, if the pool has less.
+    #[inline]
+    pub(super) fn wanted(&self) -> Option<u32> {
+        let extra = self.extra_earned.max(self.extra_reserved) + MAX_HEADROOM;
+        Some(self.connections * MIN_SLOTS + extra).filter(|&wanted| wanted > self.capacity)
     }
 
     pub(super) fn admit(&mut self) -> Option<Share> {
@@ -96,18 +97,20 @@ impl SlotPool {
     }
 
     /// The peer has sent data. It earns more if that left it `exhausted`, and keeps only what would
-    /// cross in good time at one packet in each `gap`.
-    pub(super) fn earn(&mut self, share: &mut Share, exhausted: bool, gap: Duration) {
+    /// cross in good time at one packet in each `gap_nanos`.
+    #[inline]
+    pub(super) fn earn(&mut self, share: &mut Share, exhausted: bool, gap_nanos: u64) {
         let earned = if exhausted { share.allowance * 2 } else { 0 };
         let mut earned = earned.max(share.earned);
-        if gap > SLOW_GAP {
-            earned = earned.min((LONGEST_QUEUE.as_millis() / gap.as_millis()) as u32);
+        if gap_nanos > SLOW_GAP_NANOS {
+            earned = earned.min((LONGEST_QUEUE_MILLIS / (gap_nanos / 1_000_000)) as u32);
         }
         let earned = earned.max(FIRST_ALLOWANCE).min(self.max_allowance);
         self.set_earned(share, earned);
     }
 
     /// Moves a share towards what it has earned, within the controller's limit on data packets.
+    #[inline]
     pub(super) fn rebalance(&mut self, share: &mut Share, data_packets: u32, lent: u32) {
         let spare = self.capacity.saturating_sub(self.connections * MIN_SLOTS);
         let spare = spare - (spare / 4).min(MAX_HEADROOM);
@@ -128,12 +131,14 @@ impl SlotPool {
     }
 
     /// Frees what the peer no longer holds and will not be given again.
+    #[inline]
     pub(super) fn settle(&mut self, share: &mut Share, lent: u32) {
         let reserved = share.allowance.max(lent);
         self.extra_reserved = self.extra_reserved + reserved - share.reserved;
         share.reserved = reserved;
     }
 
+    #[inline]
     fn set_earned(&mut self, share: &mut Share, earned: u32) {
         self.active -= u32::from(share.is_active());
         self.extra_earned = self.extra_earned + earned - share.earned;

@@ -1,13 +1,19 @@
 //! Frames alone, and two whole protocols with nothing but a queue between them.
 
 use std::hint::black_box;
+use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::wire::{CallId, Content, Frame, ItemFrame, Position};
-use super::*;
+use super::{
+    CallKey, Event, Inbound, ItemRef, Label, Limits, MethodId, MethodName, NoWire, Payload,
+    Protocol, Read, Role, Wire,
+};
 use crate::benchmarks::Case;
 use crate::congestion::{self, Path, Rate, Signals};
+use crate::link::Geometry;
+use crate::units::{ConnectionId, Lane, Time};
 
 const ONLY: ConnectionId = ConnectionId::new(0);
 const WHOLE: Label = Label::MESSAGE.ending(true);
@@ -38,12 +44,12 @@ pub fn frames() -> Vec<Case> {
 fn fill(packet: &mut Vec<u8>, payload: &[u8]) -> usize {
     let frame = |slot| ItemFrame {
         call: CallId { slot, generation: 1 },
-        position: Position::Open { method: MethodId::nth(0), timeout: None },
+        position: Position::Open { method: MethodId::nth(0), timeout_nanos: None },
         label: WHOLE,
         content: Content::Inline(payload),
     };
     packet.clear();
-    (0..u16::MAX).take_while(|&slot| frame(slot).append_to(packet)).count()
+    (0..u16::MAX).take_while(|&slot| Frame::Item(frame(slot)).append_to(packet)).count()
 }
 
 /// Calls that all start at once, through both ends: small ones, which are packed and need credit,
@@ -141,15 +147,15 @@ impl Pair {
     /// Sends all the requests, and runs until each has had its short reply.
     fn call(&mut self, requests: &[Bytes]) {
         for request in requests {
-            let key = self.client.start_call(ONLY, self.method.clone(), None);
-            self.client.write(self.now, key, Item { label: WHOLE, bytes: request.clone() });
+            let request = ItemRef { label: WHOLE, payload: Payload::Shared(request) };
+            self.client.start_call(self.now, ONLY, &self.method, None, &[request], &mut NoWire);
         }
         let mut unanswered = requests.len();
         while unanswered > 0 {
             assert!(self.exchange(), "{unanswered} calls are stuck");
             while let Some(call) = next_message(&mut self.server) {
-                let reply = Item { label: WHOLE, bytes: Bytes::from_static(b"done") };
-                self.server.write(self.now, call, reply);
+                let reply = ItemRef { label: WHOLE, payload: Payload::Borrowed(b"done") };
+                self.server.write(self.now, call, &[reply], &mut NoWire);
                 self.server.release(call);
             }
             while let Some(call) = next_message(&mut self.client) {

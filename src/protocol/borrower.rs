@@ -6,14 +6,15 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
-use super::error::{CloseReason, Violation};
-use super::reassembly::{Passage, TransferKey};
+use bytes::Bytes;
+
+use super::error::Violation;
+use super::reassembly::{Reassembly, TransferKey};
 use super::wire::{Control, LOAN_SLOTS, LoanSlot, Terms};
-use super::{Protocol, Wire};
-use crate::congestion::Arrival;
-use crate::link::{Landing, Loan};
-use crate::units::{ConnectionId, Lane, Time};
+use crate::link::{Landing, Lending, Loan};
+use crate::units::{ConnectionId, Time};
 
 /// Reads that one connection may have unfinished.
 pub(super) const MAX_READS: u32 = 8;
@@ -37,6 +38,13 @@ struct IssuedRead {
     issued: Time,
 }
 
+/// How the next attachment in line is to be fetched.
+pub(super) enum Fetch {
+    /// This frame asks the peer for a loan.
+    Borrow(Control),
+    InChunks(TransferKey),
+}
+
 /// What one connection is reading from its peer.
 #[derive(Default)]
 pub(super) struct Borrower {
@@ -47,7 +55,7 @@ pub(super) struct Borrower {
     /// How many of them the link has been given.
     started_reads: usize,
     /// A transfer has been cancelled, and may have a loan to release.
-    pub(super) has_cancelled: bool,
+    has_cancelled: bool,
 }
 
 impl Borrower {
@@ -66,195 +74,142 @@ impl Borrower {
     fn next_slot(&self) -> Option<LoanSlot> {
         LoanSlot::all().find(|slot| !self.waiting.is_empty() && self.slots[slot.index()].is_none())
     }
-}
 
-impl Protocol {
-    /// Lets attachments on this connection be lent and borrowed, in reads of up to `read_bytes`.
-    /// They never are on one that is encrypted, since a read would go round its cipher.
-    pub(crate) fn allow_loans(&mut self, id: ConnectionId, read_bytes: u32) {
-        let connection = &mut self.connections[id];
-        connection.read_bytes = if connection.is_encrypted { 0 } else { read_bytes };
+    /// Lines up an attachment whose memory has been reserved.
+    pub(super) fn enqueue(&mut self, key: TransferKey) {
+        self.waiting.push_back(key);
     }
 
-    /// Lines up the attachments whose memory has been reserved.
-    pub(super) fn queue_borrowings(&mut self) {
-        while let Some((id, key)) = self.reassembly.next_to_borrow() {
-            self.connections.touch(id).borrower.get_or_insert_default().waiting.push_back(key);
-        }
+    pub(super) fn on_cancel(&mut self) {
+        self.has_cancelled = true;
     }
 
-    /// Releases the loans of cancelled calls, asks for new ones, and starts the granted reads.
-    pub(super) fn borrow(&mut self, now: Time, id: ConnectionId, wire: &mut impl Wire) {
-        let Some(borrower) = &mut self.connections[id].borrower else { return };
-        if std::mem::take(&mut borrower.has_cancelled) {
-            borrower.waiting.retain(|&key| self.reassembly.get(key).is_some());
-            LoanSlot::all().for_each(|slot| self.end_borrowing_if_done(id, slot));
-        }
-        while self.ask_for_next_loan(now, id, wire).is_some() {}
-
-        let Some((borrower, link)) = self.connections[id].borrower.as_mut().zip(wire.lending())
-        else {
-            return;
-        };
-        for IssuedRead { slot, range, .. } in borrower.reads.range(borrower.started_reads..) {
-            if let Some(Borrowing { loan: Some(loan), landing, .. }) = &borrower.slots[slot.index()]
-            {
-                link.read(id, *loan, range.clone(), &**landing);
-            }
-        }
-        borrower.started_reads = borrower.reads.len();
-        link.start(id);
+    pub(super) fn has_cancelled(&self) -> bool {
+        self.has_cancelled
     }
 
-    /// Returns `None` if the next attachment has to wait, or there is none.
-    fn ask_for_next_loan(
+    /// Takes cancelled transfers out of the line. Returns whether any has been cancelled.
+    pub(super) fn forget_cancelled(&mut self, reassembly: &Reassembly) -> bool {
+        if self.has_cancelled {
+            self.waiting.retain(|&key| reassembly.get(key).is_some());
+        }
+        std::mem::take(&mut self.has_cancelled)
+    }
+
+    /// Returns `None` if the next attachment has to wait, or there is none. `prepare` makes a
+    /// landing of a size, and is told whether it will be asked again. The peer must answer by `due`.
+    pub(super) fn fetch_next(
         &mut self,
-        now: Time,
-        id: ConnectionId,
-        wire: &mut impl Wire,
-    ) -> Option<()> {
-        let borrower = self.connections[id].borrower.as_mut()?;
-        let (slot, key) = (borrower.next_slot()?, *borrower.waiting.front()?);
-        let Some((origin, size)) = self.reassembly.get(key).map(|it| (it.origin, it.size)) else {
-            return borrower.waiting.pop_front().map(drop);
+        due: Time,
+        reassembly: &Reassembly,
+        prepare: impl FnOnce(usize, bool) -> Option<Box<dyn Landing>>,
+    ) -> Option<Fetch> {
+        let (slot, key) = (self.next_slot()?, *self.waiting.front()?);
+        let Some((origin, size)) = reassembly.get(key).map(|it| (it.origin, it.size)) else {
+            return self.waiting.pop_front().map(Fetch::InChunks);
         };
-        // Only for this peer's own loans, so that one which stalls holds up nobody else.
-        let can_wait = borrower.loans() > 0;
-        let landing = wire.lending().and_then(|link| link.prepare(id, size, can_wait));
+        // It waits only for this peer's own loans, so that one which stalls holds up nobody else.
+        let can_wait = self.loans() > 0;
+        let landing = prepare(size, can_wait);
         if landing.is_none() && can_wait {
             return None;
         }
-        borrower.waiting.pop_front();
-        let Some(landing) = landing else {
-            self.fetch_in_chunks(key);
-            return Some(());
-        };
-        borrower.slots[slot.index()] = Some(Borrowing {
+        self.waiting.pop_front();
+        let Some(landing) = landing else { return Some(Fetch::InChunks(key)) };
+        self.slots[slot.index()] = Some(Borrowing {
             transfer: key,
             landing,
             size,
             loan: None,
-            due: now + self.limits.progress_timeout,
+            due,
             has_expired: false,
             issued_bytes: 0,
             unfinished_reads: 0,
         });
-        let request = Control::Borrow { slot, call: origin.call, sequence: origin.sequence };
-        self.connections.send_control(id, request);
-        Some(())
+        Some(Fetch::Borrow(Control::Borrow { slot, call: origin.call, sequence: origin.sequence }))
     }
 
-    fn fetch_in_chunks(&mut self, key: TransferKey) {
-        if self.reassembly.get(key).is_some() {
-            self.reassembly.fetch_by(key, Passage::Chunks);
-            self.attachments.copied += 1;
-            self.grantor.due = true;
-        }
-    }
-
-    /// `terms` is `None` if the peer has refused.
-    pub(super) fn handle_loan(
+    /// The peer has answered a request, with no `terms` if it refuses. Returns the transfer.
+    pub(super) fn on_loan(
         &mut self,
         now: Time,
-        id: ConnectionId,
         slot: LoanSlot,
         terms: Option<Terms>,
-    ) -> Result<(), Violation> {
-        let entry = &mut self.connections[id].borrower.get_or_insert_default().slots[slot.index()];
+        timeout: Duration,
+    ) -> Result<TransferKey, Violation> {
+        let entry = &mut self.slots[slot.index()];
         let borrowing = entry.as_mut().filter(|borrowing| borrowing.loan.is_none());
         let borrowing = borrowing.ok_or(Violation::OutOfTurn("a loan"))?;
         let key = borrowing.transfer;
-        let Some(terms) = terms else {
+        if let Some(terms) = terms {
+            borrowing.loan = Some(terms.loan);
+            borrowing.due = now + terms.period().min(timeout) / 2;
+        } else {
             *entry = None;
-            self.fetch_in_chunks(key);
-            return Ok(());
-        };
-        borrowing.loan = Some(terms.loan);
-        borrowing.due = now + terms.period().min(self.limits.progress_timeout) / 2;
-        if self.reassembly.get(key).is_some() {
-            self.reassembly.fetch_by(key, Passage::Reads(slot));
-            self.grantor.due = true;
         }
-        self.end_borrowing_if_done(id, slot);
-        Ok(())
+        Ok(key)
     }
 
-    pub(super) fn issue_read(&mut self, now: Time, id: ConnectionId, slot: LoanSlot, bytes: usize) {
-        let connection = self.connections.touch(id);
-        let borrower = connection.borrower.as_mut().expect("it has a loan");
-        let borrowing = borrower.slots[slot.index()].as_mut().expect("its transfer needs reads");
+    pub(super) fn issue_read(&mut self, now: Time, slot: LoanSlot, bytes: usize) {
+        let borrowing = self.slots[slot.index()].as_mut().expect("its transfer needs reads");
         let range = borrowing.issued_bytes..borrowing.issued_bytes + bytes;
         borrowing.issued_bytes = range.end;
         borrowing.unfinished_reads += 1;
-        borrower.reads.push_back(IssuedRead { slot, range, issued: now });
-        connection.granted_bytes += bytes as u64;
-        self.grantor.granted_bytes += bytes as u64;
+        self.reads.push_back(IssuedRead { slot, range, issued: now });
     }
 
-    /// The connection's oldest read has finished.
-    pub(crate) fn handle_fetched(&mut self, now: Time, id: ConnectionId) {
-        let connection = &mut self.connections[id];
-        let Some(borrower) = &mut connection.borrower else { return };
-        let Some(IssuedRead { slot, range, issued }) = borrower.reads.pop_front() else { return };
-        borrower.started_reads -= 1;
-        if let Some(borrowing) = &mut borrower.slots[slot.index()] {
+    /// Gives the link the reads that have been issued since it was last given any.
+    pub(super) fn start_reads(&mut self, id: ConnectionId, link: &mut dyn Lending) {
+        for IssuedRead { slot, range, .. } in self.reads.range(self.started_reads..) {
+            if let Some(Borrowing { loan: Some(loan), landing, .. }) = &self.slots[slot.index()] {
+                link.read(id, *loan, range.clone(), &**landing);
+            }
+        }
+        self.started_reads = self.reads.len();
+        link.start(id);
+    }
+
+    /// Ends the oldest read. Returns its slot, its size and when it was issued.
+    pub(super) fn finish_read(&mut self) -> Option<(LoanSlot, usize, Time)> {
+        let IssuedRead { slot, range, issued } = self.reads.pop_front()?;
+        self.started_reads -= 1;
+        if let Some(borrowing) = &mut self.slots[slot.index()] {
             borrowing.unfinished_reads -= 1;
         }
-        let (bytes, rtt) = (range.len() as u64, Some(now.since(issued)));
-        connection.granted_bytes -= bytes;
-        self.grantor.granted_bytes -= bytes;
-        self.grantor.due = true;
-        // A read waits in no inbound queue, and its lender has no pace to be told about.
-        let arrival = Arrival {
-            connection: id,
-            lane: Lane::Bulk,
-            bytes,
-            rtt,
-            marked: false,
-            backlog_bytes: 0,
-            is_read: true,
-        };
-        self.receiver.on_arrival(now, &arrival);
-        self.end_borrowing_if_done(id, slot);
+        Some((slot, range.len(), issued))
     }
 
-    /// Releases a loan once no read of it is unfinished, and no more are to come.
-    fn end_borrowing_if_done(&mut self, id: ConnectionId, slot: LoanSlot) {
-        let Some(borrower) = &mut self.connections[id].borrower else { return };
+    /// Ends a loan once no read of it is unfinished, and no more are to come. Returns its transfer,
+    /// with the bytes if they are all here and still wanted.
+    pub(super) fn end_if_done(
+        &mut self,
+        slot: LoanSlot,
+        reassembly: &Reassembly,
+    ) -> Option<(TransferKey, Option<Bytes>)> {
         let is_done = |it: &mut Borrowing| {
-            let is_wanted = !it.has_expired && self.reassembly.get(it.transfer).is_some();
+            let is_wanted = !it.has_expired && reassembly.get(it.transfer).is_some();
             it.loan.is_some()
                 && it.unfinished_reads == 0
                 && (it.issued_bytes == it.size || !is_wanted)
         };
-        let Some(Borrowing { transfer, landing, size, issued_bytes, .. }) =
-            borrower.slots[slot.index()].take_if(is_done)
-        else {
-            return;
-        };
-        let call = self.reassembly.get(transfer).map(|transfer| transfer.origin.key);
-        let whole =
-            call.filter(|_| issued_bytes == size).and_then(|c| Some((c, landing.finish()?)));
-        // Ahead of the call's end, so that its lender has done with it before its slot is reused.
-        self.connections.send_control(id, Control::Release { slot, was_read: whole.is_some() });
-        let Some((call, bytes)) = whole else { return self.fetch_in_chunks(transfer) };
-        self.attachments.direct += 1;
-        self.reassembly.land(transfer, bytes);
-        self.on_whole(call);
+        let Borrowing { transfer, landing, size, issued_bytes, .. } =
+            self.slots[slot.index()].take_if(is_done)?;
+        let is_whole = issued_bytes == size && reassembly.get(transfer).is_some();
+        Some((transfer, is_whole.then(|| landing.finish()).flatten()))
     }
 
-    /// Gives back the loans that are taking too long, and closes a peer that does not answer.
-    pub(super) fn review_borrower(&mut self, now: Time, id: ConnectionId) {
-        let Some(borrower) = &mut self.connections[id].borrower else { return };
-        let oldest = borrower.reads.front().map(|read| read.issued + self.limits.progress_timeout);
-        let unanswered = borrower.slots.iter().flatten().filter(|it| it.loan.is_none());
-        if unanswered.map(|it| it.due).chain(oldest).any(|due| now > due) {
-            return self.close(id, CloseReason::Stalled("an attachment"));
-        }
-        for borrowing in borrower.slots.iter_mut().flatten().filter(|it| now > it.due) {
+    /// Whether the peer has left a request or a read unanswered for too long.
+    pub(super) fn is_overdue(&self, now: Time, timeout: Duration) -> bool {
+        let oldest = self.reads.front().map(|read| read.issued + timeout);
+        let unanswered = self.slots.iter().flatten().filter(|it| it.loan.is_none());
+        unanswered.map(|it| it.due).chain(oldest).any(|due| now > due)
+    }
+
+    /// Stops reading the loans that are taking too long.
+    pub(super) fn expire(&mut self, now: Time, reassembly: &mut Reassembly) {
+        for borrowing in self.slots.iter_mut().flatten().filter(|it| now > it.due) {
             borrowing.has_expired = true;
-            self.reassembly.stop_granting(borrowing.transfer);
+            reassembly.stop_granting(borrowing.transfer);
         }
-        LoanSlot::all().for_each(|slot| self.end_borrowing_if_done(id, slot));
     }
 }

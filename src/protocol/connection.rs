@@ -1,47 +1,34 @@
-//! The state of one connection at one end.
+//! One connection at one end: its phase, and the packets that it sends on the short lane.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Role;
-use super::absence::Lateness;
-use super::allowance::Share;
 use super::borrower::Borrower;
-use super::call::CallKey;
 use super::credit::Credit;
 use super::error::{CloseReason, Violation};
-use super::keepalive::Pulse;
+use super::event::Role;
+use super::grants::{HeldGrant, IssuedGrants};
+use super::io::Wire;
+use super::item::Label;
+use super::keepalive::Keepalive;
 use super::lender::Lender;
 use super::method::DefinedMethods;
-use super::pacing::{Pacer, Reporter};
-use super::reassembly::TransferKey;
-use super::wire::{CallId, Control};
-use crate::units::Time;
+use super::pacing::{Held, Pacer, Reporter};
+use super::packet::PacketBuilder;
+use super::slots::{CallSlots, SendQueue};
+use super::wire::{
+    CHUNK_HEADER_BYTES, Control, Frame, ItemFrame, MAX_REASON_BYTES, PACKET_HEADER_BYTES,
+};
+use crate::units::{ConnectionId, Lane, TAG_BYTES, Time};
 
-/// A grant that the peer has yet to answer with a chunk. Chunks come in the order of their grants.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct IssuedGrant {
-    pub(super) call: CallId,
-    /// None for the probe.
-    pub(super) transfer: Option<TransferKey>,
-    pub(super) bytes: u32,
-    pub(super) issued: Time,
-}
-
-/// A grant that this end has yet to answer.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct HeldGrant {
-    pub(super) call: CallId,
-    pub(super) sequence: u16,
-    pub(super) bytes: u32,
-    pub(super) received: Time,
-}
+/// Far more than an honest peer can cause: a few frames for each of the calls that it may open.
+const MAX_CONTROL_BACKLOG: usize = 8 << u16::BITS;
 
 #[derive(Debug)]
 pub(super) enum Phase {
-    /// Waiting for a full-sized packet to cross each lane both ways.
-    Probing(Probes),
+    /// It waits for a full-sized packet to cross each lane both ways, and has seen these steps.
+    Probing([bool; 3]),
     Open,
     /// The server accepts no more calls.
     Draining,
@@ -51,133 +38,189 @@ pub(super) enum Phase {
     Closed(Arc<CloseReason>),
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Probes {
-    pub(super) short_arrived: bool,
-    pub(super) bulk_arrived: bool,
+#[derive(Clone, Copy, Debug)]
+pub(super) enum ProbeStep {
+    ShortArrived,
+    BulkArrived,
     /// The server has had both of the client's probes.
-    pub(super) confirmed: bool,
+    Confirmed,
 }
 
-/// How long a peer has sat on grants. Chunks of next to nothing do not start the count again.
-#[derive(Debug, Default)]
-pub(super) struct Progress {
-    /// While grants are outstanding: since when `waited` has not been brought up to date.
-    pub(super) since: Time,
-    waited: Duration,
-    bytes: usize,
+/// Why an item cannot go into the packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Obstacle {
+    PacketFull,
+    NoCredit,
+    Paced(Held),
+    NoCallSlot,
+    Expired,
 }
 
-impl Progress {
-    /// Short chunks, which a paced sender makes, count once they add up to this.
-    const ENOUGH_BYTES: usize = 16 << 10;
-
-    pub(super) fn waited(&self, now: Time) -> Duration {
-        self.waited + now.since(self.since)
-    }
-
-    pub(super) fn on_chunk(&mut self, now: Time, bytes: usize, settles_grant: bool) {
-        *self = Self { since: now, waited: self.waited(now), bytes: self.bytes + bytes };
-        if settles_grant || self.bytes >= Self::ENOUGH_BYTES {
-            *self = Self { since: now, ..Self::default() };
-        }
-    }
-}
-
-/// The short packet that is being filled. A credit is available for it.
-#[derive(Debug, Default)]
-pub(super) struct Draft {
-    /// Empty, or room for the header and then frames.
-    pub(super) bytes: Vec<u8>,
-    pub(super) items: u32,
-    /// While it has items: from when on their wait is worth telling of.
-    pub(super) late_at: Time,
-}
-
+/// Its phase and its control queue are its own. The layers above use its other parts directly.
 pub(super) struct Connection {
-    pub(super) role: Role,
-    pub(super) phase: Phase,
-    /// It is on the list of connections that may have something to send.
-    pub(super) dirty: bool,
-    /// It is on the list of those that ticks visit.
-    pub(super) is_stirring: bool,
+    id: ConnectionId,
+    role: Role,
+    phase: Phase,
     /// Its packets are encrypted on their way to the link, so no byte may go round them.
-    pub(super) is_encrypted: bool,
-    pub(super) pulse: Pulse,
+    is_encrypted: bool,
+    /// The most that one read of a loan takes. Zero if its attachments travel only as chunks.
+    read_bytes: u32,
+    bulk_slot_bytes: u32,
+    control: VecDeque<Control>,
+    /// The writes and the packets since `transmit` last visited it.
+    writes: u32,
+    unflushed: u32,
+    /// When this end last sent a chunk. Nothing tells it when one has arrived.
+    last_chunk: Option<Time>,
 
     pub(super) credit: Credit,
-    pub(super) share: Share,
-    pub(super) last_busy: Time,
-    pub(super) recalled: Option<Time>,
-    /// Data is waiting for credit, and the stall has been counted.
-    pub(super) stalled: bool,
-
-    pub(super) draft: Draft,
-    pub(super) control: VecDeque<Control>,
-    /// Calls with queued items, which take turns.
-    pub(super) backlog: VecDeque<CallKey>,
-    /// Calls that found every slot taken.
-    pub(super) unslotted: VecDeque<CallKey>,
-    pub(super) slots: CallSlots,
-    pub(super) methods: DefinedMethods,
-    /// Calls that are not over.
-    pub(super) live_calls: u32,
-    /// Inline bytes that live calls have not read.
-    pub(super) unread_bytes: usize,
-
+    pub(super) packet: PacketBuilder,
     pub(super) pacer: Pacer,
     pub(super) reporter: Reporter,
-    pub(super) lateness: Lateness,
-    pub(super) held_grants: VecDeque<HeldGrant>,
-    pub(super) issued_grants: VecDeque<IssuedGrant>,
-    pub(super) granted_bytes: u64,
-    pub(super) progress: Progress,
-    /// When this end last sent a chunk. Nothing tells it when one has arrived.
-    pub(super) last_chunk: Option<Time>,
-    /// When its pacer lets it send again.
-    pub(super) paced_until: Option<Time>,
+    pub(super) keepalive: Keepalive,
+    /// Data is waiting for credit, and the stall has been counted.
+    pub(super) is_stalled: bool,
 
-    /// The most that one read of a loan takes. Zero if its attachments travel only as chunks.
-    pub(super) read_bytes: u32,
+    pub(super) slots: CallSlots,
+    pub(super) queue: SendQueue,
+    pub(super) methods: DefinedMethods,
+    /// Calls that are not over, and the inline bytes that they have not read.
+    pub(super) live_calls: u32,
+    pub(super) unread_bytes: usize,
+
+    pub(super) held_grants: VecDeque<HeldGrant>,
+    pub(super) issued_grants: IssuedGrants,
+    /// The bytes of its issued grants and its unfinished reads.
+    pub(super) granted_bytes: u64,
     pub(super) lender: Option<Box<Lender>>,
     pub(super) borrower: Option<Box<Borrower>>,
 }
 
 impl Connection {
-    pub(super) fn new(role: Role, share: Share, pacer: Pacer, max_calls: u16) -> Self {
+    pub(super) fn new(
+        id: ConnectionId,
+        role: Role,
+        pacer: Pacer,
+        max_calls: u16,
+        bulk_slot_bytes: u32,
+    ) -> Self {
         Self {
+            id,
             role,
-            phase: Phase::Probing(Probes::default()),
-            dirty: false,
-            is_stirring: false,
+            phase: Phase::Probing([false; 3]),
             is_encrypted: false,
-            pulse: Pulse::default(),
-            credit: Credit::new(),
-            share,
-            last_busy: Time::ZERO,
-            recalled: None,
-            stalled: false,
-            draft: Draft::default(),
+            read_bytes: 0,
+            bulk_slot_bytes,
             control: VecDeque::new(),
-            backlog: VecDeque::new(),
-            unslotted: VecDeque::new(),
-            slots: CallSlots { limit: max_calls, ..CallSlots::default() },
+            writes: 0,
+            unflushed: 0,
+            last_chunk: None,
+            credit: Credit::new(),
+            packet: PacketBuilder::default(),
+            pacer,
+            reporter: Reporter::default(),
+            keepalive: Keepalive::default(),
+            is_stalled: false,
+            slots: CallSlots::with_limit(max_calls),
+            queue: SendQueue::default(),
             methods: DefinedMethods::default(),
             live_calls: 0,
             unread_bytes: 0,
-            pacer,
-            reporter: Reporter::default(),
-            lateness: Lateness::default(),
             held_grants: VecDeque::new(),
-            issued_grants: VecDeque::new(),
+            issued_grants: IssuedGrants::default(),
             granted_bytes: 0,
-            progress: Progress::default(),
-            last_chunk: None,
-            paced_until: None,
-            read_bytes: 0,
             lender: None,
             borrower: None,
         }
+    }
+
+    pub(super) fn role(&self) -> Role {
+        self.role
+    }
+
+    pub(super) fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    #[inline]
+    pub(super) fn close_reason(&self) -> Option<&Arc<CloseReason>> {
+        match &self.phase {
+            Phase::Closing(reason) | Phase::Closed(reason) => Some(reason),
+            _ => None,
+        }
+    }
+
+    /// Records a step that must not have happened before. Returns whether the connection is ready.
+    pub(super) fn advance_probes(&mut self, step: ProbeStep) -> Result<bool, Violation> {
+        let steps = match &mut self.phase {
+            Phase::Probing(steps) if !steps[step as usize] => steps,
+            _ => return Err(Violation::OutOfTurn("a probe")),
+        };
+        steps[step as usize] = true;
+        let [_, bulk_arrived, confirmed] = *steps;
+        let is_ready = bulk_arrived && (confirmed || self.role == Role::Server);
+        if is_ready {
+            self.phase = Phase::Open;
+            self.control.extend((self.role == Role::Server).then_some(Control::Ready));
+        }
+        Ok(is_ready)
+    }
+
+    pub(super) fn start_draining(&mut self) {
+        self.phase = Phase::Draining;
+    }
+
+    pub(super) fn start_closing(&mut self, reason: Arc<CloseReason>) {
+        self.phase = Phase::Closing(reason);
+        self.control.clear();
+        self.held_grants.clear();
+        // The link keeps what the peer or a device may still touch.
+        (self.lender, self.borrower) = (None, None);
+    }
+
+    /// Sends the close frame, if that takes no waiting. Returns the reason, the first time.
+    pub(super) fn finish_closing(
+        &mut self,
+        now: Time,
+        wire: &mut dyn Wire,
+    ) -> Option<Arc<CloseReason>> {
+        let Phase::Closing(reason) = &self.phase else { return None };
+        let reason = reason.clone();
+        let peer_knows = matches!(*reason, CloseReason::Remote(_) | CloseReason::Link(_));
+        if !peer_knows && self.credit.available() > 0 && wire.can_send(self.id, Lane::Short) {
+            let mut text = reason.to_string().replacen("the peer", "your end", 1);
+            while text.len() > MAX_REASON_BYTES {
+                text.pop();
+            }
+            self.packet.clear();
+            Frame::Close { reason: &text }.append_to(self.packet.frames());
+            self.send_packet(now, None, wire);
+        }
+        self.phase = Phase::Closed(reason.clone());
+        Some(reason)
+    }
+
+    pub(super) fn set_encrypted(&mut self) {
+        self.is_encrypted = true;
+    }
+
+    /// An encrypted connection has no loans, since a read would go round its cipher.
+    pub(super) fn allow_loans(&mut self, read_bytes: u32) {
+        self.read_bytes = if self.is_encrypted { 0 } else { read_bytes };
+    }
+
+    pub(super) fn max_read_bytes(&self) -> usize {
+        self.read_bytes as usize
+    }
+
+    pub(super) fn max_chunk_bytes(&self) -> usize {
+        let tag_bytes = if self.is_encrypted { TAG_BYTES } else { 0 };
+        self.bulk_slot_bytes as usize - CHUNK_HEADER_BYTES - tag_bytes
+    }
+
+    /// Whether an item could cross this connection as a loan.
+    pub(super) fn may_lend(&self, label: Label, size: usize) -> bool {
+        label.lendable && self.read_bytes > 0 && label.is_large(size)
     }
 
     pub(super) fn loan_count(&self) -> usize {
@@ -191,97 +234,147 @@ impl Connection {
             || self.borrower.as_deref().is_some_and(Borrower::has_work)
     }
 
-    pub(super) fn close_reason(&self) -> Option<&Arc<CloseReason>> {
-        match &self.phase {
-            Phase::Closing(reason) | Phase::Closed(reason) => Some(reason),
-            _ => None,
+    /// Whether `transmit` could find anything to send.
+    #[inline]
+    pub(super) fn may_have_output(&self) -> bool {
+        self.control.len() + self.queue.len() + self.held_grants.len() > 0
+            || self.reporter.is_urgent()
+            || self.credit.credit_only_is_due()
+            || matches!(self.phase, Phase::Draining)
+            || self.has_loan_work()
+    }
+
+    /// Whether it has no calls, and no chunks that could still be on their way.
+    pub(super) fn is_quiet(&self, now: Time, timeout: Duration) -> bool {
+        self.live_calls == 0 && self.last_chunk.is_none_or(|sent| now.since(sent) > timeout)
+    }
+
+    pub(super) fn push_control(&mut self, frame: Control) {
+        if self.close_reason().is_none() {
+            self.control.push_back(frame);
         }
     }
-}
 
-/// Finds a call from its identifier on the wire. The client picks slots, and the server follows.
-#[derive(Debug, Default)]
-pub(super) struct CallSlots {
-    slots: Vec<(u16, Option<CallKey>)>,
-    /// The client's free slots.
-    vacant: Vec<u16>,
-    /// The generation that a slot starts with.
-    first_generation: u16,
-    pub(super) limit: u16,
-    /// How many calls have been opened, wrapping.
-    pub(super) opened: u32,
-}
+    /// No item may enter the packet while this holds, since a reset must precede its slot's next use.
+    pub(super) fn has_control(&self) -> bool {
+        !self.control.is_empty()
+    }
 
-impl CallSlots {
-    /// The identifier that the client's next call would get.
-    pub(super) fn next_id(&self) -> Option<CallId> {
-        match self.vacant.last() {
-            Some(&slot) => {
-                let generation = self.slots[usize::from(slot)].0.wrapping_add(1);
-                Some(CallId { slot, generation })
+    pub(super) fn check_control_backlog(&self) -> Result<(), Violation> {
+        if self.control.len() > MAX_CONTROL_BACKLOG {
+            Err(Violation::ControlBacklog)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Moves control frames into the packet, as far as credit and room allow.
+    pub(super) fn pack_control(&mut self) {
+        while self.credit.available() > 0
+            && let Some(&(mut control)) = self.control.front()
+        {
+            if let Control::Return { credits } = &mut control {
+                *credits = self.credit.surplus();
             }
-            None => {
-                let slot = self.slots.len() as u16;
-                (slot < self.limit).then_some(CallId { slot, generation: self.first_generation })
+            if !Frame::Control(control).append_to(self.packet.frames()) {
+                return;
             }
+            if let Control::Return { credits } = control {
+                self.credit.give_up(credits);
+            }
+            self.control.pop_front();
         }
     }
 
-    pub(super) fn check_vacant(&self, id: CallId) -> Result<(), Violation> {
-        let taken = self.slots.get(usize::from(id.slot)).is_some_and(|(_, key)| key.is_some());
-        if taken || id.slot >= self.limit { Err(Violation::BadCallSlot) } else { Ok(()) }
-    }
-
-    /// Fills a vacant slot, and returns the call's ordinal.
-    pub(super) fn bind(&mut self, id: CallId, key: CallKey) -> u32 {
-        let slot = usize::from(id.slot);
-        if self.slots.len() <= slot {
-            self.slots.resize(slot + 1, (0, None));
+    /// Checks that credit and the pacer let the packet carry items.
+    #[inline]
+    pub(super) fn admit_items(&mut self, now: Time) -> Result<(), Obstacle> {
+        if self.packet.has_items() {
+            return Ok(());
         }
-        self.slots[slot] = (id.generation, Some(key));
-        self.vacant.pop();
-        let ordinal = self.opened;
-        self.opened = ordinal.wrapping_add(1);
-        ordinal
-    }
-
-    pub(super) fn unbind(&mut self, id: CallId, role: Role) {
-        self.slots[usize::from(id.slot)].1 = None;
-        if role == Role::Client {
-            self.vacant.push(id.slot);
+        // Data rides along with control, or else steady control could starve it.
+        if self.packet.is_empty() && !self.credit.admits_data() {
+            return Err(Obstacle::NoCredit);
         }
+        self.pacer.check(now, Lane::Short).map_err(Obstacle::Paced)
     }
 
-    /// Finds nothing for a call that has ended here, whose frames may still be arriving.
-    pub(super) fn find(&self, id: CallId) -> Option<CallKey> {
-        let &(generation, key) = self.slots.get(usize::from(id.slot))?;
-        key.filter(|_| generation == id.generation)
-    }
-
-    /// Frees a server's memory for the slots above the last that is taken.
-    pub(super) fn forget_last_vacant(&mut self) {
-        let taken = self.slots.iter().rposition(|(_, key)| key.is_some());
-        self.slots.truncate(taken.map_or(0, |last| last + 1));
-        self.slots.shrink_to_fit();
-    }
-
-    /// Frees the memory of a client that has no calls. Its slots go on from the furthest
-    /// generation that any has reached, so that a late frame still finds no call.
-    pub(super) fn start_afresh(&mut self) {
-        let first = self.first_generation;
-        let reached = self.slots.iter().map(|(generation, _)| generation.wrapping_sub(first));
-        if let Some(furthest) = reached.max() {
-            self.first_generation = first.wrapping_add(furthest).wrapping_add(1);
-            (self.slots, self.vacant) = Default::default();
+    /// Sends the packet. The bytes of a `last` frame go to the wire from where they lie, and the
+    /// packet must have room for that frame, a report and a stamp.
+    #[inline]
+    pub(super) fn send_packet(
+        &mut self,
+        now: Time,
+        last: Option<ItemFrame<'_>>,
+        wire: &mut dyn Wire,
+    ) {
+        let has_data = self.packet.has_items() || last.is_some();
+        let packet = self.packet.frames();
+        self.reporter.append_report(now, packet);
+        if has_data && self.pacer.stamp_is_due(now) {
+            self.pacer.append_stamp(now, packet);
         }
+        let body = last.map_or(&[][..], |frame| frame.append_header_to(packet));
+        if has_data {
+            self.pacer.on_sent(now, Lane::Short, packet.len() + body.len());
+            self.is_stalled = false;
+        }
+        packet[..PACKET_HEADER_BYTES].copy_from_slice(&self.credit.send_frames(has_data).encode());
+        wire.send(self.id, Lane::Short, packet, body);
+        self.packet.clear();
+        self.unflushed += 1;
     }
 
-    #[cfg(test)]
-    pub(super) fn capacity(&self) -> usize {
-        self.slots.capacity() + self.vacant.capacity()
+    /// Sends the packet or else credit, if either is due and the wire takes it. Returns whether it did.
+    #[inline]
+    pub(super) fn send_if_due(&mut self, now: Time, wire: &mut dyn Wire) -> bool {
+        let has_frames = !self.packet.is_empty() || self.reporter.is_urgent();
+        let sends_frames = has_frames && self.credit.available() > 0;
+        let sends = (sends_frames || self.credit.credit_only_is_due())
+            && wire.can_send(self.id, Lane::Short);
+        if sends && sends_frames {
+            self.send_packet(now, None, wire);
+        } else if sends {
+            wire.send(self.id, Lane::Short, &self.credit.send_credit_only().encode(), &[]);
+            self.unflushed += 1;
+        }
+        sends
     }
 
-    pub(super) fn keys(&self) -> impl Iterator<Item = CallKey> {
-        self.slots.iter().filter_map(|&(_, key)| key)
+    /// Counts a chunk that has been sent, which is the probe or empty unless it `serves_call`.
+    pub(super) fn on_chunk_sent(&mut self, now: Time, bytes: usize, serves_call: bool) {
+        self.pacer.on_sent(now, Lane::Bulk, bytes);
+        self.last_chunk = serves_call.then_some(now).or(self.last_chunk);
+        self.unflushed += 1;
+    }
+
+    pub(super) fn on_write(&mut self) {
+        self.writes = self.writes.wrapping_add(1);
+    }
+
+    pub(super) fn writes(&self) -> u32 {
+        self.writes
+    }
+
+    /// Starts the packets that have been sent since the last flush, and returns their number.
+    #[inline]
+    pub(super) fn flush(&mut self, wire: &mut dyn Wire) -> u32 {
+        if self.unflushed > 0 {
+            wire.flush(self.id);
+        }
+        self.writes = 0;
+        std::mem::take(&mut self.unflushed)
+    }
+
+    /// Frees the buffers of an idle connection.
+    pub(super) fn shrink(&mut self) {
+        if self.packet.is_empty() {
+            self.packet = PacketBuilder::default();
+        }
+        self.queue.retain(|_| self.live_calls > 0);
+        self.slots.shrink(self.role);
+        self.control.shrink_to_fit();
+        self.held_grants.shrink_to_fit();
+        self.issued_grants.shrink();
     }
 }

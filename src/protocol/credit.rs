@@ -15,6 +15,8 @@ const MAX_ALLOWANCE: u32 = 1 << 16;
 
 #[derive(Debug)]
 pub(super) struct Credit {
+    /// What the peer is topped up to.
+    allowance: u32,
     sent: u32,
     send_limit: u32,
     received: u32,
@@ -28,6 +30,7 @@ pub(super) struct Credit {
 impl Credit {
     pub(super) fn new() -> Self {
         Self {
+            allowance: MIN_ALLOWANCE,
             sent: 0,
             send_limit: MIN_ALLOWANCE,
             received: 0,
@@ -37,6 +40,10 @@ impl Credit {
             credits_seen: 0,
             owes_acknowledgement: false,
         }
+    }
+
+    pub(super) fn set_allowance(&mut self, allowance: u32) {
+        self.allowance = allowance;
     }
 
     /// Packets that this end may send.
@@ -51,14 +58,17 @@ impl Credit {
 
     /// The last credit is kept for control, unless the peer needs to hear from this end before it
     /// can send more.
+    #[inline]
     pub(super) fn admits_data(&self) -> bool {
         self.available() > u32::from(!self.owes_acknowledgement)
     }
 
-    pub(super) fn credit_only_is_due(&self, allowance: u32) -> bool {
-        self.credit_slot_free && self.lent() <= allowance / 2
+    #[inline]
+    pub(super) fn credit_only_is_due(&self) -> bool {
+        self.credit_slot_free && self.lent() <= self.allowance / 2
     }
 
+    #[inline]
     pub(super) fn handle_header(&mut self, header: PacketHeader) -> Result<(), Violation> {
         if header.credit_only {
             if std::mem::replace(&mut self.owes_acknowledgement, true) {
@@ -78,6 +88,7 @@ impl Credit {
     }
 
     /// Counts credits that the peer has used or returned.
+    #[inline]
     pub(super) fn take_back(&mut self, credits: u32) -> Result<(), Violation> {
         if credits > self.lent() {
             return Err(Violation::QuotaExceeded);
@@ -95,23 +106,25 @@ impl Credit {
         self.sent = self.sent.wrapping_add(credits);
     }
 
-    /// Spends a credit on a packet of frames, and tops the peer up to `allowance`.
-    pub(super) fn send_frames(&mut self, allowance: u32, has_data: bool) -> PacketHeader {
+    /// Spends a credit on a packet of frames, and tops the peer up to its allowance.
+    #[inline]
+    pub(super) fn send_frames(&mut self, has_data: bool) -> PacketHeader {
         debug_assert!(self.available() > 0);
         self.sent = self.sent.wrapping_add(1);
         let exhausted = has_data && self.available() <= 1;
-        PacketHeader { has_data, exhausted, ..self.header(allowance) }
+        PacketHeader { has_data, exhausted, ..self.header() }
     }
 
-    pub(super) fn send_credit_only(&mut self, allowance: u32) -> PacketHeader {
-        debug_assert!(self.credit_only_is_due(allowance));
+    pub(super) fn send_credit_only(&mut self) -> PacketHeader {
+        debug_assert!(self.credit_only_is_due());
         self.credits_sent = self.credits_sent.wrapping_add(1);
         self.credit_slot_free = false;
-        PacketHeader { credit_only: true, ..self.header(allowance) }
+        PacketHeader { credit_only: true, ..self.header() }
     }
 
-    fn header(&mut self, allowance: u32) -> PacketHeader {
-        self.receive_limit = self.received.wrapping_add(allowance.max(self.lent()));
+    #[inline]
+    fn header(&mut self) -> PacketHeader {
+        self.receive_limit = self.received.wrapping_add(self.allowance.max(self.lent()));
         self.owes_acknowledgement = false;
         PacketHeader {
             credits_seen: self.credits_seen,

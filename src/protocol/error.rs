@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::wire::ResetCause;
-
 /// A peer has broken the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Violation {
@@ -30,6 +28,8 @@ pub(crate) enum Violation {
     MisplacedItem,
     #[error("its attachments are out of place, or too many")]
     MisplacedAttachment,
+    #[error("a batch is not made of whole messages")]
+    BadBatch,
     #[error("a chunk does not match its grant")]
     BadChunk,
     #[error("it sent {0} out of turn")]
@@ -93,4 +93,36 @@ pub(crate) enum Cause {
     /// This many calls were already waiting at the client.
     QueueFull(u32),
     Closed(Arc<CloseReason>),
+}
+
+/// Why one end has given a call up. The values are those on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ResetCause {
+    Cancelled = 0,
+    DeadlineExceeded = 1,
+    Overloaded = 2,
+    /// The server has too many calls in progress, and has not run this one.
+    Busy = 3,
+    /// It used half of its time in the server's queue, and has not been run.
+    Late = 4,
+    MessageTooLarge = 5,
+    MetadataTooLarge = 6,
+    /// The server is short of memory for replies, and this client holds most.
+    Unfetched = 7,
+    /// Its message was arriving slowly into memory that another peer was waiting for.
+    TooSlow = 8,
+    /// The server passes calls on, and has lost its own connection.
+    Lost = 14,
+    /// The server promises that the call has not run.
+    Refused = 15,
+}
+
+impl ResetCause {
+    pub(super) fn precedes_handler(self) -> bool {
+        matches!(self, Self::Busy | Self::Late | Self::Refused)
+    }
+
+    pub(super) fn is_for_a_limit(self) -> bool {
+        !matches!(self, Self::Cancelled | Self::DeadlineExceeded | Self::Lost | Self::Refused)
+    }
 }

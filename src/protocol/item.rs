@@ -3,16 +3,21 @@
 
 use bytes::Bytes;
 
-use super::wire::MAX_INLINE_BYTES;
+use crate::units::{SHORT_SLOT_BYTES, TAG_BYTES};
 
+/// Every short packet leaves room for a tag, so that what is small does not depend on encryption.
+pub(super) const MAX_PACKET_BYTES: usize = SHORT_SLOT_BYTES - TAG_BYTES;
+/// The largest item that travels on the short lane: a packet, less every header that it may need.
+pub(crate) const MAX_INLINE_BYTES: usize = MAX_PACKET_BYTES - 32;
 /// An item's size travels as 32 bits, as in gRPC.
 pub(crate) const MAX_ITEM_BYTES: usize = u32::MAX as usize;
 /// In each direction of a call.
 pub(crate) const MAX_ATTACHMENTS: usize = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum ItemKind {
     /// No content: it opens or ends a direction that has nothing else to say.
+    #[default]
     Nothing = 0,
     /// Metadata, ahead of the first message.
     Head = 1,
@@ -21,9 +26,12 @@ pub(crate) enum ItemKind {
     Tail = 3,
     /// Bytes that belong to the whole direction. They follow a head or an attachment that says so.
     Attachment = 4,
+    /// One or more whole small messages, each behind gRPC's prefix. The reader may get them cut
+    /// and joined differently.
+    Batch = 5,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Label {
     pub(crate) kind: ItemKind,
     /// gRPC's flag for a compressed message, which the protocol only carries.
@@ -40,6 +48,7 @@ impl Label {
     pub(crate) const NOTHING: Self = Self::of(ItemKind::Nothing);
     pub(crate) const HEAD: Self = Self::of(ItemKind::Head);
     pub(crate) const MESSAGE: Self = Self::of(ItemKind::Message);
+    pub(crate) const BATCH: Self = Self::of(ItemKind::Batch);
     pub(crate) const ATTACHMENT: Self = Self::of(ItemKind::Attachment);
     pub(crate) const TAIL: Self = Self::of(ItemKind::Tail).ending(true);
 
@@ -49,6 +58,11 @@ impl Label {
 
     pub(crate) const fn ending(self, end: bool) -> Self {
         Self { end, ..self }
+    }
+
+    /// Whether an item of this size is announced, and then crosses on the bulk lane.
+    pub(super) fn is_large(self, size: usize) -> bool {
+        size > MAX_INLINE_BYTES && self.kind != ItemKind::Batch
     }
 }
 
@@ -63,9 +77,33 @@ impl Item {
         Self { label, bytes: Bytes::new() }
     }
 
-    /// Whether it is a plain message that ends its direction and fits a short packet.
-    pub(crate) fn is_small_and_whole(&self) -> bool {
-        self.label == Label::MESSAGE.ending(true) && self.bytes.len() <= MAX_INLINE_BYTES
+    #[inline]
+    pub(crate) fn as_ref(&self) -> ItemRef<'_> {
+        ItemRef { label: self.label, payload: Payload::Shared(&self.bytes) }
+    }
+}
+
+/// An item that its writer keeps.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ItemRef<'a> {
+    pub(crate) label: Label,
+    pub(crate) payload: Payload<'a>,
+}
+
+/// An item's bytes, which are copied or cloned only if the item has to wait.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Payload<'a> {
+    Borrowed(&'a [u8]),
+    Shared(&'a Bytes),
+}
+
+impl<'a> ItemRef<'a> {
+    #[inline]
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        match self.payload {
+            Payload::Borrowed(bytes) => bytes,
+            Payload::Shared(bytes) => bytes,
+        }
     }
 }
 

@@ -5,15 +5,6 @@
 
 use std::time::Duration;
 
-use super::Protocol;
-use super::error::CloseReason;
-use super::wire::Control;
-use crate::units::{ConnectionId, Time};
-
-/// The most that one tick adds to a silence. If ticks are further apart than this, then this end
-/// was not running, and was not listening either.
-const LONGEST_STEP: Duration = Duration::from_millis(500);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct KeepaliveLimits {
     /// The silence after which a peer is pinged. None turns keepalive off.
@@ -49,91 +40,74 @@ enum Watch {
     Pinged(Duration),
 }
 
+/// What a tick asks of a watched connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Wait,
+    Ping,
+    StopWatching,
+    Close,
+}
+
 /// What one connection knows of its peer's health.
 #[derive(Debug, Default)]
-pub(super) struct Pulse {
+pub(super) struct Keepalive {
     /// A packet has arrived since the last tick.
-    pub(super) heard: bool,
+    heard: bool,
     watch: Watch,
     /// It stays watched while it is idle.
     is_always_watched: bool,
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Watchlist {
-    connections: Vec<ConnectionId>,
-    last_tick: Time,
-}
+impl Keepalive {
+    pub(super) fn on_packet(&mut self) {
+        self.heard = true;
+    }
 
-impl Protocol {
-    /// Follows the start of a call.
+    /// Starts to watch the peer. Returns false if it was watched already.
     #[inline]
-    pub(super) fn watch(&mut self, id: ConnectionId) {
-        let pulse = &mut self.connections[id].pulse;
-        if pulse.watch == Watch::Off {
-            (pulse.watch, pulse.heard) = (Watch::New, false);
-            self.watchlist.connections.push(id);
+    pub(super) fn watch(&mut self) -> bool {
+        let is_new = self.watch == Watch::Off;
+        if is_new {
+            (self.watch, self.heard) = (Watch::New, false);
         }
+        is_new
     }
 
-    /// Pings the peer even while there are no calls, since nothing else would tell of its death.
-    pub(crate) fn watch_always(&mut self, id: ConnectionId) {
-        self.connections[id].pulse.is_always_watched = true;
-        self.watch(id);
+    pub(super) fn keep_watching(&mut self) {
+        self.is_always_watched = true;
     }
 
-    pub(super) fn stop_watching(&mut self, id: ConnectionId) {
-        if std::mem::take(&mut self.connections[id].pulse.watch) != Watch::Off {
-            self.watchlist.connections.retain(|&watched| watched != id);
-        }
+    pub(super) fn is_suspect(&self) -> bool {
+        !self.heard && matches!(self.watch, Watch::Pinged(silence) if !silence.is_zero())
     }
 
-    /// Whether the peer has let a ping go unanswered for a tick or more.
-    pub(crate) fn is_suspect(&self, id: ConnectionId) -> bool {
-        let pulse = &self.connections[id].pulse;
-        !pulse.heard && matches!(pulse.watch, Watch::Pinged(silence) if !silence.is_zero())
-    }
-
-    /// Pings the watched peers that are silent, and closes those that stay so.
-    pub(super) fn check_pulses(&mut self, now: Time) {
-        let last_tick = std::mem::replace(&mut self.watchlist.last_tick, now);
-        let step = now.since(last_tick).min(LONGEST_STEP);
-        let mut watched = std::mem::take(&mut self.watchlist.connections);
-        watched.retain(|&id| {
-            let watch = self.check_pulse(id, step);
-            self.connections[id].pulse.watch = watch;
-            watch != Watch::Off
-        });
-        self.watchlist.connections = watched;
-    }
-
-    fn check_pulse(&mut self, id: ConnectionId, step: Duration) -> Watch {
-        let KeepaliveLimits { interval, timeout } = self.limits.keepalive;
-        let connection = &mut self.connections[id];
-        let Some(interval) = interval.filter(|_| connection.close_reason().is_none()) else {
-            return Watch::Off;
+    /// Adds `step` to the peer's silence, unless it has been heard from.
+    pub(super) fn on_tick(
+        &mut self,
+        step: Duration,
+        limits: KeepaliveLimits,
+        is_idle: bool,
+    ) -> Verdict {
+        let heard = std::mem::take(&mut self.heard);
+        let verdict;
+        (self.watch, verdict) = match (self.watch, limits.interval) {
+            (_, None) => (Watch::Off, Verdict::StopWatching),
+            // Calls that time out one after another must not keep a dead connection in use, so only
+            // a sign of life ends the watch.
+            _ if heard && is_idle && !self.is_always_watched => (Watch::Off, Verdict::StopWatching),
+            (watch, _) if heard || matches!(watch, Watch::Off | Watch::New) => {
+                (Watch::Listening(Duration::ZERO), Verdict::Wait)
+            }
+            (Watch::Listening(silence), Some(interval)) if silence + step < interval => {
+                (Watch::Listening(silence + step), Verdict::Wait)
+            }
+            (Watch::Listening(_), _) => (Watch::Pinged(Duration::ZERO), Verdict::Ping),
+            (Watch::Pinged(silence), _) if silence + step < limits.timeout => {
+                (Watch::Pinged(silence + step), Verdict::Wait)
+            }
+            _ => (Watch::Off, Verdict::Close),
         };
-        // Calls that time out one after another must not keep a dead connection in use, so only a
-        // sign of life ends the watch.
-        if std::mem::take(&mut connection.pulse.heard) {
-            let is_idle = connection.live_calls == 0 && !connection.pulse.is_always_watched;
-            return if is_idle { Watch::Off } else { Watch::Listening(Duration::ZERO) };
-        }
-        match connection.pulse.watch {
-            Watch::Off | Watch::New => Watch::Listening(Duration::ZERO),
-            Watch::Listening(silence) if silence + step < interval => {
-                Watch::Listening(silence + step)
-            }
-            Watch::Listening(_) => {
-                // If there is no credit for it, the peer owes some, and that will do as an answer.
-                self.connections.send_control(id, Control::Ping);
-                Watch::Pinged(Duration::ZERO)
-            }
-            Watch::Pinged(silence) if silence + step < timeout => Watch::Pinged(silence + step),
-            Watch::Pinged(_) => {
-                self.close(id, CloseReason::Silent(timeout));
-                Watch::Off
-            }
-        }
+        verdict
     }
 }

@@ -4,11 +4,12 @@
 //! when the peer releases it or the connection closes, whatever has become of its call: a key that
 //! stopped working under an honest reader would break the connection.
 
-use super::error::{CloseReason, Violation};
+use std::time::Duration;
+
+use super::error::Violation;
 use super::wire::{CallId, Control, LOAN_SLOTS, LoanSlot, Terms};
-use super::{Event, Protocol, Wire};
 use crate::link::{Lent, Loan};
-use crate::units::{ConnectionId, Time};
+use crate::units::Time;
 
 /// A request waits for the link's resources for the progress timeout divided by this.
 const PATIENCE_DIVISOR: u32 = 16;
@@ -46,120 +47,80 @@ impl Lender {
     pub(super) fn loans(&self) -> usize {
         self.slots.iter().flatten().count()
     }
-}
 
-impl Protocol {
-    pub(super) fn handle_borrow(
+    /// The peer asks to borrow the attachment with this call and sequence number.
+    pub(super) fn on_borrow(
         &mut self,
         now: Time,
-        id: ConnectionId,
         slot: LoanSlot,
-        (call, sequence): (CallId, u16),
+        call: CallId,
+        sequence: u16,
     ) -> Result<(), Violation> {
-        let lender = self.connections[id].lender.get_or_insert_default();
         let request = Request { call, sequence, stage: Stage::Asked, since: now };
-        match lender.slots[slot.index()].replace(request) {
+        match self.slots[slot.index()].replace(request) {
             None => Ok(()),
             Some(_) => Err(Violation::OutOfTurn("a request for a loan")),
         }
     }
 
-    /// `was_read` means that the peer has all of the attachment.
-    pub(super) fn handle_release(
-        &mut self,
-        now: Time,
-        id: ConnectionId,
-        slot: LoanSlot,
-        was_read: bool,
-    ) -> Result<(), Violation> {
-        let connection = &mut self.connections[id];
-        let lender = connection.lender.get_or_insert_default();
+    /// The peer gives a loan back. Returns the attachment's call and sequence number.
+    pub(super) fn on_release(&mut self, slot: LoanSlot) -> Result<(CallId, u16), Violation> {
         let Some(Request { call, sequence, stage: Stage::Open(loan), .. }) =
-            lender.slots[slot.index()].take()
+            self.slots[slot.index()].take()
         else {
             return Err(Violation::OutOfTurn("the release of a loan"));
         };
-        lender.released.push(loan);
-        self.attachments.direct += u64::from(was_read);
-        let Some(key) = connection.slots.find(call).filter(|_| was_read) else { return Ok(()) };
-        let unsent = &mut self.calls[key].outbox.unsent;
-        if let Some(position) = unsent.iter().position(|item| item.sequence == sequence) {
-            self.events.push_back(Event::Spent(unsent.remove(position).bytes));
-            self.events.push_back(Event::Writable(key));
-            self.note_headway(now, key);
-            self.complete_if_done(key);
-        }
-        Ok(())
+        self.released.push(loan);
+        Ok((call, sequence))
     }
 
-    /// The link has opened a loan that it said it would soon.
-    pub(crate) fn handle_lent(&mut self, now: Time, id: ConnectionId, loan: Loan) {
-        let Some(lender) = &self.connections[id].lender else { return };
+    /// The link has opened a loan. Returns the frame that tells the peer.
+    pub(super) fn on_lent(&mut self, now: Time, loan: Loan, timeout: Duration) -> Option<Control> {
         let is_this = |slot: &LoanSlot| {
-            lender.slots[slot.index()].is_some_and(|it| it.stage == Stage::Opening(loan))
+            self.slots[slot.index()].is_some_and(|it| it.stage == Stage::Opening(loan))
         };
-        if let Some(slot) = LoanSlot::all().find(is_this) {
-            self.advance_request(now, id, slot, Lent::Now(loan));
-        }
+        let slot = LoanSlot::all().find(is_this)?;
+        self.answer(now, slot, Lent::Now(loan), timeout)
     }
 
-    /// Ends the loans that have been released, and answers the requests for others.
-    pub(super) fn lend(&mut self, now: Time, id: ConnectionId, wire: &mut impl Wire) {
-        let Some(lender) = &mut self.connections[id].lender else { return };
-        let requests = lender.slots;
-        let mut link = wire.lending();
-        if let Some(link) = &mut link {
-            lender.released.drain(..).for_each(|loan| link.reclaim(id, loan));
-        }
-        for (slot, request) in LoanSlot::all().zip(requests) {
-            let Some(Request { call, sequence, stage: Stage::Asked, since }) = request else {
-                continue;
-            };
-            let connection = &mut self.connections[id];
-            // Reads would go round a controller that is holding this end back.
-            let key = connection.slots.find(call).filter(|_| !connection.pacer.is_restrained());
-            let unsent = key.and_then(|key| {
-                let mut unsent = self.calls[key].outbox.unsent.iter();
-                unsent.find(|item| item.sequence == sequence && item.is_offered)
-            });
-            let is_patient = now.since(since) < self.limits.progress_timeout / PATIENCE_DIVISOR;
-            let answer = match unsent.zip(link.as_mut()).map(|(it, link)| link.lend(id, &it.bytes))
-            {
-                Some(Lent::Busy) if !is_patient => Lent::Refused,
-                answer => answer.unwrap_or(Lent::Refused),
-            };
-            self.advance_request(now, id, slot, answer);
-        }
-        link.into_iter().for_each(|link| link.start(id));
+    pub(super) fn take_released(&mut self) -> impl Iterator<Item = Loan> {
+        self.released.drain(..)
     }
 
-    fn advance_request(&mut self, now: Time, id: ConnectionId, slot: LoanSlot, answer: Lent) {
-        let Some(lender) = &mut self.connections[id].lender else { return };
-        let entry = &mut lender.slots[slot.index()];
-        let terms = match (answer, entry.as_mut()) {
-            (Lent::Busy, _) | (_, None) => return,
-            (Lent::Soon(loan), Some(request)) => return request.stage = Stage::Opening(loan),
-            (Lent::Now(loan), Some(request)) => {
+    /// The call and sequence number that a slot asks for, if the link has yet to answer.
+    pub(super) fn request(&self, slot: LoanSlot) -> Option<(CallId, u16)> {
+        self.slots[slot.index()]
+            .filter(|it| it.stage == Stage::Asked)
+            .map(|it| (it.call, it.sequence))
+    }
+
+    /// Records the link's answer to a request. Returns the frame for the peer, if one is due.
+    pub(super) fn answer(
+        &mut self,
+        now: Time,
+        slot: LoanSlot,
+        answer: Lent,
+        timeout: Duration,
+    ) -> Option<Control> {
+        let entry = &mut self.slots[slot.index()];
+        let request = entry.as_mut()?;
+        let terms = match answer {
+            Lent::Busy if now.since(request.since) < timeout / PATIENCE_DIVISOR => return None,
+            Lent::Soon(loan) => {
+                request.stage = Stage::Opening(loan);
+                return None;
+            }
+            Lent::Now(loan) => {
                 (request.stage, request.since) = (Stage::Open(loan), now);
-                Some(Terms::new(loan, self.limits.progress_timeout))
+                Some(Terms::new(loan, timeout))
             }
-            (Lent::Refused, _) => {
-                *entry = None;
-                None
-            }
+            Lent::Busy | Lent::Refused => entry.take().and(None),
         };
-        self.connections.send_control(id, Control::Loan { slot, terms });
+        Some(Control::Loan { slot, terms })
     }
 
-    /// Closes the connection if its peer sits on a loan.
-    pub(super) fn review_lender(&mut self, now: Time, id: ConnectionId) {
-        let Some(lender) = &self.connections[id].lender else { return };
-        let is_overdue =
-            |request: &Request| now.since(request.since) > self.limits.progress_timeout;
-        if lender.slots.iter().flatten().any(is_overdue) {
-            self.close(id, CloseReason::Stalled("a loan"));
-        } else if lender.has_work() {
-            self.connections.touch(id);
-        }
+    /// Whether the peer sits on a loan.
+    pub(super) fn is_overdue(&self, now: Time, timeout: Duration) -> bool {
+        self.slots.iter().flatten().any(|request| now.since(request.since) > timeout)
     }
 }

@@ -17,6 +17,7 @@ impl MethodId {
         Self(index.min(Self::SPARE.index()) as u16)
     }
 
+    #[inline]
     pub(super) fn checked(id: u16) -> Result<Self, Violation> {
         if id < Self::COUNT { Ok(Self(id)) } else { Err(Violation::UnknownMethod(id)) }
     }
@@ -42,10 +43,12 @@ pub(super) struct DefinedMethods {
 }
 
 impl DefinedMethods {
+    #[inline]
     pub(super) fn has(&self, id: MethodId) -> bool {
         self.defined.get(id.index()) == Some(&true)
     }
 
+    #[inline]
     pub(super) fn is_current(&self, method: &MethodName) -> bool {
         self.has(method.id) && (method.id != MethodId::SPARE || self.spare_path == method.path)
     }

@@ -1,157 +1,127 @@
-//! The limits past which calls are refused or shed. `docs/limits.md` states them.
+//! Counts what calls hold, and decides which are refused or shed. `docs/limits.md` has the rules.
 
 use std::collections::{BinaryHeap, HashMap};
 
-use super::call::{CallKey, queued_cost};
-use super::error::{CallError, Cause};
+use super::call::CallTable;
+use super::error::ResetCause;
+use super::event::CallKey;
 use super::item::ItemKind;
-use super::wire::{CallId, Content, Control, ItemFrame, ResetCause};
-use super::{Protocol, Role};
-use crate::units::{ConnectionId, Time};
+use super::limits::{Limits, OverloadLimits, SharedBudgets};
+use super::window::queued_cost;
+use crate::counter::Counter;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct OverloadLimits {
-    /// Calls that are being served, over all connections.
-    pub(crate) calls_in_progress: usize,
-    /// Calls that wait on one connection, beyond those that its server lets it have open.
-    pub(crate) queued_calls: u32,
-    /// What this end takes. Services have limits of their own, and so has the wire for metadata.
-    pub(crate) message_bytes: usize,
-    pub(crate) metadata_bytes: usize,
-    /// Replies that have been written and that their clients have yet to fetch.
-    pub(crate) unsent_reply_bytes: usize,
-}
-
-impl Default for OverloadLimits {
-    fn default() -> Self {
-        Self {
-            calls_in_progress: 65_536,
-            queued_calls: 65_536,
-            message_bytes: usize::MAX,
-            metadata_bytes: usize::MAX,
-            unsent_reply_bytes: 1 << 30,
-        }
-    }
-}
-
-impl OverloadLimits {
-    /// A larger message counts as this much, so that the budget does not limit its size.
-    fn reply_cost(&self, bytes: usize) -> usize {
-        queued_cost(bytes).min(self.unsent_reply_bytes / 4)
-    }
-
-    /// Replies are counted whenever this much has been queued, and are left this much room.
-    fn audit_bytes(&self) -> usize {
-        self.unsent_reply_bytes / 8
-    }
-}
-
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Overload {
-    /// Bytes of replies that have been queued since they were last counted.
-    unaudited_bytes: usize,
-    pub(super) shed_calls: u64,
+    limits: OverloadLimits,
+    unread_limit: usize,
+    served: Counter,
+    /// Inline bytes that live calls have not read.
+    pub(super) unread: Counter,
+    unsent_replies: Counter,
+    /// The cost of the replies that have been queued since the last audit.
+    unaudited: usize,
 }
 
-impl Protocol {
-    /// Refuses a call that a client opens, if too many are in progress. It takes no memory here.
-    #[inline]
-    pub(super) fn refuses_call(&mut self, id: ConnectionId, call: CallId) -> bool {
-        let is_full = self.calls.served() >= self.limits.overload.calls_in_progress;
-        if is_full {
-            let opened = &mut self.connections[id].slots.opened;
-            *opened = opened.wrapping_add(1);
-            self.connections.send_control(id, Control::Reset { call, cause: ResetCause::Busy });
-            self.overload.shed_calls += 1;
-        }
-        is_full
-    }
-
-    /// Fails a client's call that has just started, if too many are waiting.
-    #[inline]
-    pub(super) fn limit_queue(&mut self, id: ConnectionId, key: CallKey) {
-        let (connection, limit) = (&self.connections[id], self.limits.overload.queued_calls);
-        if connection.live_calls.saturating_sub(connection.slots.limit.into()) > limit {
-            self.overload.shed_calls += 1;
-            self.fail(key, CallError { cause: Cause::QueueFull(limit), may_have_run: false });
+impl Overload {
+    pub(super) fn new(limits: &Limits, shared: &SharedBudgets) -> Self {
+        Self {
+            limits: limits.overload,
+            unread_limit: limits.reassembly_bytes.max(64 << 20),
+            served: shared.calls_in_progress.counter(),
+            unread: shared.unread_bytes.counter(),
+            unsent_replies: shared.unsent_reply_bytes.counter(),
+            unaudited: 0,
         }
     }
 
-    /// Resets the call if this item of it is too large.
+    /// Counts a call that a client opens, unless too many are in progress.
     #[inline]
-    pub(super) fn refuses_item(&mut self, key: CallKey, item: &ItemFrame<'_>) -> bool {
-        let limits = &self.limits.overload;
-        let size = match item.content {
-            Content::Inline(bytes) => bytes.len(),
-            Content::Large(size) => size as usize,
-        };
-        let (limit, cause) = match item.label.kind {
+    pub(super) fn start_serving(&mut self) -> bool {
+        self.served.try_add(1, self.limits.calls_in_progress)
+    }
+
+    #[inline]
+    pub(super) fn stop_serving(&mut self) {
+        self.served.sub(1);
+    }
+
+    pub(super) fn max_queued_calls(&self) -> u32 {
+        self.limits.queued_calls
+    }
+
+    /// Why an item or a batch's message of this size is refused, if it is.
+    #[inline]
+    pub(super) fn refusal(&self, kind: ItemKind, size: usize) -> Option<ResetCause> {
+        let (limit, cause) = match kind {
             ItemKind::Head | ItemKind::Tail => {
-                (limits.metadata_bytes, ResetCause::MetadataTooLarge)
+                (self.limits.metadata_bytes, ResetCause::MetadataTooLarge)
             }
-            _ => (limits.message_bytes, ResetCause::MessageTooLarge),
+            _ => (self.limits.message_bytes, ResetCause::MessageTooLarge),
         };
-        if size > limit {
-            self.reset(key, cause);
-        }
-        size > limit
+        (size > limit).then_some(cause)
     }
 
-    /// Follows the queueing of an item, which need not be tracked as it leaves.
-    pub(super) fn note_queued(&mut self, role: Role, bytes: usize) {
-        if role == Role::Server {
-            self.overload.unaudited_bytes += self.limits.overload.reply_cost(bytes);
-            if self.overload.unaudited_bytes >= self.limits.overload.audit_bytes() {
-                self.shed_unfetched_replies();
-            }
-        }
+    /// Slot credit never waits for the application, so when handlers leave too much unread, calls
+    /// have to go. Only those of peers that hold much do.
+    #[inline]
+    pub(super) fn is_hoarding(&self, peer_bytes: usize) -> bool {
+        let limit = self.unread_limit;
+        peer_bytes > limit / 256 && (peer_bytes > limit / 2 || self.unread.total() > limit)
     }
 
-    /// Memory that is held for replies that have yet to leave.
-    pub(crate) fn unsent_reply_bytes(&self) -> usize {
-        self.calls.serving().flat_map(|(_, call)| call.outbox.held_sizes()).sum()
+    /// Counts an item of a reply that has to wait, and returns its cost. A large one counts as a
+    /// quarter of the budget at most, so that the budget does not limit its size.
+    pub(super) fn charge_reply(&mut self, size: usize) -> usize {
+        let cost = queued_cost(size).min(self.limits.unsent_reply_bytes / 4);
+        self.unsent_replies.add(cost);
+        self.unaudited += cost;
+        cost
     }
 
-    /// Always takes from the client that holds most, so one that fetches its replies is the last
-    /// to suffer, and no client needs a cap of its own.
-    #[cold]
-    fn shed_unfetched_replies(&mut self) {
-        self.overload.unaudited_bytes = 0;
-        let limits = self.limits.overload;
-        let costs = self.calls.serving().map(|(key, call)| {
-            let cost = call.outbox.held_sizes().map(|size| limits.reply_cost(size)).sum::<usize>();
-            (call.connection, cost, key)
-        });
-        let held: Vec<_> = costs.filter(|&(_, cost, _)| cost > 0).collect();
-        let mut total: usize = held.iter().map(|&(_, cost, _)| cost).sum();
-        let room = limits.unsent_reply_bytes - limits.audit_bytes();
-        if total <= room {
-            return;
-        }
-        let mut clients = HashMap::<_, (usize, BinaryHeap<(usize, CallKey)>)>::new();
-        for (connection, cost, key) in held {
-            let (sum, calls) = clients.entry(connection).or_default();
-            *sum += cost;
-            calls.push((cost, key));
-        }
-        let mut clients: BinaryHeap<_> =
-            clients.into_values().map(|(sum, calls)| (sum, calls.into_sorted_vec())).collect();
-        while total > room
-            && let Some((sum, mut calls)) = clients.pop()
-            && let Some((cost, key)) = calls.pop()
-        {
-            self.reset(key, ResetCause::Unfetched);
-            total -= cost;
-            clients.push((sum - cost, calls));
-        }
+    pub(super) fn refund_reply(&mut self, cost: usize) {
+        self.unsent_replies.sub(cost);
     }
 
-    /// Takes memory from a peer that fills it too slowly while another waits for it.
-    pub(super) fn shed_slow_senders(&mut self, now: Time) {
-        for key in self.reassembly.slow_holders(now, self.limits.progress_timeout) {
-            if self.calls.get_mut(key).is_some() {
-                self.reset(key, ResetCause::TooSlow);
-            }
+    /// The calls to reset, because their clients leave too much unfetched.
+    ///
+    /// Replies are audited whenever an eighth of the budget has been queued, and are left that much
+    /// room. Of the protocols that share the budget, those that hold much make the room, also at
+    /// ticks. One that holds little gives up its own replies only to stay within the budget itself.
+    pub(super) fn unfetched_replies(&mut self, table: &CallTable, is_tick: bool) -> Vec<CallKey> {
+        let (limit, total) = (self.limits.unsent_reply_bytes, self.unsent_replies.total());
+        let is_due = self.unaudited >= limit / 8
+            || total > limit
+            || is_tick && self.unsent_replies.others() > 0;
+        if !is_due {
+            return Vec::new();
         }
+        self.unaudited = 0;
+        let room = if self.unsent_replies.holds_its_share() { limit - limit / 8 } else { limit };
+        if total > room { heaviest_replies(table, total - room) } else { Vec::new() }
     }
+}
+
+/// Calls whose replies cost `excess` together. It always takes from the client that holds most, so
+/// one that fetches its replies is the last to suffer, and no client needs a cap of its own.
+#[cold]
+fn heaviest_replies(table: &CallTable, mut excess: usize) -> Vec<CallKey> {
+    let mut clients = HashMap::<_, (usize, BinaryHeap<(usize, CallKey)>)>::new();
+    for (key, call) in table.serving().filter(|(_, call)| call.outbox.len() > 0) {
+        let cost = call.outbox.items().map(|item| item.cost).sum();
+        let (sum, calls) = clients.entry(call.connection).or_default();
+        *sum += cost;
+        calls.push((cost, key));
+    }
+    let mut clients: BinaryHeap<_> =
+        clients.into_values().map(|(sum, calls)| (sum, calls.into_sorted_vec())).collect();
+    let mut heaviest = Vec::new();
+    while excess > 0
+        && let Some((sum, mut calls)) = clients.pop()
+        && let Some((cost, key)) = calls.pop()
+    {
+        heaviest.push(key);
+        excess = excess.saturating_sub(cost);
+        clients.push((sum - cost, calls));
+    }
+    heaviest
 }

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use super::Protocol;
 use super::wire::{Frame, Report, Stamp};
 use crate::congestion::{Arrival, Controller, Feedback, Pace, Path, Sender};
-use crate::units::{ConnectionId, Lane, Time};
+use crate::units::{Lane, Time};
 
 /// An unrestrained sender samples the round trip this often, so that it notices congestion.
 const SAMPLE_INTERVAL: Duration = Duration::from_micros(200);
@@ -69,17 +68,19 @@ impl Pacer {
     }
 
     pub(super) fn is_restrained(&self) -> bool {
-        self.pace != Pace::UNLIMITED
+        self.pace.rate.is_some() || self.pace.window_bytes.is_some()
     }
 
     /// Whether a packet of data may leave on this lane now.
+    #[inline]
     pub(super) fn check(&mut self, now: Time, lane: Lane) -> Result<(), Held> {
         self.pace = self.controller.pace(now);
         // The link keeps to its own line rate, without the cost of a report on every packet.
         self.pace.rate.take_if(|rate| !self.path.exact && *rate >= self.path.line_rate);
-        if !self.is_restrained() {
-            return Ok(());
-        }
+        if self.is_restrained() { self.check_pace(now, lane) } else { Ok(()) }
+    }
+
+    fn check_pace(&mut self, now: Time, lane: Lane) -> Result<(), Held> {
         if let Some(window) = self.pace.window_bytes {
             let own = self.in_flight(lane);
             let ahead = if lane == Lane::Bulk { self.in_flight(Lane::Short) } else { 0 };
@@ -107,6 +108,7 @@ impl Pacer {
         usize::try_from(by_rate.min(by_window).max(self.path.mtu.into())).unwrap_or(usize::MAX)
     }
 
+    #[inline]
     pub(super) fn on_sent(&mut self, now: Time, lane: Lane, bytes: usize) {
         self.sent[lane.index()] = self.sent[lane.index()].wrapping_add(bytes as u32);
         self.controller.on_sent(now, bytes as u64);
@@ -130,6 +132,7 @@ impl Pacer {
         self.report_expected
     }
 
+    #[inline]
     pub(super) fn stamp_is_due(&self, now: Time) -> bool {
         self.is_restrained() || now >= self.next_sample
     }
@@ -188,12 +191,6 @@ pub(crate) enum Notices {
     AlsoForMarks,
 }
 
-impl Protocol {
-    pub(crate) fn set_notices(&mut self, id: ConnectionId, notices: Notices) {
-        self.connections[id].reporter.notices = notices;
-    }
-}
-
 /// Gathers what the peer's controller should hear.
 #[derive(Debug, Default)]
 pub(super) struct Reporter {
@@ -205,6 +202,11 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
+    pub(super) fn set_notices(&mut self, notices: Notices) {
+        self.notices = notices;
+    }
+
+    #[inline]
     pub(super) fn on_data(&mut self, arrival: &Arrival, controller_notifies: bool) {
         let Arrival { lane, bytes, marked, .. } = *arrival;
         let congested = match self.notices {
@@ -228,10 +230,14 @@ impl Reporter {
     }
 
     /// Appends a report to a short packet, if there is news and it fits.
+    #[inline]
     pub(super) fn append_report(&mut self, now: Time, packet: &mut Vec<u8>) {
-        if self.newest_stamp.is_none() && !self.urgent {
-            return;
+        if self.newest_stamp.is_some() || self.urgent {
+            self.append_news(now, packet);
         }
+    }
+
+    fn append_news(&mut self, now: Time, packet: &mut Vec<u8>) {
         let echo = self.newest_stamp.map(|(stamp, arrived)| (stamp, now.since(arrived)));
         let report = Report { received: self.received, echo, congested: self.congested };
         if Frame::Report(report).append_to(packet) {

@@ -3,21 +3,21 @@
 //! An item is fetched when its reader asks for it, or earlier while a part of the budget lasts.
 //! So streams that nobody reads can fill that part, and no more.
 
-mod contention;
-
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
+use std::time::Duration;
 
 use bytes::Bytes;
 use slab::Slab;
 
-use self::contention::Contention;
-use super::Role;
-use super::call::CallKey;
+use super::event::{CallKey, Role};
+use super::limits::{ReassemblyTotals, SharedBudgets};
 use super::wire::{CallId, LoanSlot};
 use crate::buffer;
+use crate::congestion::{PeerGroup, Sending};
+use crate::counter::Counter;
 use crate::link::Unread;
-use crate::units::ConnectionId;
+use crate::units::{ConnectionId, Time};
 
 /// Larger items wait for their reader, who may refuse them. This is gRPC's default limit.
 const MAX_PREFETCH_BYTES: usize = 4 << 20;
@@ -73,23 +73,43 @@ pub(super) struct Transfer {
     prefetched: bool,
 }
 
-impl Transfer {
-    pub(super) fn may_have_loan(&self) -> bool {
-        self.state == State::Arriving && self.passage != Passage::Chunks
+/// The memory of one kind of item. Requests and replies have one each, so that a server which
+/// calls others cannot have its replies shut out by the requests that wait for them.
+#[derive(Debug)]
+struct Budget {
+    arriving: Counter,
+    /// Bytes that were fetched unasked and have not been read.
+    prefetched: Counter,
+    /// One item that is too large for a peer's share may arrive at a time, outside the budget.
+    oversized: Counter,
+    /// Counts the protocols that have a waiter for [`Contention`]: an ordinary or an oversized one.
+    starved: [Counter; 2],
+    wanted: VecDeque<TransferKey>,
+    contention: Option<Contention>,
+}
+
+impl Budget {
+    fn new(totals: &ReassemblyTotals) -> Self {
+        Self {
+            arriving: totals.arriving.counter(),
+            prefetched: totals.prefetched.counter(),
+            oversized: totals.oversized.counter(),
+            starved: totals.starved.each_ref().map(|total| total.counter()),
+            wanted: VecDeque::new(),
+            contention: None,
+        }
     }
 }
 
-/// The memory of one kind of item. Requests and replies have one each, so that a server which
-/// calls others cannot have its replies shut out by the requests that wait for them.
-#[derive(Debug, Default)]
-struct Budget {
-    arriving: usize,
-    /// Bytes that were fetched unasked and have not been read.
-    prefetched: usize,
-    /// One item that is too large for a peer's share may arrive at a time, outside the budget.
-    oversized_arriving: bool,
-    wanted: VecDeque<TransferKey>,
-    contention: Option<Contention>,
+/// An item waits for memory while its peer has none.
+#[derive(Debug)]
+struct Contention {
+    /// None if the item belongs to another protocol.
+    waiter: Option<TransferKey>,
+    is_oversized: bool,
+    since: Time,
+    /// The items that had the memory then, and how much of each was still to be asked for.
+    holders: Vec<(TransferKey, usize)>,
 }
 
 /// The order in which to go through the transfers that need grants.
@@ -107,6 +127,8 @@ pub(super) type Rank = (usize, u64);
 struct Peer {
     bytes: usize,
     items: u32,
+    /// None if the connection is in no group.
+    sending: Option<Sending>,
     needing_grants: [BTreeMap<Rank, TransferKey>; 2],
 }
 
@@ -123,19 +145,24 @@ pub(super) struct Reassembly {
     /// Attachments whose memory has just been reserved.
     to_borrow: VecDeque<TransferKey>,
     has_used_chunks: bool,
+    groups: BTreeMap<ConnectionId, PeerGroup>,
+    /// Something has changed that could allow another grant.
+    pub(super) has_news: bool,
 }
 
 impl Reassembly {
-    pub(super) fn new(budget_bytes: usize) -> Self {
+    pub(super) fn new(budget_bytes: usize, shared: &SharedBudgets) -> Self {
         Self {
             transfers: Slab::new(),
             announcements: 0,
             budget_bytes,
-            budgets: Default::default(),
+            budgets: shared.reassembly.each_ref().map(Budget::new),
             peers: BTreeMap::new(),
             needing_grants: Default::default(),
             to_borrow: VecDeque::new(),
             has_used_chunks: false,
+            groups: BTreeMap::new(),
+            has_news: false,
         }
     }
 
@@ -144,6 +171,35 @@ impl Reassembly {
         self.peers.len() as u32
     }
 
+    /// The peers that have items arriving, where the connections of a group count as one together.
+    pub(super) fn sending_peers(&self) -> f64 {
+        self.peers.values().map(|peer| peer.sending.as_ref().map_or(1.0, Sending::share)).sum()
+    }
+
+    pub(super) fn set_group(&mut self, id: ConnectionId, group: Option<PeerGroup>) {
+        match group {
+            Some(group) => self.groups.insert(id, group),
+            None => self.groups.remove(&id),
+        };
+    }
+
+    /// Whether a reader is waiting for memory.
+    #[inline]
+    pub(super) fn has_waiters(&self) -> bool {
+        self.budgets.iter().any(|budget| !budget.wanted.is_empty())
+    }
+
+    /// Admits the items for which other protocols have made room. Returns whether any still waits
+    /// for memory that those hold.
+    pub(super) fn retry_waiters(&mut self) -> bool {
+        [Role::Client, Role::Server].into_iter().fold(false, |waits, role| {
+            self.admit_wanted(role);
+            let Budget { wanted, arriving, oversized, .. } = &self.budgets[role as usize];
+            waits || !wanted.is_empty() && arriving.others() + oversized.others() > 0
+        })
+    }
+
+    #[inline]
     pub(super) fn needs_grants(&self) -> bool {
         !self.needing_grants[0].is_empty() || !self.to_borrow.is_empty()
     }
@@ -161,8 +217,9 @@ impl Reassembly {
 
     #[cfg(any(test, fuzzing))]
     pub(super) fn is_empty(&self) -> bool {
-        let is_unused =
-            |b: &Budget| b.arriving + b.prefetched + b.wanted.len() == 0 && !b.oversized_arriving;
+        let is_unused = |b: &Budget| {
+            b.arriving.own() + b.prefetched.own() + b.oversized.own() + b.wanted.len() == 0
+        };
         self.transfers.is_empty()
             && self.peers.is_empty()
             && !self.needs_grants()
@@ -179,7 +236,7 @@ impl Reassembly {
         size: usize,
         passage: Passage,
     ) -> TransferKey {
-        self.announcements += 1;
+        (self.announcements, self.has_news) = (self.announcements + 1, true);
         let serial = self.announcements;
         let index = self.transfers.insert(Transfer {
             origin,
@@ -193,29 +250,18 @@ impl Reassembly {
             prefetched: false,
         });
         let key = TransferKey { index, serial };
-        let budget = &self.budgets[origin.role as usize];
+        let role = origin.role as usize;
         if size <= MAX_PREFETCH_BYTES
-            && budget.wanted.is_empty()
-            && budget.prefetched + size <= self.budget_bytes / 4
+            && self.budgets[role].wanted.is_empty()
             && self.peer_has_room(origin, size)
-            && self.budget_has_room(origin.role, size)
+            && self.budgets[role].prefetched.try_add(size, self.budget_bytes / 4)
         {
-            self.budgets[origin.role as usize].prefetched += size;
-            self.transfers[index].prefetched = true;
-            self.reserve(key);
+            match self.try_reserve(key) {
+                true => self.transfers[index].prefetched = true,
+                false => self.budgets[role].prefetched.sub(size),
+            }
         }
         key
-    }
-
-    /// A reader is waiting for the item.
-    pub(super) fn want(&mut self, key: TransferKey) {
-        let transfer = &mut self.transfers[key.index];
-        if transfer.state == State::Announced {
-            transfer.state = State::Wanted;
-            let role = transfer.origin.role;
-            self.budgets[role as usize].wanted.push_back(key);
-            self.admit_wanted(role);
-        }
     }
 
     /// The first transfer after `rank` that needs a grant and is the first of its connection to.
@@ -229,8 +275,11 @@ impl Reassembly {
         rest.next().map(|(&rank, &key)| (rank, key))
     }
 
-    pub(super) fn grant(&mut self, key: TransferKey, bytes: usize) {
-        self.set_ungranted(key, self.transfers[key.index].ungranted - bytes);
+    /// Counts a grant or a read, and returns whom it is for.
+    pub(super) fn grant(&mut self, key: TransferKey, bytes: usize) -> (Origin, Passage) {
+        let Transfer { origin, passage, ungranted, .. } = self.transfers[key.index];
+        self.set_ungranted(key, ungranted - bytes);
+        (origin, passage)
     }
 
     /// Adds the chunk that answers a grant of `granted` bytes, which it does not exceed. Returns
@@ -266,6 +315,7 @@ impl Reassembly {
 
     /// Has all of an arriving item granted, from its start.
     pub(super) fn fetch_by(&mut self, key: TransferKey, passage: Passage) {
+        self.has_news = true;
         self.has_used_chunks |= passage == Passage::Chunks;
         self.transfers[key.index].passage = passage;
         match passage {
@@ -280,20 +330,43 @@ impl Reassembly {
         }
     }
 
-    /// Takes all of an item that has come by reads.
-    pub(super) fn land(&mut self, key: TransferKey, bytes: Bytes) {
+    /// Takes all of an item that has come by reads, and returns its call.
+    pub(super) fn land(&mut self, key: TransferKey, bytes: Bytes) -> CallKey {
         self.transfers[key.index].landed = Some(bytes);
         self.unreserve(key, State::Whole);
+        self.transfers[key.index].origin.key
     }
 
-    pub(super) fn take_if_whole(&mut self, key: TransferKey) -> Option<Bytes> {
-        let transfer =
-            Some(&mut self.transfers[key.index]).filter(|it| it.state == State::Whole)?;
-        let (landed, buffer) = (transfer.landed.take(), self.remove(key));
-        Some(landed.unwrap_or_else(|| buffer::share(buffer)))
+    /// Takes an item that is whole. Otherwise it returns the size, and has the item fetched if that
+    /// is at most `fetch_limit`.
+    pub(super) fn take_or_want(
+        &mut self,
+        key: TransferKey,
+        fetch_limit: usize,
+    ) -> Result<Bytes, usize> {
+        let Transfer { origin: Origin { role, .. }, size, state, .. } = self.transfers[key.index];
+        if state == State::Whole {
+            let Transfer { landed, buffer, .. } = self.remove(key);
+            return Ok(landed.unwrap_or_else(|| buffer::share(buffer)));
+        }
+        self.has_news |= size <= fetch_limit;
+        if size <= fetch_limit && state == State::Announced {
+            self.transfers[key.index].state = State::Wanted;
+            self.budgets[role as usize].wanted.push_back(key);
+            self.admit_wanted(role);
+        }
+        Err(size)
     }
 
-    pub(super) fn remove(&mut self, key: TransferKey) -> Vec<u8> {
+    /// Drops an item that nobody will read. Returns whether it may have a loan to release.
+    pub(super) fn cancel(&mut self, key: TransferKey) -> bool {
+        let Transfer { state, passage, .. } = self.transfers[key.index];
+        self.has_news = true;
+        self.remove(key);
+        state == State::Arriving && passage != Passage::Chunks
+    }
+
+    fn remove(&mut self, key: TransferKey) -> Transfer {
         let Transfer { origin, state, .. } = self.transfers[key.index];
         match state {
             State::Arriving => {
@@ -308,9 +381,9 @@ impl Reassembly {
         }
         let transfer = self.transfers.remove(key.index);
         if transfer.prefetched {
-            self.budgets[origin.role as usize].prefetched -= transfer.size;
+            self.budgets[origin.role as usize].prefetched.sub(transfer.size);
         }
-        transfer.buffer
+        transfer
     }
 
     fn is_oversized(&self, size: usize) -> bool {
@@ -325,12 +398,10 @@ impl Reassembly {
     /// A peer may have one item, or half of what the others leave. So any two leave room for a third.
     fn peer_has_room(&self, origin: Origin, size: usize) -> bool {
         let own = self.peers.get(&origin.connection).map_or(0, |peer| peer.bytes);
-        let others = self.budgets[origin.role as usize].arriving - own;
-        own == 0 || self.is_oversized(size) || own + size <= (self.budget_bytes - others) / 2
-    }
-
-    fn budget_has_room(&self, role: Role, size: usize) -> bool {
-        self.budgets[role as usize].arriving + self.charge(size) <= self.budget_bytes
+        let others = self.budgets[origin.role as usize].arriving.total() - own;
+        own == 0
+            || self.is_oversized(size)
+            || own + size <= self.budget_bytes.saturating_sub(others) / 2
     }
 
     /// Goes in order of asking, but passes over items whose wait is no concern of the rest.
@@ -338,31 +409,38 @@ impl Reassembly {
         let mut position = 0;
         while let Some(&key) = self.budgets[role as usize].wanted.get(position) {
             let Transfer { origin, size, .. } = self.transfers[key.index];
-            let seat_taken =
-                self.is_oversized(size) && self.budgets[role as usize].oversized_arriving;
-            if seat_taken || !self.peer_has_room(origin, size) {
-                position += 1;
-            } else if self.budget_has_room(role, size) {
+            let peer_has_room = self.peer_has_room(origin, size);
+            if peer_has_room && self.try_reserve(key) {
                 self.budgets[role as usize].wanted.remove(position);
-                self.reserve(key);
+            } else if !peer_has_room || self.is_oversized(size) {
+                position += 1;
             } else {
                 break;
             }
         }
     }
 
-    fn reserve(&mut self, key: TransferKey) {
+    /// Starts to fetch an item, if the budget has room for it.
+    fn try_reserve(&mut self, key: TransferKey) -> bool {
         let Transfer { origin, size, .. } = self.transfers[key.index];
-        let (charge, oversized) = (self.charge(size), self.is_oversized(size));
-        let budget = &mut self.budgets[origin.role as usize];
-        budget.arriving += charge;
-        budget.oversized_arriving |= oversized;
-        let peer = self.peers.entry(origin.connection).or_default();
+        let (charge, budget) = (self.charge(size), &mut self.budgets[origin.role as usize]);
+        let has_room = match charge {
+            0 => budget.oversized.try_add(1, 1),
+            _ => budget.arriving.try_add(charge, self.budget_bytes),
+        };
+        if !has_room {
+            return false;
+        }
+        let peer = self.peers.entry(origin.connection).or_insert_with(|| Peer {
+            sending: self.groups.get(&origin.connection).map(PeerGroup::start_sending),
+            ..Peer::default()
+        });
         (peer.bytes, peer.items) = (peer.bytes + charge, peer.items + 1);
         let transfer = &mut self.transfers[key.index];
         (transfer.state, transfer.ungranted) = (State::Arriving, 0);
         let passage = transfer.passage;
         self.fetch_by(key, passage);
+        true
     }
 
     fn unreserve(&mut self, key: TransferKey, state: State) {
@@ -370,8 +448,8 @@ impl Reassembly {
         let Transfer { origin, size, .. } = self.transfers[key.index];
         let (charge, oversized) = (self.charge(size), self.is_oversized(size));
         let budget = &mut self.budgets[origin.role as usize];
-        budget.arriving -= charge;
-        budget.oversized_arriving &= !oversized;
+        budget.arriving.sub(charge);
+        budget.oversized.sub(oversized.into());
         match self.peers.get_mut(&origin.connection) {
             Some(Peer { bytes, items: items @ 2.., .. }) => {
                 (*bytes, *items) = (*bytes - charge, *items - 1)
@@ -401,5 +479,65 @@ impl Reassembly {
             }
             firsts.extend(own.first_key_value());
         }
+    }
+
+    /// The calls to reset, once an item has waited for `timeout`: of the items in its way that have
+    /// not gained a quarter of their size in that time, those of the peer that has most.
+    pub(super) fn slow_holders(&mut self, now: Time, timeout: Duration) -> Vec<CallKey> {
+        let mut calls = Vec::new();
+        for role in [Role::Client, Role::Server] {
+            let budget = &self.budgets[role as usize];
+            let still_waits = |contention: &&Contention| match contention.waiter {
+                Some(key) => self.get(key).is_some_and(|waiter| waiter.state == State::Wanted),
+                None => budget.starved[usize::from(contention.is_oversized)].others() > 0,
+            };
+            match budget.contention.as_ref().filter(still_waits) {
+                Some(contention) if now.since(contention.since) <= timeout => continue,
+                Some(contention) => calls.extend(self.slowest_peer(contention)),
+                None => {}
+            }
+            let contention = self.find_contention(role, now);
+            let own = contention.as_ref().and_then(|it| it.waiter.map(|_| it.is_oversized));
+            let budget = &mut self.budgets[role as usize];
+            for (starved, is_oversized) in budget.starved.iter_mut().zip([false, true]) {
+                starved.set(usize::from(own == Some(is_oversized)));
+            }
+            budget.contention = contention;
+        }
+        calls
+    }
+
+    fn find_contention(&self, role: Role, now: Time) -> Option<Contention> {
+        let connection_of = |key: &TransferKey| self.transfers[key.index].origin.connection;
+        let Budget { wanted, starved, .. } = &self.budgets[role as usize];
+        let waiter =
+            wanted.iter().copied().find(|key| !self.peers.contains_key(&connection_of(key)));
+        let is_oversized = match waiter {
+            Some(key) => self.is_oversized(self.transfers[key.index].size),
+            None => starved.iter().position(|starved| starved.others() > 0)? == 1,
+        };
+        let holders = self.transfers.iter().filter(|(_, transfer)| {
+            transfer.state == State::Arriving
+                && transfer.origin.role == role
+                && self.is_oversized(transfer.size) == is_oversized
+        });
+        let holders = holders
+            .map(|(index, it)| (TransferKey { index, serial: it.serial }, it.ungranted))
+            .collect();
+        Some(Contention { waiter, is_oversized, since: now, holders })
+    }
+
+    fn slowest_peer(&self, contention: &Contention) -> Vec<CallKey> {
+        let mut peers = BTreeMap::<_, (usize, Vec<CallKey>)>::new();
+        for &(key, ungranted) in &contention.holders {
+            if let Some(transfer) = self.get(key).filter(|it| it.state == State::Arriving)
+                && ungranted.saturating_sub(transfer.ungranted) < transfer.size / 4
+            {
+                let (bytes, calls) = peers.entry(transfer.origin.connection).or_default();
+                *bytes += transfer.size;
+                calls.push(transfer.origin.key);
+            }
+        }
+        peers.into_values().max().map(|(_, calls)| calls).unwrap_or_default()
     }
 }

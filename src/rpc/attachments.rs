@@ -1,22 +1,21 @@
-//! Bytes that travel beside a call's messages, and the buffers from which they need no copy.
+//! Bytes that travel beside a call's messages.
 
 use std::future::poll_fn;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::{fmt, slice, vec};
 
 use bytes::Bytes;
 use tonic::{Extensions, Status};
 
 use super::status;
-use crate::Peer;
-use crate::endpoint::Call;
-use crate::link::shm::blocks::{Audience, Block, Frozen, MIN_BLOCK_BYTES};
+use crate::link::shm::blocks::Frozen;
 use crate::protocol::{Item, Label, MAX_ATTACHMENTS, MAX_ITEM_BYTES, Read, Role};
+use crate::worker::Call;
 
 /// The attachments of a request or a reply, which carries them in its extensions.
 ///
 /// They are not encoded, and have all arrived when the handler or the caller sees them. Any
-/// [`Bytes`] will do, but only all of an [`AttachmentBuffer`], or of an attachment that arrived
+/// [`Bytes`] will do, but only all of an [`AttachmentBuffer`](crate::AttachmentBuffer), or of an attachment that arrived
 /// that way, is read where it lies.
 ///
 /// ```
@@ -89,139 +88,28 @@ impl fmt::Debug for Attachments {
     }
 }
 
-/// Memory that a link can lend to a peer. Fill it, [`freeze`](Self::freeze) it, and attach it.
-///
-/// Making one never waits and never fails. One below 32 KiB, or beyond the process's 16,384th, is
-/// ordinary memory and travels as a message does.
-pub struct AttachmentBuffer(Memory);
-
-enum Memory {
-    Lendable(Block),
-    Heap(Vec<u8>),
-}
-
-impl AttachmentBuffer {
-    /// `len` zeros, which no peer can see before they are sent to it.
-    ///
-    /// Pages that have been shown over `shm` cannot be used again for that. So where the receiver is
-    /// known, [`Channel::attachment_buffer`](crate::Channel::attachment_buffer) and
-    /// [`Peer::attachment_buffer`] are faster.
-    pub fn new(len: usize) -> Self {
-        Self::for_audience(len, Audience::NOBODY)
-    }
-
-    pub(super) fn for_audience(len: usize, audience: Audience) -> Self {
-        let block = (len >= MIN_BLOCK_BYTES).then(|| Block::zeroed(len, audience)).flatten();
-        Self(block.map_or_else(|| Memory::Heap(vec![0; len]), Memory::Lendable))
-    }
-
-    /// Shortens it. Over `shm`, a buffer that is cut by more than a fifth may travel as chunks.
-    pub fn truncate(&mut self, len: usize) {
-        match &mut self.0 {
-            Memory::Lendable(block) => block.truncate(len),
-            Memory::Heap(bytes) => bytes.truncate(len),
-        }
-    }
-
-    /// Ends the writing. The bytes can be attached any number of times, on any connection.
-    pub fn freeze(self) -> Bytes {
-        match self.0 {
-            Memory::Lendable(block) => block.freeze(),
-            Memory::Heap(bytes) => bytes.into(),
-        }
-    }
-}
-
-impl Peer {
-    /// `len` zeros for an attachment to this client.
-    ///
-    /// Over `shm` the client may be able to read it from the start, so put nothing else in it.
-    pub fn attachment_buffer(&self, len: usize) -> AttachmentBuffer {
-        AttachmentBuffer::for_audience(len, self.audience)
-    }
-}
-
-impl Deref for AttachmentBuffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match &self.0 {
-            Memory::Lendable(block) => block.as_slice(),
-            Memory::Heap(bytes) => bytes,
-        }
-    }
-}
-
-impl DerefMut for AttachmentBuffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        match &mut self.0 {
-            Memory::Lendable(block) => block.as_mut_slice(),
-            Memory::Heap(bytes) => bytes,
-        }
-    }
-}
-
-impl fmt::Debug for AttachmentBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AttachmentBuffer").field("len", &self.len()).finish_non_exhaustive()
-    }
-}
-
 /// The attachments that a request or a reply is to be sent with, if it has any.
 #[inline]
 pub(super) fn of(extensions: &Extensions) -> Option<&Attachments> {
     extensions.get::<Attachments>().filter(|attachments| !attachments.is_empty())
 }
 
-/// What a direction sends ahead of its first message.
-#[derive(Default)]
-pub(super) struct Preface {
-    pub(super) head: Option<Item>,
-    pub(super) attachments: Vec<Item>,
-}
-
-impl Preface {
-    #[inline]
-    pub(super) fn new(
-        head: Option<Item>,
-        attachments: Option<&Attachments>,
-    ) -> Result<Self, Status> {
-        match attachments {
-            None => Ok(Self { head, attachments: Vec::new() }),
-            Some(attachments) => Self::with(head, attachments),
-        }
+/// The items that carry them, behind a head that says so.
+pub(super) fn items(attachments: &Attachments) -> Result<Vec<Item>, Status> {
+    let count = attachments.len();
+    if count > MAX_ATTACHMENTS {
+        let cause = format!("there are {count} attachments, and the limit is {MAX_ATTACHMENTS}");
+        return Err(Status::out_of_range(cause));
     }
-
-    fn with(head: Option<Item>, attachments: &Attachments) -> Result<Self, Status> {
-        let count = attachments.len();
-        if count > MAX_ATTACHMENTS {
-            let cause =
-                format!("there are {count} attachments, and the limit is {MAX_ATTACHMENTS}");
-            return Err(Status::out_of_range(cause));
+    let item = |(index, bytes): (usize, &Bytes)| {
+        if bytes.len() > MAX_ITEM_BYTES {
+            return Err(too_large(bytes.len(), MAX_ITEM_BYTES));
         }
-        let mut head = head.unwrap_or(Item::empty(Label::HEAD));
-        head.label.attachment_follows = count > 0;
-        let items = attachments.iter().enumerate().map(|(index, bytes)| {
-            if bytes.len() > MAX_ITEM_BYTES {
-                return Err(too_large(bytes.len(), MAX_ITEM_BYTES));
-            }
-            let (attachment_follows, lendable) =
-                (index + 1 < count, Frozen::holding(bytes).is_some());
-            let label = Label { attachment_follows, lendable, ..Label::ATTACHMENT };
-            Ok(Item { label, bytes: bytes.clone() })
-        });
-        Ok(Self { head: Some(head), attachments: items.collect::<Result<_, _>>()? })
-    }
-
-    /// Sends it, and with it the item that follows.
-    #[inline]
-    pub(super) fn write(self, call: &Call, next: Option<Item>) {
-        if self.attachments.is_empty() {
-            call.write(self.head.into_iter().chain(next));
-        } else {
-            call.write(self.head.into_iter().chain(self.attachments).chain(next));
-        }
-    }
+        let (attachment_follows, lendable) = (index + 1 < count, Frozen::holding(bytes).is_some());
+        let label = Label { attachment_follows, lendable, ..Label::ATTACHMENT };
+        Ok(Item { label, bytes: bytes.clone() })
+    };
+    attachments.iter().enumerate().map(item).collect()
 }
 
 fn too_large(size: usize, limit: usize) -> Status {
@@ -235,19 +123,8 @@ pub(super) fn not_over_grpc() -> Status {
     Status::unimplemented("attachments cannot travel over HTTP/2 gRPC; both ends must use Weir")
 }
 
-/// Whether what has been peeked at is a head whose attachments have yet to be read.
-#[inline]
-pub(super) fn follow(peeked: &Option<Read>) -> bool {
-    matches!(peeked, Some(Read::Item(item)) if item.label.attachment_follows)
-}
-
-/// Reads the attachments that [`follow`] into `extensions`. What is left in `peeked` is read next.
-pub(super) async fn receive(
-    call: &Call,
-    role: Role,
-    peeked: &mut Option<Read>,
-    extensions: &mut Extensions,
-) -> Result<(), Status> {
+/// Reads the attachments that follow a head.
+pub(super) async fn receive(call: &mut Call, role: Role) -> Result<Attachments, Status> {
     let (limit, mut size) = (call.max_attachment_bytes(), 0);
     let mut attachments = Attachments::default();
     loop {
@@ -261,9 +138,7 @@ pub(super) async fn receive(
         size += bytes.len();
         attachments.push(bytes);
         if !label.attachment_follows {
-            *peeked = label.end.then_some(Read::End);
-            extensions.insert(attachments);
-            return Ok(());
+            return Ok(attachments);
         }
     }
 }

@@ -1,25 +1,34 @@
 //! The client's handle on its servers.
 
-use std::borrow::Cow;
+use std::convert::Infallible;
 use std::fmt;
+use std::hash::Hash;
 use std::sync::Arc;
+use std::task::Context;
 use std::time::Duration;
 
+use futures::stream;
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tonic::{Request, Status};
+use tower::discover::{Change, Discover};
 
-use super::attachments::AttachmentBuffer;
-use super::attempt::Picked;
-use super::balance::Balancer;
-use super::destination::Destination;
+use super::balance::{Balancer, discover, dns};
+use super::destination::{ChannelSettings, Destination};
 use super::method_set::MethodSet;
 use super::options::{EndpointChoice, endpoint_setters};
-use crate::endpoint::{Address, Patience};
-use crate::{Error, LinkChoice, LinkKind, Stats};
+use super::servers::Servers;
+use super::statistics;
+use crate::connect::{Address, LinkChoice, Patience};
+use crate::link::{AttachmentBuffer, LinkKind};
+use crate::worker::PerWorker;
+use crate::{Error, Stats};
 
 /// A cheap handle for calling a server, or [several](Self::balance_list). Give it to a tonic
 /// client, or to a native one.
 ///
-/// A runtime's channels to one address share one connection, so there is no need to pool them.
+/// A runtime's channels to one address share a connection, and threads that keep it busy get a
+/// few more, so there is no need to pool them.
 /// When the connection is lost, calls that were never sent are retried, the others fail unless they
 /// are [idempotent](ChannelBuilder::idempotent), and the next call connects again.
 ///
@@ -33,27 +42,12 @@ use crate::{Error, LinkChoice, LinkKind, Stats};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Channel(Target);
-
-#[derive(Clone)]
-enum Target {
-    One(Arc<Destination>),
-    Several(Arc<Balancer>),
-}
+pub struct Channel(pub(super) Arc<PerWorker<Servers>>);
 
 /// Configures a [`Channel`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct ChannelBuilder {
-    pub(super) address: Result<Address, Error>,
-    pub(super) link: LinkKind,
-    pub(super) timeout: Option<Duration>,
-    pub(super) connect_timeout: Option<Duration>,
-    pub(super) waits_for_ready: bool,
-    pub(super) idempotent: MethodSet,
-    pub(super) max_retries: u32,
-    pub(super) endpoint: EndpointChoice,
-}
+pub struct ChannelBuilder(pub(super) ChannelSettings);
 
 impl ChannelBuilder {
     /// Requires a link. The default, [`LinkKind::Auto`], takes the best that works. With the
@@ -61,40 +55,40 @@ impl ChannelBuilder {
     ///
     /// `Auto` gives way to the endpoint's link, which an [operator](crate::settings) can set.
     pub fn link(mut self, link: LinkKind) -> Self {
-        self.link = link;
+        self.0.link = link;
         self
     }
 
     /// Gives every call a deadline, which covers connecting and the whole of any stream.
     /// A request's own timeout applies if it is shorter.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = Some(timeout);
+        self.0.timeout = Some(timeout);
         self
     }
 
     /// Limits the wait for a connection. Without it, each step of connecting has 20 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connect_timeout = Some(timeout);
+        self.0.connect_timeout = Some(timeout);
         self
     }
 
     /// Has calls, and [`connect`](Self::connect), wait while the server cannot be reached, up to
     /// their deadline and the `connect_timeout`. By default they fail fast, with `Unavailable`.
     pub fn wait_for_ready(mut self, waits: bool) -> Self {
-        self.waits_for_ready = waits;
+        self.0.waits_for_ready = waits;
         self
     }
 
     /// Marks methods as safe to run more than once, so that a call is retried even if it may have
     /// run. Each is `/package.Service/Method`, or `/package.Service/*` for all of a service's.
     pub fn idempotent(mut self, methods: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.idempotent.add(methods);
+        self.0.idempotent.add(methods);
         self
     }
 
     /// Limits how often one call is sent again after its connection has failed. The default is 3.
     pub fn max_retries(mut self, retries: u32) -> Self {
-        self.max_retries = retries;
+        self.0.max_retries = retries;
         self
     }
 
@@ -104,33 +98,32 @@ impl ChannelBuilder {
     /// Channels share a connection only if these settings are the same.
     #[cfg(feature = "tls")]
     pub fn tls_config(mut self, tls_config: crate::ClientTlsConfig) -> Result<Self, Error> {
-        let security = crate::tls::ClientSecurity::new(&tls_config)?;
-        self.address = self.address.map(|address| Address { security, ..address });
+        let security = crate::connect::tls::ClientSecurity::new(&tls_config)?;
+        self.0.address = self.0.address.map(|address| Address { security, ..address });
         Ok(self)
     }
 
-    endpoint_setters!();
+    endpoint_setters!(0.endpoint);
 
     /// Connects, unless the endpoint already has a connection to this server.
     pub async fn connect(&self) -> Result<Channel, Error> {
         let channel = self.connect_lazy();
-        channel.connect(Patience::Insist, &Mutex::default()).await?;
+        channel.0.connect(Patience::Insist, &Mutex::default()).await?;
         Ok(channel)
     }
 
     /// Leaves connecting to the first call, which also reports any mistake in the settings.
     pub fn connect_lazy(&self) -> Channel {
-        Channel(Target::One(Arc::new(Destination::new(self.clone()))))
+        Channel::new(Servers::One(Arc::new(Destination::new(self.0.clone()))))
     }
 
-    /// The address, if there is no mistake in the settings.
-    pub(super) fn check(&self) -> Result<&Address, Error> {
-        self.idempotent.check("idempotent")?;
-        self.address.as_ref().map_err(Error::clone)
-    }
-
-    pub(super) fn address_text(&self) -> String {
-        self.address.as_ref().map_or_else(Error::to_string, Address::to_string)
+    /// A channel that spreads its calls over every address of this builder's host name, as
+    /// [`Channel::balance_list`] does.
+    ///
+    /// The name is looked up again after each `interval`, and sooner while no server can be reached,
+    /// but at most once a second. A look-up that fails changes nothing.
+    pub fn balance_dns(&self, interval: Duration) -> Channel {
+        Channel::balanced(dns::balancer(&self.0, interval))
     }
 }
 
@@ -138,7 +131,7 @@ impl Channel {
     /// Starts a channel to `host:port`, `[::1]:port` or `http(s)://host:port`, given as a string,
     /// a `Uri` or a `SocketAddr`. A bad address is reported on connecting.
     pub fn builder(address: impl fmt::Display) -> ChannelBuilder {
-        ChannelBuilder {
+        ChannelBuilder(ChannelSettings {
             address: Address::parse(&address.to_string()),
             link: LinkKind::Auto,
             timeout: None,
@@ -147,7 +140,7 @@ impl Channel {
             idempotent: MethodSet::default(),
             max_retries: 3,
             endpoint: EndpointChoice::default(),
-        }
+        })
     }
 
     /// [`builder`](Self::builder), by the name that tonic has for it.
@@ -158,17 +151,56 @@ impl Channel {
     /// Like [`builder`](Self::builder), but reports a bad address at once.
     pub fn from_shared(address: impl fmt::Display) -> Result<ChannelBuilder, Error> {
         let builder = Self::builder(address);
-        builder.address.clone().map(|_| builder)
+        builder.0.address.clone().map(|_| builder)
+    }
+
+    /// A channel that spreads its calls over these servers by load, and avoids those that are down.
+    /// It connects on its first call.
+    ///
+    /// ```
+    /// # use weir_rpc::Channel;
+    /// let channel = Channel::balance_list(["10.0.0.1:50051", "10.0.0.2:50051"].map(Channel::builder));
+    /// ```
+    pub fn balance_list(servers: impl IntoIterator<Item = ChannelBuilder>) -> Self {
+        Self::balanced(Balancer::of_list(servers.into_iter().map(|server| server.0)))
+    }
+
+    /// The same, over servers that are inserted and removed through the sender, which holds up to
+    /// `capacity` changes. Inserting a key again replaces its server.
+    pub fn balance_channel<K>(capacity: usize) -> (Self, mpsc::Sender<Change<K, ChannelBuilder>>)
+    where
+        K: Hash + Eq + Send + 'static,
+    {
+        let (sender, mut changes) = mpsc::channel(capacity.max(1));
+        let next = move |cx: &mut Context<'_>| {
+            changes.poll_recv(cx).map(|change| change.map(Ok::<_, Infallible>))
+        };
+        (Self::balance_discover(stream::poll_fn(next)), sender)
+    }
+
+    /// The same, over a tower `Discover`, which any stream of `Result<Change<K, ChannelBuilder>, E>`
+    /// is. After an error in it, or its end, the channel keeps the servers that it has.
+    pub fn balance_discover<D>(discover: D) -> Self
+    where
+        D: Discover<Service = ChannelBuilder> + Send + 'static,
+        D::Key: Hash + Send,
+        D::Error: fmt::Display,
+    {
+        Self::balanced(discover::balancer(discover, |server| server.0))
+    }
+
+    fn new(servers: Servers) -> Self {
+        Self(Arc::new(PerWorker::new(servers)))
     }
 
     pub(super) fn balanced(balancer: Balancer) -> Self {
-        Self(Target::Several(Arc::new(balancer)))
+        Self::new(Servers::Several(Arc::new(balancer)))
     }
 
     /// Which link the connection took, and why. Of several servers, this tells of one that is
     /// reached by gRPC or else over TCP if any is, so that no fallback is hidden.
     pub fn link(&self) -> LinkChoice {
-        let links = self.servers().into_iter().map(|server| server.link());
+        let links = self.0.all().into_iter().map(|server| server.link());
         let rank = |link: &LinkChoice| {
             link.kind().map(|kind| (kind == LinkKind::Grpc, kind == LinkKind::Tcp))
         };
@@ -177,62 +209,37 @@ impl Channel {
 
     /// Each server's address, with the link of its latest connection.
     pub fn links(&self) -> Vec<(String, LinkChoice)> {
-        self.servers()
-            .iter()
-            .map(|server| (server.settings.address_text(), server.link()))
-            .collect()
+        self.0.all().iter().map(|server| (server.settings.address_text(), server.link())).collect()
     }
 
     /// The statistics of the channel's endpoint. They are empty until the channel is first used.
     pub fn stats(&self) -> Stats {
-        self.servers().iter().find_map(|server| server.stats()).unwrap_or_default()
+        self.0.all().iter().find_map(|server| server.stats()).unwrap_or_default()
     }
 
     /// `len` zeros for an attachment to this channel's server.
     ///
     /// Over `shm` the server may be able to read it from the start, so put nothing else in it.
     pub fn attachment_buffer(&self, len: usize) -> AttachmentBuffer {
-        let audience = match &self.0 {
-            Target::One(server) => server.remote().map(|remote| remote.audience()),
-            Target::Several(_) => None,
+        let audience = match &**self.0 {
+            Servers::One(server) => server.subchannel().map(|it| it.audience()),
+            Servers::Several(_) => None,
         };
         AttachmentBuffer::for_audience(len, audience.unwrap_or_default())
     }
 
-    pub(super) fn servers(&self) -> Vec<Arc<Destination>> {
-        match &self.0 {
-            Target::One(server) => vec![server.clone()],
-            Target::Several(balancer) => balancer.servers(),
-        }
+    /// Fetches the statistics of the server's endpoint, which it must
+    /// [expose](crate::ServerBuilder::expose_stats). The request gives the call its metadata and its
+    /// timeout. Of several servers, any one answers.
+    ///
+    /// Paths and addresses in the result are the server's own text.
+    pub async fn server_stats(&self, request: Request<()>) -> Result<Stats, Status> {
+        statistics::fetch(&self.0, request).await
     }
 
-    /// The server for a new call. A channel's only one may have no connection.
     #[inline]
-    pub(super) fn pick(&self) -> Option<Picked<'_>> {
-        match &self.0 {
-            Target::One(server) => Some(Cow::Borrowed(server)),
-            Target::Several(balancer) => balancer.pick().map(Cow::Owned),
-        }
-    }
-
-    /// The timeout of a call that has no server yet.
-    pub(super) fn timeout(&self) -> Option<Duration> {
-        match &self.0 {
-            Target::One(server) => server.settings.timeout,
-            Target::Several(balancer) => balancer.timeout(),
-        }
-    }
-
-    /// Waits until a server has a connection. Errors that do not end the wait go to `setback`.
-    pub(super) async fn connect(
-        &self,
-        patience: Patience,
-        setback: &Mutex<Option<Error>>,
-    ) -> Result<(), Error> {
-        match &self.0 {
-            Target::One(server) => server.connect(patience, setback).await,
-            Target::Several(balancer) => balancer.connect(patience, setback).await,
-        }
+    pub(super) fn servers(&self) -> &PerWorker<Servers> {
+        &self.0
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, Weak};
 
-use futures::future::BoxFuture;
 use tokio::sync::watch;
 use tonic::Status;
 
+use super::metadata::tail_of_status;
 use super::method_set::MethodSet;
-use super::respond::respond;
-use crate::endpoint::{Cancellation, Handler, Placement, Request};
+use super::outgoing::end_reply;
+use crate::worker::{Cancellation, Handler, HandlerFuture, Request, new_handler_future};
 
 /// A call that is cancelled gives its slot back, so nothing else bounds these.
 const MAX_ORPHANS: usize = 4096;
@@ -40,7 +40,6 @@ impl Completions {
     }
 }
 
-/// It has no shortcut, since that gives a handler no extensions.
 struct Completing {
     handler: Arc<dyn Handler>,
     running: Weak<watch::Sender<()>>,
@@ -48,18 +47,20 @@ struct Completing {
 }
 
 impl Handler for Completing {
-    fn respond(self: Arc<Self>, mut request: Request) -> BoxFuture<'static, ()> {
+    fn respond(self: Arc<Self>, mut request: Request, future: &mut HandlerFuture) {
         let Some(mut server) = self.running.upgrade().map(|running| running.subscribe()) else {
-            return Box::pin(async {});
+            return future.set(async {});
         };
         if Arc::weak_count(&self.orphans) >= MAX_ORPHANS {
             let cause =
                 format!("{MAX_ORPHANS} handlers are still running for callers that have left");
-            return respond!(request, async { Err(Status::resource_exhausted(cause)) });
+            end_reply(&request.call, &tail_of_status(&Status::resource_exhausted(cause)));
+            return future.set(async {});
         }
         let cancellation = request.cancellation.insert(Cancellation::new()).clone();
-        let mut work = self.handler.clone().respond(request);
-        Box::pin(async move {
+        let mut work = new_handler_future();
+        self.handler.clone().respond(request, &mut work);
+        future.set(async move {
             let completing = async {
                 tokio::select! {
                     biased;
@@ -75,10 +76,10 @@ impl Handler for Completing {
                 () = completing => {}
                 _ = server.changed() => cancellation.cancel(),
             }
-        })
+        });
     }
 
-    fn placement(&self) -> Placement {
-        self.handler.placement()
+    fn spawns_always(&self) -> bool {
+        self.handler.spawns_always()
     }
 }

@@ -1,74 +1,103 @@
 //! One server that a channel calls.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::ChannelBuilder;
-use crate::endpoint::{Load, Patience, Remote, Seat};
-use crate::{Error, ErrorKind, LinkChoice, Stats};
+use super::method_set::MethodSet;
+use super::options::EndpointChoice;
+use crate::connect::{Address, LinkChoice, Patience, Subchannel};
+use crate::link::LinkKind;
+use crate::worker::Load;
+use crate::{Error, ErrorKind, Stats};
+
+/// What a [`ChannelBuilder`](crate::ChannelBuilder) has set.
+#[derive(Clone, Debug)]
+pub(super) struct ChannelSettings {
+    pub(super) address: Result<Address, Error>,
+    pub(super) link: LinkKind,
+    pub(super) timeout: Option<Duration>,
+    pub(super) connect_timeout: Option<Duration>,
+    pub(super) waits_for_ready: bool,
+    pub(super) idempotent: MethodSet,
+    pub(super) max_retries: u32,
+    pub(super) endpoint: EndpointChoice,
+}
+
+impl ChannelSettings {
+    /// The address, if there is no mistake in the settings.
+    pub(super) fn check(&self) -> Result<&Address, Error> {
+        self.idempotent.check("idempotent")?;
+        self.address.as_ref().map_err(Error::clone)
+    }
+
+    pub(super) fn address_text(&self) -> String {
+        self.address.as_ref().map_or_else(Error::to_string, Address::to_string)
+    }
+}
 
 pub(super) struct Destination {
-    pub(super) settings: ChannelBuilder,
+    pub(super) settings: ChannelSettings,
     /// Made on first use, since that is when there is sure to be a runtime.
-    remote: OnceLock<Remote>,
+    subchannel: OnceLock<Arc<Subchannel>>,
 }
 
 impl Destination {
-    pub(super) fn new(settings: ChannelBuilder) -> Self {
-        Self { settings, remote: OnceLock::new() }
+    pub(super) fn new(settings: ChannelSettings) -> Self {
+        Self { settings, subchannel: OnceLock::new() }
     }
 
     #[inline]
-    pub(super) fn remote(&self) -> Option<&Remote> {
-        self.remote.get()
+    pub(super) fn subchannel(&self) -> Option<&Arc<Subchannel>> {
+        self.subchannel.get()
     }
 
-    fn make_remote(&self) -> Result<&Remote, Error> {
-        if let Some(remote) = self.remote.get() {
-            return Ok(remote);
+    fn make_subchannel(&self) -> Result<&Arc<Subchannel>, Error> {
+        if let Some(subchannel) = self.subchannel.get() {
+            return Ok(subchannel);
         }
         let settings = &self.settings;
         let address = settings.check()?;
-        let endpoint = settings.endpoint.resolve()?.0;
-        Ok(self.remote.get_or_init(|| Remote::new(endpoint, address.clone(), settings.link)))
+        let endpoint = settings.endpoint.resolve()?;
+        Ok(self.subchannel.get_or_init(|| endpoint.subchannel(address, settings.link)))
     }
 
     pub(super) fn link(&self) -> LinkChoice {
-        self.remote().map_or_else(LinkChoice::unconnected, Remote::choice)
+        self.subchannel().map_or_else(LinkChoice::unconnected, |it| it.choice())
     }
 
     pub(super) fn stats(&self) -> Option<Stats> {
-        self.remote().map(Remote::stats)
+        self.subchannel().map(|it| it.stats())
     }
 
     /// How busy the server is. If it has no connection, one is sought in the background.
     pub(super) fn load(&self) -> Option<Load> {
-        self.make_remote().ok()?.load()
+        self.make_subchannel().ok()?.load()
     }
 
     /// A place among the calls that wait for a connection. A mistake in the settings is left for
     /// connecting to report.
-    pub(super) fn queue_call(&self) -> Result<Option<Seat>, u32> {
-        self.make_remote().ok().map(Remote::queue_call).transpose()
+    pub(super) fn queue_call(&self) -> Result<Option<OwnedSemaphorePermit>, u32> {
+        self.make_subchannel().ok().map(|it| it.queue_call()).transpose()
     }
 
     /// Waits for a connection, for as long as the settings allow. Each attempt that fails and is
-    /// not the last leaves its error in `setback`.
+    /// not the last leaves its error in `last_error`.
     pub(super) async fn connect(
         &self,
         patience: Patience,
-        setback: &Mutex<Option<Error>>,
+        last_error: &Mutex<Option<Error>>,
     ) -> Result<(), Error> {
-        let (remote, waits) = (self.make_remote()?, self.settings.waits_for_ready);
+        let (subchannel, waits) = (self.make_subchannel()?, self.settings.waits_for_ready);
         let connecting = async {
             let is_call = patience == Patience::FailFast;
             let mut patience = if waits && is_call { Patience::Wait } else { patience };
             loop {
-                match remote.connect(patience).await {
-                    Err(error) if waits && remote.may_recover(&error) => {
-                        *setback.lock() = Some(error);
+                match subchannel.connect(patience).await {
+                    Err(error) if waits && subchannel.may_recover(&error) => {
+                        *last_error.lock() = Some(error);
                     }
                     outcome => return outcome,
                 }
@@ -78,20 +107,20 @@ impl Destination {
         match self.settings.connect_timeout {
             None => connecting.await,
             Some(limit) => (tokio::time::timeout(limit, connecting).await)
-                .unwrap_or_else(|_| Err(self.timed_out(limit, setback))),
+                .unwrap_or_else(|_| Err(self.timed_out(limit, last_error))),
         }
     }
 
-    fn timed_out(&self, limit: Duration, setback: &Mutex<Option<Error>>) -> Error {
-        let (address, cause) = (self.settings.address_text(), as_cause(setback));
+    fn timed_out(&self, limit: Duration, last_error: &Mutex<Option<Error>>) -> Error {
+        let (address, cause) = (self.settings.address_text(), as_cause(last_error));
         let message = format!("cannot connect to {address}: timed out after {limit:?}{cause}");
         Error::new(ErrorKind::Unreachable, message)
     }
 }
 
 /// The end of a message about a wait that has run out.
-pub(super) fn as_cause(setback: &Mutex<Option<Error>>) -> String {
-    setback
+pub(super) fn as_cause(last_error: &Mutex<Option<Error>>) -> String {
+    last_error
         .lock()
         .as_ref()
         .map(|error| format!("; the last error was: {error}"))

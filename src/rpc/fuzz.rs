@@ -11,11 +11,14 @@ use tonic::Status;
 use tonic::body::Body;
 use tonic::metadata::MetadataMap;
 
-use super::grpc::deframe::Deframed;
-use super::{metadata, trace};
-use crate::endpoint::Address;
+use super::grpc::deframe::{Deframed, messages_of};
+use super::metadata;
+use super::outgoing::OutgoingRequest;
+use crate::connect::Address;
 use crate::fuzzing::Input;
 use crate::protocol::{ItemKind, Role};
+use crate::units::saturating_nanos;
+use crate::worker::code_of_tail;
 
 /// The names that Weir or tonic looks into.
 const NAMES: [&str; 9] = [
@@ -45,26 +48,25 @@ fn entries(input: &mut Input<'_>) -> Vec<u8> {
 
 pub(crate) fn metadata(mut input: Input<'_>) {
     let (code, head) = (input.byte(), entries(&mut input));
-    if let Ok(headers) = metadata::decode_head(&head) {
-        let again = metadata::head(&headers).unwrap().map(|item| item.bytes).unwrap_or_default();
-        assert_eq!(metadata::decode_head(&again).unwrap(), headers);
-        trace::head(&headers).unwrap();
+    if let Ok(headers) = metadata::decode(&head.clone().into()) {
+        let mut again = Vec::new();
+        metadata::encode(&headers, &mut again).unwrap();
+        assert_eq!(metadata::decode(&again.into()).unwrap(), headers);
+        OutgoingRequest::default().set_head(&headers, &Default::default()).unwrap();
         drop(format!("{:?}", MetadataMap::from_headers(headers)));
     }
-    if let Ok((code, trailers)) = metadata::decode_tail(&[&[code], &head[..]].concat()) {
+    if let Ok((code, trailers)) = metadata::decode_tail(&[&[code], &head[..]].concat().into()) {
         // tonic is given these trailers as they are, and must not panic on them.
         let status = Status::from_header_map(&trailers).unwrap();
         let tail = metadata::tail_of_status(&status);
         assert_eq!(metadata::decode_tail(&tail.bytes).unwrap().0, status.code());
         let tail = metadata::tail(&trailers).unwrap();
-        assert!(tail.is_none_or(|tail| metadata::code_of_tail(&tail.bytes) == code));
+        assert!(tail.is_none_or(|tail| code_of_tail(&tail.bytes) == code));
     }
-    if let Ok(value) = input.rest().try_into() {
-        let mut headers = [("grpc-timeout".parse().unwrap(), value)].into_iter().collect();
-        if let Some(timeout) = metadata::timeout(&headers) {
-            metadata::insert_timeout(&mut headers, timeout);
-            assert!(metadata::timeout(&headers).unwrap() <= timeout);
-        }
+    if let Some(timeout) = input.rest().try_into().ok().as_ref().and_then(metadata::parse_timeout) {
+        let mut headers = http::HeaderMap::new();
+        metadata::insert_timeout(&mut headers, saturating_nanos(timeout));
+        assert!(metadata::parse_timeout(&headers["grpc-timeout"]).unwrap() <= timeout);
     }
 }
 
@@ -85,7 +87,8 @@ impl http_body::Body for Frames {
 /// Wherever a body is cut into frames, its messages are those that a plain reading finds.
 pub(crate) fn body(mut input: Input<'_>) {
     let role = input.pick(&[Role::Client, Role::Server]);
-    let trailers = metadata::decode_tail(&[&[input.byte()], &entries(&mut input)[..]].concat());
+    let trailers =
+        metadata::decode_tail(&[&[input.byte()], &entries(&mut input)[..]].concat().into());
     let (mut frames, mut whole) = (VecDeque::new(), Vec::new());
     while !input.is_empty() {
         let piece = input.piece();
@@ -95,24 +98,27 @@ pub(crate) fn body(mut input: Input<'_>) {
     frames.extend(trailers.map(|(_, trailers)| Frame::trailers(trailers)));
     let items: Vec<_> =
         Deframed::new(Body::new(Frames(frames)), role).collect().now_or_never().unwrap();
-    let mut items = items.into_iter();
+    let (mut items, mut messages) = (items.into_iter(), VecDeque::new());
 
     let mut rest = &whole[..];
     while let Some((&[flag, length @ ..], after)) = rest.split_first_chunk::<5>()
         && let Some((message, after)) = after.split_at_checked(u32::from_be_bytes(length) as usize)
     {
-        let item = items.next().unwrap().unwrap();
-        assert_eq!((item.label.compressed, &item.bytes[..]), (flag != 0, message));
+        if messages.is_empty() {
+            messages = messages_of(items.next().unwrap().unwrap()).into();
+        }
+        let (is_compressed, bytes) = messages.pop_front().unwrap();
+        assert_eq!((is_compressed, &bytes[..]), (flag != 0, message));
         rest = after;
     }
     let has_failed = items.next().is_some_and(|last| {
         last.map_or(true, |tail| {
             assert_eq!(tail.label.kind, ItemKind::Tail);
-            metadata::code_of_tail(&tail.bytes) != tonic::Code::Ok
+            code_of_tail(&tail.bytes) != tonic::Code::Ok
         })
     });
     assert!(has_failed || rest.is_empty(), "half a message ended cleanly");
-    assert!(items.next().is_none());
+    assert!(items.next().is_none() && messages.is_empty());
 }
 
 pub(crate) fn address(text: &str) {

@@ -5,115 +5,86 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use http::HeaderMap;
-use tonic::{Code, Extensions, Status};
+use bytes::{Buf, Bytes};
+use http::{Extensions, HeaderMap};
+use tonic::{Code, Status};
 
 use super::metadata::{self, MAX_METADATA_BYTES};
+use super::prefix::prefix;
 use super::{attachments, status};
-use crate::endpoint::Call;
-use crate::protocol::{CallError, Item, ItemKind, Label, Read, Role};
-
-/// Reads the next item. Large metadata is always fetched, and a large message only up to
-/// `message_limit`: above that, it is only announced.
-#[inline]
-pub(super) fn poll_read(
-    call: &Call,
-    role: Role,
-    cx: &mut Context<'_>,
-    message_limit: usize,
-) -> Poll<Result<Read, Status>> {
-    let mut limit = message_limit;
-    loop {
-        return Poll::Ready(match ready!(call.poll_read(cx, limit)) {
-            Ok(Read::Announced { label, size }) if label.kind != ItemKind::Message => {
-                if size <= MAX_METADATA_BYTES {
-                    limit = size;
-                    continue;
-                }
-                Err(metadata::too_large(size))
-            }
-            read => read.map_err(|error| status::from_call_error(&error, role)),
-        });
-    }
-}
-
-/// Separates the headers from a direction's first read. What is left is read next, and is the
-/// head itself if attachments follow it.
-pub(super) fn split_head(first: Read) -> Result<(HeaderMap, Option<Read>), Status> {
-    match first {
-        Read::Item(head) if head.label.attachment_follows => {
-            Ok((metadata::decode_head(&head.bytes)?, Some(Read::Item(head))))
-        }
-        Read::Item(Item { label: Label { kind: ItemKind::Head, end, .. }, bytes }) => {
-            Ok((metadata::decode_head(&bytes)?, end.then_some(Read::End)))
-        }
-        Read::Pending => Ok((HeaderMap::new(), None)),
-        other => Ok((HeaderMap::new(), Some(other))),
-    }
-}
-
-/// A request's headers. They came with the call if it has any, so this waits only for large ones.
-pub(super) async fn request_head(call: &Call) -> Result<(HeaderMap, Option<Read>), Status> {
-    let first = match poll_fn(|cx| call.read_now(cx)).await {
-        Ok(Read::Announced { label, .. }) if label.kind != ItemKind::Message => {
-            poll_fn(|cx| poll_read(call, Role::Server, cx, 0)).await?
-        }
-        read => read.map_err(|error| status::from_call_error(&error, Role::Server))?,
-    };
-    split_head(first)
-}
+use crate::protocol::{CallError, Item, ItemKind, Label, PREFIX_BYTES, Read, Role};
+use crate::worker::{Call, Opening};
 
 /// What follows a direction's headers.
 #[derive(Debug)]
 pub(super) enum Part {
-    Message(Item),
+    /// One message, or a batch of them.
+    Messages(Item),
     /// A message that is too large for the limit which the reader gave.
-    Announced {
-        label: Label,
-        size: usize,
-    },
+    Announced { label: Label, size: usize },
     /// The end, with trailers unless they would say only that all is well.
     End(Option<Box<(Code, HeaderMap)>>),
 }
 
 /// The rest of one direction of a call. It lets go of the call as soon as that is over.
 pub(super) struct Inbound {
-    /// None once nothing is left to read but `peeked`.
+    /// None once nothing is left to read but what is here.
     call: Option<Call>,
     role: Role,
-    peeked: Option<Read>,
+    head: Option<Bytes>,
+    /// What is read next, unless it is `Pending`.
+    next: Read,
     /// Why a client's request stream failed, if that is what reset the call.
-    pub(super) upload_error: Option<Arc<OnceLock<Status>>>,
+    upload_error: Option<Arc<OnceLock<Status>>>,
 }
 
 impl Inbound {
-    pub(super) fn reply(call: Call) -> Self {
-        Self { call: Some(call), role: Role::Client, peeked: None, upload_error: None }
+    /// The reply to a call, if that has started.
+    #[inline]
+    pub(super) fn reply(call: Option<Call>) -> Self {
+        Self { call, role: Role::Client, head: None, next: Read::Pending, upload_error: None }
+    }
+
+    /// Makes it the reply to a call that has just started, or started again.
+    #[inline]
+    pub(super) fn follow(&mut self, call: Call) {
+        (self.call, self.head, self.next, self.upload_error) =
+            (Some(call), None, Read::Pending, None);
     }
 
     /// Takes a handle of its own only if more is to come.
-    pub(super) fn request(call: &Call, peeked: Option<Read>) -> Self {
-        let is_last = match &peeked {
-            Some(Read::Item(item)) => item.label.end,
-            other => matches!(other, Some(Read::End)),
+    #[inline]
+    pub(super) fn request(call: &Call, opening: &mut Opening) -> Self {
+        let (head, first) = (opening.head.take(), std::mem::replace(&mut opening.first, Read::End));
+        let is_last = match &first {
+            Read::Item(item) => item.label.end,
+            other => matches!(other, Read::End),
         };
-        Self {
-            call: (!is_last).then(|| call.split()),
-            role: Role::Server,
-            peeked,
-            upload_error: None,
-        }
+        let call = (!is_last).then(|| call.split());
+        Self { call, role: Role::Server, head, next: first, upload_error: None }
     }
 
-    /// Waits for a reply's first item, fetching it if it is large and at most `limit` bytes.
+    /// Moves the rest of the direction out, and leaves one that has ended.
     #[inline]
-    pub(super) fn poll_begun(
-        &mut self,
-        cx: &mut Context<'_>,
-        limit: usize,
-    ) -> Poll<Result<(), CallError>> {
-        if let Some(call) = &self.call {
-            self.peeked = Some(ready!(call.poll_read(cx, limit))?);
+    pub(super) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self { role: self.role, ..Self::reply(None) })
+    }
+
+    #[inline]
+    pub(super) fn call(&self) -> Option<&Call> {
+        self.call.as_ref()
+    }
+
+    /// Has a failure of the call reported as the error that is put here, if there is one.
+    pub(super) fn upload_error(&mut self) -> Arc<OnceLock<Status>> {
+        self.upload_error.get_or_insert_default().clone()
+    }
+
+    /// Waits for a reply to begin.
+    #[inline]
+    pub(super) fn poll_begun(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), CallError>> {
+        if let Some(call) = &mut self.call {
+            return call.poll_opening(cx, &mut self.head, &mut self.next);
         }
         Poll::Ready(Ok(()))
     }
@@ -121,47 +92,147 @@ impl Inbound {
     /// Whether the reply that has just begun is one message, which is not all here.
     #[inline]
     pub(super) fn is_one_large_message(&self) -> bool {
-        matches!(self.peeked, Some(Read::Announced { label, .. }) if label.end && label.kind == ItemKind::Message)
+        matches!(self.next, Read::Announced { label, .. } if label.end && label.kind == ItemKind::Message)
+    }
+
+    /// Waits for all of that message, if it has at most `limit` bytes.
+    pub(super) async fn fetch(&mut self, limit: usize) -> Result<(), CallError> {
+        if let Some(call) = &mut self.call {
+            self.next = poll_fn(|cx| call.poll_read(cx, limit)).await?;
+        }
+        Ok(())
     }
 
     /// How long ago a client's call started, while it lasts.
     pub(super) fn age(&self) -> Duration {
-        self.call.as_ref().and_then(Call::age).unwrap_or_default()
+        self.call.as_ref().map(Call::age).unwrap_or_default()
     }
 
-    /// Waits for a reply to begin, and returns its headers.
-    pub(super) fn poll_head(&mut self, cx: &mut Context<'_>) -> Poll<Result<HeaderMap, Status>> {
-        let head = ready!(self.poll_read(cx, 0)).and_then(split_head);
-        let (headers, peeked) = head.map_err(|status| self.fail(status))?;
-        self.peeked = peeked;
-        Poll::Ready(Ok(headers))
+    /// Reads the headers of a direction that has begun. It waits only for large ones.
+    #[inline]
+    pub(super) fn poll_head(
+        &mut self,
+        cx: &mut Context<'_>,
+        headers: &mut HeaderMap,
+    ) -> Poll<Result<(), Status>> {
+        let outcome = match &self.next {
+            Read::Item(Item { label, .. }) | Read::Announced { label, .. }
+                if label.kind == ItemKind::Head =>
+            {
+                ready!(self.poll_head_item(cx, headers))
+            }
+            _ => self.take_small_head(headers),
+        };
+        Poll::Ready(outcome.map_err(|status| self.fail(status)))
     }
 
+    /// Reads the headers of a direction whose first message is here.
+    #[inline]
+    pub(super) fn take_small_head(&mut self, headers: &mut HeaderMap) -> Result<(), Status> {
+        self.head.take().map_or(Ok(()), |head| metadata::decode_into(&head, headers))
+    }
+
+    /// Takes the rest, if that is one small message of at most `limit` bytes that is not compressed.
+    #[inline]
+    pub(super) fn take_only_message(&mut self, limit: usize) -> Option<Bytes> {
+        let Read::Item(Item { label, bytes }) = &mut self.next else { return None };
+        let size = bytes.len().checked_sub(PREFIX_BYTES).filter(|&size| size <= limit)?;
+        let is_only = label.kind == ItemKind::Batch && label.end;
+        if !is_only || bytes[..PREFIX_BYTES] != prefix(false, size) {
+            return None;
+        }
+        let mut message = std::mem::take(bytes);
+        message.advance(PREFIX_BYTES);
+        self.next = Read::End;
+        Some(message)
+    }
+
+    /// Reads a head that is large or has attachments. It stays next while those are unread.
+    #[cold]
+    fn poll_head_item(
+        &mut self,
+        cx: &mut Context<'_>,
+        headers: &mut HeaderMap,
+    ) -> Poll<Result<(), Status>> {
+        let Read::Item(head) = ready!(self.poll_read(cx, 0))? else {
+            return Poll::Ready(Err(Status::internal("the metadata is missing")));
+        };
+        let outcome = metadata::decode_into(&head.bytes, headers);
+        if head.label.attachment_follows {
+            self.next = Read::Item(head);
+        }
+        Poll::Ready(outcome)
+    }
+
+    /// Whether attachments follow the headers that have just been read.
     #[inline]
     pub(super) fn has_attachments(&self) -> bool {
-        attachments::follow(&self.peeked)
+        matches!(&self.next, Read::Item(item) if item.label.attachment_follows)
     }
 
-    /// Reads the attachments that follow the headers, as extensions.
-    pub(super) async fn attachments(&mut self) -> Result<Extensions, Status> {
-        let mut extensions = Extensions::new();
-        let Some(call) = &self.call else { return Ok(extensions) };
-        let outcome =
-            attachments::receive(call, self.role, &mut self.peeked, &mut extensions).await;
-        outcome.map(|()| extensions).map_err(|status| self.fail(status))
+    /// Reads those into `extensions`.
+    pub(super) async fn attachments(&mut self, extensions: &mut Extensions) -> Result<(), Status> {
+        self.next = Read::Pending;
+        let Some(call) = &mut self.call else { return Ok(()) };
+        let received = attachments::receive(call, self.role).await;
+        extensions.insert(received.map_err(|status| self.fail(status))?);
+        Ok(())
     }
 
-    /// Whether the reply that has just begun is a status and nothing else.
+    /// Whether the reply that has just begun, and whose headers are unread, is only a status.
+    #[inline]
     pub(super) fn is_trailers_only(&self) -> bool {
-        matches!(&self.peeked, Some(Read::Item(item)) if item.label.kind == ItemKind::Tail)
+        let (Read::Item(Item { label, .. }) | Read::Announced { label, .. }) = &self.next else {
+            return false;
+        };
+        self.head.is_none() && label.kind == ItemKind::Tail
     }
 
+    /// Reads the next item. Large metadata is always fetched, and a large message only up to
+    /// `limit`: above that, it is only announced.
+    #[inline]
     fn poll_read(&mut self, cx: &mut Context<'_>, limit: usize) -> Poll<Result<Read, Status>> {
-        match (self.peeked.take(), &self.call) {
-            (Some(Read::Announced { .. }) | None, Some(call)) => {
-                poll_read(call, self.role, cx, limit)
+        match std::mem::replace(&mut self.next, Read::Pending) {
+            Read::Item(item) if item.label.end => {
+                self.next = Read::End;
+                Poll::Ready(Ok(Read::Item(item)))
             }
-            (read, _) => Poll::Ready(Ok(read.unwrap_or(Read::End))),
+            Read::Item(item) => Poll::Ready(Ok(Read::Item(item))),
+            Read::End => {
+                self.next = Read::End;
+                Poll::Ready(Ok(Read::End))
+            }
+            waiting => self.poll_call(cx, limit, waiting),
+        }
+    }
+
+    /// `known` is put back if there is no news.
+    fn poll_call(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut limit: usize,
+        known: Read,
+    ) -> Poll<Result<Read, Status>> {
+        let Some(call) = &mut self.call else { return Poll::Ready(Ok(Read::End)) };
+        loop {
+            return Poll::Ready(match call.poll_read(cx, limit) {
+                Poll::Pending => {
+                    self.next = known;
+                    return Poll::Pending;
+                }
+                Poll::Ready(Ok(Read::Announced { label, size }))
+                    if label.kind != ItemKind::Message =>
+                {
+                    if size <= MAX_METADATA_BYTES {
+                        limit = size;
+                        continue;
+                    }
+                    Err(metadata::too_large(size))
+                }
+                Poll::Ready(read) => {
+                    read.map_err(|error| status::from_call_error(&error, self.role))
+                }
+            });
         }
     }
 
@@ -173,31 +244,25 @@ impl Inbound {
         limit: usize,
     ) -> Poll<Result<Part, Status>> {
         let part = ready!(self.poll_read(cx, limit)).and_then(|read| match read {
-            Read::Item(item) if item.label.kind == ItemKind::Message => Ok(Part::Message(item)),
+            Read::Item(item) if matches!(item.label.kind, ItemKind::Batch | ItemKind::Message) => {
+                Ok(Part::Messages(item))
+            }
             Read::Item(item) => Ok(Part::End(Some(Box::new(metadata::decode_tail(&item.bytes)?)))),
             Read::Announced { label, size } => Ok(Part::Announced { label, size }),
             Read::End | Read::Pending => Ok(Part::End(None)),
         });
-        match &part {
-            Ok(Part::Message(item)) if item.label.end => self.finish(Code::Ok),
-            Ok(Part::End(tail)) => self.finish(tail.as_ref().map_or(Code::Ok, |tail| tail.0)),
-            _ => {}
-        }
         Poll::Ready(part.map_err(|status| self.fail(status)))
     }
 
     /// Stops reading because of `status`, and returns what to report.
+    #[cold]
     pub(super) fn fail(&mut self, status: Status) -> Status {
         let status =
             self.upload_error.as_ref().and_then(|error| error.get().cloned()).unwrap_or(status);
-        self.finish(status.code());
-        status
-    }
-
-    fn finish(&mut self, outcome: Code) {
-        self.peeked = None;
+        self.next = Read::End;
         if let Some(call) = self.call.take() {
-            call.finish(outcome);
+            call.finish(status.code());
         }
+        status
     }
 }

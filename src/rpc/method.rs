@@ -10,6 +10,8 @@ use tonic::Status;
 
 use crate::protocol::{MAX_PATH_BYTES, MethodId, MethodName};
 
+const CACHED_PATHS: usize = 128;
+
 static KNOWN: LazyLock<RwLock<HashMap<&'static str, MethodId>>> = LazyLock::new(RwLock::default);
 
 /// A method to call, such as `/helloworld.Greeter/SayHello`.
@@ -43,19 +45,28 @@ impl Method {
     }
 }
 
-/// tonic's stubs bring only a path, and it is often the last one again.
+/// tonic's stubs bring only a path. Each thread remembers those that it has seen, so that calls
+/// neither hash all of one nor share a lock.
+#[inline]
 pub(super) fn name_of(path: &str) -> Result<MethodName, Status> {
-    thread_local!(static LAST: Cell<Option<(&'static str, MethodId)>> = const { Cell::new(None) });
-    if let Some((path, id)) = LAST.get().filter(|&(last, _)| last == path) {
-        return Ok(MethodName { id, path: path.into() });
-    }
-    let name = look_up(path)?;
-    if let Cow::Borrowed(path) = name.path {
-        LAST.set(Some((path, name.id)));
-    }
-    Ok(name)
+    type Entry = Cell<Option<(&'static str, MethodId)>>;
+    thread_local!(static SEEN: [Entry; CACHED_PATHS] = const { [const { Cell::new(None) }; CACHED_PATHS] });
+    let ending = path.as_bytes().last_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
+    let hash = (ending ^ path.len() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
+    SEEN.with(|seen| {
+        let entry = &seen[hash as usize % CACHED_PATHS];
+        if let Some((path, id)) = entry.get().filter(|&(known, _)| known == path) {
+            return Ok(MethodName { id, path: path.into() });
+        }
+        let name = look_up(path)?;
+        if let Cow::Borrowed(path) = name.path {
+            entry.set(Some((path, name.id)));
+        }
+        Ok(name)
+    })
 }
 
+#[cold]
 fn look_up(path: &str) -> Result<MethodName, Status> {
     let borrowed = |(&path, &id): (&&'static str, &MethodId)| MethodName { id, path: path.into() };
     if let Some(entry) = KNOWN.read().get_key_value(path) {

@@ -3,6 +3,7 @@
 mod attachments;
 mod attempt;
 mod balance;
+mod body;
 mod channel;
 pub mod codec;
 mod completion;
@@ -17,15 +18,18 @@ mod method_set;
 pub mod native;
 mod options;
 mod outbound;
+mod outgoing;
+mod prefix;
 mod respond;
 mod router;
 mod server;
+mod servers;
 mod statistics;
 mod status;
 mod trace;
 mod upload;
 
-pub use self::attachments::{AttachmentBuffer, Attachments};
+pub use self::attachments::Attachments;
 pub use self::channel::{Channel, ChannelBuilder};
 pub use self::method::Method;
 pub use self::router::Router;

@@ -1,7 +1,8 @@
 //! The settings that channels and servers have in common.
 
-use crate::endpoint::Config;
-use crate::{Error, LocalEndpoint};
+use crate::Error;
+use crate::connect::LocalEndpoint;
+use crate::settings::{Config, starting_config};
 
 /// Which endpoint to use: the one that was given, or else the runtime's for these settings.
 #[derive(Clone, Debug, Default)]
@@ -11,6 +12,10 @@ pub(super) struct EndpointChoice {
 }
 
 impl EndpointChoice {
+    pub(super) fn config(&mut self) -> &mut Config {
+        self.config.get_or_insert_with(starting_config)
+    }
+
     pub(super) fn resolve(&self) -> Result<LocalEndpoint, Error> {
         let endpoint = match (&self.given, &self.config) {
             (Some(_), Some(_)) => Err(Error::config(
@@ -18,34 +23,36 @@ impl EndpointChoice {
                  LocalEndpoint::builder()",
             )),
             (Some(endpoint), None) => Ok(endpoint.clone()),
-            (None, config) => LocalEndpoint::shared(&config.clone().unwrap_or_default()),
+            (None, config) => {
+                LocalEndpoint::shared(&config.clone().unwrap_or_else(starting_config))
+            }
         }?;
         #[cfg(feature = "grpc")]
-        endpoint.0.translate_with(super::grpc::gateway::new_translator);
+        endpoint.inner().translate_with(super::grpc::gateway::new_translator);
         Ok(endpoint)
     }
 }
 
-/// The setters of a builder that has an [`EndpointChoice`] in its field `endpoint`.
+/// The setters of a builder that has an [`EndpointChoice`] in the field that is named.
 macro_rules! endpoint_setters {
-    () => {
+    ($($field:tt).+) => {
         /// Picks the congestion controller from the [registry](crate::congestion). The default is
         /// `shaped-quota`.
         pub fn congestion(mut self, name: impl Into<String>) -> Self {
-            self.endpoint.config.get_or_insert_default().congestion = name.into();
+            self.$($field).+.config().congestion = name.into();
             self
         }
 
         /// Sets how to wait for traffic. The default is [`Wait::Adaptive`](crate::Wait::Adaptive).
         pub fn wait(mut self, wait: crate::Wait) -> Self {
-            self.endpoint.config.get_or_insert_default().wait = wait;
+            self.$($field).+.config().wait = wait;
             self
         }
 
         /// Goes through the host's [multiplexer](crate::Multiplexer), whose socket is at `path`.
         /// The default is what `WEIR_MUX` names, and an empty path means none.
         pub fn multiplexer(mut self, path: impl Into<std::path::PathBuf>) -> Self {
-            self.endpoint.config.get_or_insert_default().set_multiplexer(path.into());
+            self.$($field).+.config().set_multiplexer(path.into());
             self
         }
 
@@ -55,21 +62,21 @@ macro_rules! endpoint_setters {
             mut self,
             interval: impl Into<Option<std::time::Duration>>,
         ) -> Self {
-            let config = self.endpoint.config.get_or_insert_default();
+            let config = self.$($field).+.config();
             config.limits.keepalive.interval = interval.into();
             self
         }
 
         /// Sets how long a peer has to answer a ping. The default is 10 s.
         pub fn keep_alive_timeout(mut self, timeout: std::time::Duration) -> Self {
-            self.endpoint.config.get_or_insert_default().limits.keepalive.timeout = timeout;
+            self.$($field).+.config().limits.keepalive.timeout = timeout;
             self
         }
 
         /// Uses this endpoint in place of the runtime's default. It has its own `congestion`,
         /// `wait`, `multiplexer` and keepalive, so setting those here too is an error.
         pub fn endpoint(mut self, endpoint: crate::LocalEndpoint) -> Self {
-            self.endpoint.given = Some(endpoint);
+            self.$($field).+.given = Some(endpoint);
             self
         }
     };

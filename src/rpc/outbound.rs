@@ -3,42 +3,49 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
+use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
-use tonic::{Code, Status};
+use tonic::Status;
 
-use super::attachments::Preface;
-use super::{metadata, status};
-use crate::endpoint::Call;
-use crate::protocol::{Item, ItemKind, Label, MAX_ITEM_BYTES};
+use super::metadata;
+use super::outgoing::{Outgoing, Replied, end_reply};
+use crate::protocol::{Item, ItemKind, Label};
+use crate::worker::Call;
 
-pub(super) fn message(bytes: Bytes, limit: usize) -> Result<Item, Status> {
-    match limit.min(MAX_ITEM_BYTES) {
-        limit if bytes.len() > limit => Err(status::message_too_large(bytes.len(), limit)),
-        _ => Ok(Item { label: Label::MESSAGE, bytes }),
-    }
-}
+/// A stream's ready messages are gathered until they are this many bytes, as tonic's are.
+pub(super) const BATCH_BYTES: usize = 32 << 10;
 
-/// Messages, and perhaps a tail, of which the last is marked as the end.
-pub(super) struct Outbound<S> {
+/// Batches and messages, and perhaps a tail, of which the last is marked as the end.
+pub(super) struct Outbound<S = BoxStream<'static, Result<Item, Status>>> {
     source: S,
     /// One look ahead lets the end share its message's frame.
     next: Option<Result<Item, Status>>,
 }
 
 impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
+    #[inline]
     pub(super) fn new(source: S) -> Self {
         Self { source, next: None }
     }
 
+    pub(super) fn boxed(self) -> Outbound
+    where
+        S: Send + 'static,
+    {
+        Outbound { source: self.source.boxed(), next: self.next }
+    }
+
     /// Must not be polled after an error or the end.
+    #[inline]
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Result<Item, Status>> {
         let next = match self.next.take() {
             Some(next) => Some(next),
             None => ready!(self.source.poll_next_unpin(cx)),
         };
         let mut item = next.unwrap_or(Ok(Item::empty(Label::NOTHING.ending(true))))?;
-        if !item.label.end {
+        // A stream that has filled a batch is unlikely to end now, and would fill another first.
+        let is_full = item.label.kind == ItemKind::Batch && item.bytes.len() >= BATCH_BYTES;
+        if !item.label.end && !is_full {
             match self.source.poll_next_unpin(cx) {
                 Poll::Ready(None) => item.label.end = true,
                 Poll::Ready(next) => self.next = next,
@@ -49,8 +56,9 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
     }
 
     /// The first item, if it is ready now.
-    pub(super) async fn first(&mut self) -> Option<Result<Item, Status>> {
-        match poll_fn(|cx| Poll::Ready(self.poll_item(cx))).await {
+    #[inline]
+    pub(super) fn first(&mut self, cx: &mut Context<'_>) -> Option<Result<Item, Status>> {
+        match self.poll_item(cx) {
             Poll::Ready(item) => Some(item),
             Poll::Pending => None,
         }
@@ -68,41 +76,34 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
         .await
     }
 
-    /// Sends a whole reply, and returns the code that it ended in.
-    pub(super) async fn reply(mut self, call: &Call, preface: Preface) -> Code {
-        let first = self.first().await;
-        self.reply_from(first, call, preface).await
-    }
-
-    /// The same, after `first` has been asked for.
-    pub(super) async fn reply_from(
-        mut self,
-        first: Option<Result<Item, Status>>,
+    /// Sends a whole reply, whose metadata is in `start`.
+    #[inline]
+    pub(super) async fn reply(
+        &mut self,
         call: &Call,
-        mut preface: Preface,
-    ) -> Code {
-        let as_item =
-            |item: Result<_, _>| item.unwrap_or_else(|status| metadata::tail_of_status(&status));
-        let first = first.map(as_item);
+        start: &mut Outgoing,
+    ) -> Result<Replied, Status> {
+        start.item = poll_fn(|cx| Poll::Ready(self.first(cx))).await.map(or_tail);
         // A message shows by itself that the reply has begun. Anything else needs a head to.
-        let is_message = first.as_ref().is_some_and(|item| item.label.kind == ItemKind::Message);
-        preface.head = preface.head.or_else(|| (!is_message).then_some(Item::empty(Label::HEAD)));
-        let mut outcome = first.as_ref().and_then(outcome_of);
-        preface.write(call, first);
-        loop {
-            if let Some(code) = outcome {
-                return code;
-            }
-            let Some(item) = self.next_for(call).await.map(as_item) else { return Code::Cancelled };
-            outcome = outcome_of(&item);
-            call.write([item]);
+        let kind = start.item.as_ref().map(|item| item.label.kind);
+        if !matches!(kind, Some(ItemKind::Batch | ItemKind::Message)) {
+            start.require_head();
         }
+        if start.item.as_ref().is_some_and(|item| item.label.end) {
+            return Ok(start.reply(call));
+        }
+        call.write(&std::mem::take(start).items());
+        while let Some(item) = self.next_for(call).await.map(or_tail) {
+            if item.label.end {
+                return Ok(end_reply(call, &item));
+            }
+            call.write(&[item.as_ref()]);
+        }
+        Err(Status::cancelled("the call was cancelled"))
     }
 }
 
-fn outcome_of(item: &Item) -> Option<Code> {
-    match item.label.kind {
-        ItemKind::Tail => Some(metadata::code_of_tail(&item.bytes)),
-        _ => item.label.end.then_some(Code::Ok),
-    }
+#[inline]
+fn or_tail(item: Result<Item, Status>) -> Item {
+    item.unwrap_or_else(|status| metadata::tail_of_status(&status))
 }

@@ -1,93 +1,148 @@
-//! What every handler runs inside: cancellation, the deadline, and containment of panics.
+//! What every handler runs inside: its headers, its trace, cancellation, and containment of panics.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::{Pin, pin};
+use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use http::HeaderMap;
-use tonic::{Code, Status};
-use tracing::Instrument;
+use http::{Extensions, HeaderMap};
+use tonic::Status;
+use tracing::Span;
 
-use super::{inbound, metadata, status, trace};
-use crate::endpoint::{Answer, Call, Request};
-use crate::protocol::{Read, Role};
+use super::inbound::Inbound;
+use super::outgoing::{Replied, end_reply};
+use super::trace::TraceContext;
+use super::{metadata, status};
+use crate::connect::Peer;
+use crate::protocol::Role;
+use crate::units::Time;
+use crate::worker::{Call, Cancellation, Handler, HandlerFuture, Request};
 
-/// A request's headers, and what was read while looking for them.
-pub(super) async fn read_head(request: &Request) -> Result<(HeaderMap, Option<Read>), Status> {
-    let (mut headers, peeked) = inbound::request_head(&request.call).await?;
-    trace::enter(&request.call, &headers);
-    if let Some(deadline) = request.deadline {
-        metadata::insert_timeout(&mut headers, deadline.since(request.call.now()));
-    }
-    Ok((headers, peeked))
+pub(super) const HANDLER_PANICKED: &str = "the handler panicked";
+
+/// A request whose headers have been read.
+pub(super) struct Incoming<'a> {
+    pub(super) call: &'a Call,
+    pub(super) peer: &'a Peer,
+    pub(super) headers: HeaderMap,
+    pub(super) body: Inbound,
+    pub(super) deadline: Option<Time>,
+    cancellation: Option<&'a Cancellation>,
 }
 
-/// Runs `work` until it ends or the call fails, and returns the call's outcome. `work` returns the
-/// code of the reply that it has sent, or the status to reply with.
-pub(super) async fn supervise(
-    request: &Request,
-    work: Pin<&mut impl Future<Output = Result<Code, Status>>>,
-) -> Code {
-    let call = &request.call;
-    if let Some((cause, code)) = request.refusal() {
-        call.reset(cause);
-        return code;
-    }
-    call.begin_handler();
-    let mut work = pin!(trace::handler_scope(work).instrument(span(call)));
-    let outcome = poll_fn(|cx| match catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(cx))) {
-        Ok(Poll::Ready(outcome)) => Poll::Ready(outcome),
-        Ok(Poll::Pending) => {
-            let error = ready!(call.poll_failed(cx));
-            let Some(cancellation) = &request.cancellation else {
-                return Poll::Ready(Ok(status::from_call_error(&error, Role::Server).code()));
-            };
-            cancellation.cancel();
-            Poll::Pending
+impl Incoming<'_> {
+    /// Adds the request's attachments and its [`Cancellation`], if it has them.
+    #[inline]
+    pub(super) async fn extend(&mut self, extensions: &mut Extensions) -> Result<(), Status> {
+        if self.body.has_attachments() {
+            Box::pin(self.body.attachments(extensions)).await?;
         }
-        Err(_) => Poll::Ready(Err(panicked())),
-    });
-    outcome.await.unwrap_or_else(|status| {
-        call.write([metadata::tail_of_status(&status)]);
-        status.code()
-    })
+        if let Some(cancellation) = self.cancellation {
+            extensions.insert(cancellation.clone());
+        }
+        Ok(())
+    }
 }
 
-/// Runs a shortcut. Its error, or its panic, is sent in the general way.
-#[inline]
-pub(super) fn answer_or_fail(shortcut: impl FnOnce() -> Result<Answer, Status>) -> Answer {
-    let answer = catch_unwind(AssertUnwindSafe(shortcut)).unwrap_or_else(|_| Err(panicked()));
-    answer.unwrap_or_else(failure)
+/// One method, of any shape and for any kind of stub.
+pub(super) trait Serve: Send + Sync + 'static {
+    /// Reads a request and sends its reply, or returns the status to reply with.
+    fn serve(
+        &self,
+        request: &mut Incoming<'_>,
+    ) -> impl Future<Output = Result<Replied, Status>> + Send;
+
+    /// As [`Handler::spawns_always`].
+    fn spawns_always(&self) -> bool {
+        false
+    }
 }
 
-#[cold]
-fn failure(status: Status) -> Answer {
-    Answer::Unfinished(Box::new(|request| respond!(request, std::future::ready(Err(status)))))
+/// The handler of a method for one client.
+pub(super) fn handler(method: impl Serve, path: &str, peer: &Peer) -> Arc<dyn Handler> {
+    Arc::new(Responder { method, path: path.into(), peer: peer.clone() })
 }
 
-/// The panic's own text has been printed here, and may not be for the client's eyes.
-fn panicked() -> Status {
-    Status::internal("the handler panicked")
+struct Responder<S> {
+    method: S,
+    path: Box<str>,
+    peer: Peer,
 }
 
-fn span(call: &Call) -> tracing::Span {
-    tracing::debug_span!(
-        "serve",
-        method = ?call.route().map_or("", |route| &route.path),
-        client = call.route().map(|route| tracing::field::display(route.peer.remote_addr)),
-        trace_id = tracing::field::Empty,
-        parent_id = tracing::field::Empty,
-    )
+impl<S: Serve> Handler for Responder<S> {
+    fn respond(self: Arc<Self>, mut request: Request, future: &mut HandlerFuture) {
+        future.set(async move {
+            let Request { call, opening, now, deadline, cancellation } = &mut request;
+            let mut incoming = Incoming {
+                call,
+                peer: &self.peer,
+                headers: HeaderMap::new(),
+                body: Inbound::request(call, opening),
+                deadline: *deadline,
+                cancellation: cancellation.as_ref(),
+            };
+            let head = poll_fn(|cx| incoming.body.poll_head(cx, &mut incoming.headers)).await;
+            let outcome = match head {
+                Ok(()) => self.supervise(&mut incoming, *now).await,
+                Err(status) => Err(status),
+            };
+            if let Err(status) = outcome {
+                end_reply(call, &metadata::tail_of_status(&status));
+            }
+        });
+    }
+
+    fn spawns_always(&self) -> bool {
+        self.method.spawns_always()
+    }
 }
 
-/// The future that a [`Handler`](crate::endpoint::Handler) returns, from one that borrows `$request`.
-macro_rules! respond {
-    ($request:ident, $work:expr) => {
-        Box::pin(async move {
-            let outcome = $crate::rpc::respond::supervise(&$request, std::pin::pin!($work)).await;
-            $request.call.finish(outcome);
+impl<S: Serve> Responder<S> {
+    /// Runs the method until it ends or the call fails.
+    #[inline]
+    async fn supervise(&self, request: &mut Incoming<'_>, now: Time) -> Result<Replied, Status> {
+        let (call, cancellation) = (request.call, request.cancellation);
+        // As the standard asks, a malformed context is ignored.
+        let trace = TraceContext::from_headers(&request.headers);
+        if let Some(trace) = &trace {
+            call.note_trace(trace.id());
+        }
+        if let Some(deadline) = request.deadline {
+            metadata::insert_timeout(&mut request.headers, deadline.nanos_since(now));
+        }
+        let span = self.span(trace.as_deref());
+        let mut work = pin!(self.method.serve(request));
+        poll_fn(|cx| {
+            let poll = || {
+                let _span = span.enter();
+                TraceContext::within(trace.as_deref(), || work.as_mut().poll(cx))
+            };
+            match catch_unwind(AssertUnwindSafe(poll)) {
+                Ok(Poll::Ready(outcome)) => Poll::Ready(outcome),
+                Ok(Poll::Pending) => {
+                    let error = ready!(call.poll_failed(cx));
+                    let Some(cancellation) = cancellation else {
+                        return Poll::Ready(Err(status::from_call_error(&error, Role::Server)));
+                    };
+                    cancellation.cancel();
+                    Poll::Pending
+                }
+                // The panic's own text has been printed here, and may not be for the client's eyes.
+                Err(_) => Poll::Ready(Err(Status::internal(HANDLER_PANICKED))),
+            }
         })
-    };
+        .await
+    }
+
+    #[inline]
+    fn span(&self, trace: Option<&TraceContext>) -> Span {
+        tracing::debug_span!(
+            "serve",
+            method = ?self.path,
+            client = %self.peer.remote_addr,
+            trace_id = trace.map(|it| format!("{:032x}", it.id())).map(tracing::field::display),
+            parent_id = trace.map(|it| format!("{:016x}", it.parent())).map(tracing::field::display),
+        )
+    }
 }
-pub(super) use respond;

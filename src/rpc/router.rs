@@ -3,19 +3,21 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tonic::Status;
 use tonic::body::Body;
 use tower_service::Service;
 
 use super::completion::Completions;
-use super::grpc::{GrpcHandler, GrpcService};
-use super::native;
-use crate::endpoint::{Handler, Routes};
+use super::grpc::{GrpcMethod, GrpcService};
+use super::status::unimplemented;
+use super::{native, respond};
+use crate::connect::{Peer, Routes};
+use crate::worker::Handler;
 
 /// A server's tonic services, as the tower service that its layers wrap.
 #[derive(Clone, Default)]
@@ -23,10 +25,6 @@ pub struct Router(pub(super) Arc<HashMap<&'static str, Arc<dyn GrpcService>>>);
 
 fn split(path: &str) -> Option<(&str, &str)> {
     path.strip_prefix('/')?.rsplit_once('/')
-}
-
-pub(super) fn unimplemented(path: &str) -> Status {
-    Status::unimplemented(format!("this server has no method {path:?}"))
 }
 
 impl Router {
@@ -69,16 +67,16 @@ pub(super) struct ServerRoutes {
 }
 
 impl Routes for ServerRoutes {
-    fn resolve(&self, path: &str) -> Arc<dyn Handler> {
-        let native =
-            split(path).and_then(|(service, method)| self.native.get(service)?.handler(method));
+    fn resolve(&self, path: &str, peer: &Peer) -> Arc<dyn Handler> {
+        let native = split(path)
+            .and_then(|(service, method)| self.native.get(service)?.handler(method, path, peer));
         let handler = native.unwrap_or_else(|| {
             let direct = self.router.find(path).filter(|_| !self.has_layers);
-            Arc::new(GrpcHandler::new(
-                path,
-                direct.unwrap_or(&self.layered).clone(),
-                self.has_layers,
-            ))
+            let service = direct.unwrap_or(&self.layered);
+            // If the user's `Clone` panics, it will again in the call, where that fails only the call.
+            let service = catch_unwind(AssertUnwindSafe(|| service.duplicate()))
+                .unwrap_or_else(|_| service.clone());
+            respond::handler(GrpcMethod::new(path, service, self.has_layers), path, peer)
         });
         self.completions.apply(path, handler)
     }

@@ -22,9 +22,9 @@ use super::native;
 use super::options::{EndpointChoice, endpoint_setters};
 use super::router::{Router, ServerRoutes};
 use super::statistics::{self, Statistics};
-use crate::endpoint::{Acceptor, Address, Shards};
+use crate::connect::tls::ServerSecurity;
+use crate::connect::{self, Acceptor, Address, Shards};
 use crate::link::Listener;
-use crate::tls::ServerSecurity;
 use crate::{Error, ErrorKind, LinkKind, LocalEndpoint, Stats};
 
 /// A server that has its address, and is ready to serve.
@@ -95,7 +95,7 @@ impl Server {
     pub async fn serve_with_shutdown(self, signal: impl Future<Output = ()>) -> Result<(), Error> {
         tokio::select! {
             biased;
-            () = self.endpoint.0.host().killed() => {
+            () = self.endpoint.inner().config().host.killed() => {
                 Err(Error::new(ErrorKind::Unreachable, "the server's simulated host was killed"))
             }
             () = self.acceptor.run(self.listener, signal, self.shutdown_timeout) => Ok(()),
@@ -195,12 +195,11 @@ impl<L> ServerBuilder<L> {
         self
     }
 
-    /// Serves on `count` threads of the server's own, each with a runtime and an endpoint that
-    /// share nothing with the others while calls flow. By default the server runs on the runtime
-    /// of its endpoint, which with shards only accepts connections.
+    /// Serves on `count` threads of the server's own, each with a runtime and a worker. By default
+    /// the server runs on the runtime of its endpoint, which with shards only accepts connections.
     ///
     /// A connection stays on one shard, so this pays with several clients. The shards divide the
-    /// endpoint's budgets evenly, and count towards its `max_connections` and statistics. Handlers
+    /// endpoint's pinned memory evenly, and share its other limits and its statistics. Handlers
     /// and the tasks that they spawn run on their shard, and end when the server does.
     pub fn shards(mut self, count: usize) -> Self {
         self.parts.shards = Some(count);
@@ -215,7 +214,7 @@ impl<L> ServerBuilder<L> {
         Ok(self)
     }
 
-    endpoint_setters!();
+    endpoint_setters!(endpoint);
 
     /// Wraps all tonic services in a tower layer. The first layer added is the outermost.
     ///
@@ -274,14 +273,14 @@ where
     pub async fn bind(self, address: impl fmt::Display) -> Result<Server, Error> {
         let address = Address::parse_own(&address.to_string(), &self.parts.security)?;
         let endpoint = self.endpoint.resolve()?;
-        let listener = endpoint.0.host().listen(&address).await?;
+        let listener = address.listen(&endpoint.inner().config().host).await?;
         self.start(listener, endpoint)
     }
 
     /// Uses a listener that is already bound.
     pub fn listener(self, listener: TcpListener) -> Result<Server, Error> {
         let endpoint = self.endpoint.resolve()?;
-        if endpoint.0.host().is_simulated() {
+        if endpoint.inner().config().host.is_simulated() {
             return Err(Error::config("a simulated host cannot use a real listener; use bind"));
         }
         self.start(Listener::Tcp(listener), endpoint)
@@ -319,8 +318,9 @@ where
         let router = Router(Arc::new(services));
         let layered = grpc::erase(self.layer.layer(router.clone()));
         let routes = Arc::new(ServerRoutes { native, router, layered, has_layers, completions });
-        let shards = Shards::start(endpoint.0.clone(), shards)?;
-        let acceptor = Acceptor::new(shards, routes, link, security, timeout, local_addr.ip())?;
+        let shards = Shards::start(endpoint.inner().clone(), shards)?;
+        let service = connect::Service { routes, timeout };
+        let acceptor = Acceptor::new(shards, service, link, security, local_addr.ip())?;
         #[cfg(feature = "grpc")]
         let acceptor = acceptor.answering_grpc(self.parts.answers_grpc);
         Ok(Server { listener, local_addr, acceptor, endpoint, shutdown_timeout })

@@ -16,11 +16,15 @@ use tonic::{Code, Request, Status};
 
 use super::codec::Prost;
 use super::grpc::GrpcService;
-use super::grpc::prefix::put_prefixed;
-use super::{metadata, native, router};
-use crate::protocol::Label;
-use crate::stats::{Assembly, Part};
-use crate::{Channel, LocalEndpoint, Method, Stats};
+use super::method::Method;
+use super::native::call::call_with_one;
+use super::native::messages::MessageLimits;
+use super::native::reply::{ReplyStream, Streamed};
+use super::prefix::prefix;
+use super::servers::Servers;
+use super::{metadata, status};
+use crate::connect::LocalEndpoint;
+use crate::stats::{Assembly, Part, Stats};
 
 pub(super) const SERVICE_NAME: &str = "weir.Statistics";
 static GET: Method = Method::from_static("/weir.Statistics/Get");
@@ -30,6 +34,7 @@ const MAX_READERS: usize = 16;
 const MAX_PART_BYTES: usize = 256 << 10;
 
 /// Not a native service, because those bypass the layers that may guard a server.
+#[derive(Clone)]
 pub(super) struct Statistics {
     endpoint: LocalEndpoint,
     readers: Arc<Semaphore>,
@@ -42,7 +47,7 @@ impl Statistics {
 
     fn answer(&self, path: &str) -> Result<http::Response<Body>, Status> {
         if path != GET.path() {
-            return Err(router::unimplemented(path));
+            return Err(status::unimplemented(path));
         }
         let _reader = self.readers.clone().try_acquire_owned().map_err(|_| {
             Status::resource_exhausted(format!(
@@ -63,6 +68,10 @@ impl GrpcService for Statistics {
             self.answer(request.uri().path()).unwrap_or_else(Status::into_http),
         ))
     }
+
+    fn duplicate(&self) -> Arc<dyn GrpcService> {
+        Arc::new(self.clone())
+    }
 }
 
 struct Snapshot {
@@ -80,38 +89,31 @@ impl http_body::Body for Snapshot {
         _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let message = self.parts.next().map(|part| {
-            let (message, mut bytes) = (part.encode_to_vec(), Vec::new());
-            put_prefixed(&mut bytes, Label::MESSAGE, message.len(), &message);
-            Frame::data(bytes.into())
+            let message = part.encode_to_vec();
+            Frame::data([&prefix(false, message.len()), &message[..]].concat().into())
         });
         Poll::Ready(message.or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))
     }
 }
 
-impl Channel {
-    /// Fetches the statistics of the server's endpoint, which it must
-    /// [expose](crate::ServerBuilder::expose_stats). The request gives the call its metadata and its
-    /// timeout. Of several servers, any one answers.
-    ///
-    /// Paths and addresses in the result are the server's own text.
-    pub async fn server_stats(&self, request: Request<()>) -> Result<Stats, Status> {
-        let client = native::Client::new(self.clone()).max_decoding_message_size(MAX_PART_BYTES);
-        let fetching = async {
-            let mut parts =
-                client.server_streaming::<Prost, (), Part>(&GET, request).await?.into_inner();
-            let mut assembly = Assembly::default();
-            while let Some(part) = parts.message().await? {
-                let malformed =
-                    |cause| Status::internal(format!("the snapshot is malformed: {cause}"));
-                assembly.add(part).map_err(malformed)?;
-            }
-            Ok(assembly.stats)
-        };
-        fetching.await.map_err(|status: Status| match status.code() {
-            Code::Unimplemented => {
-                Status::unimplemented("the server does not expose its statistics")
-            }
-            _ => status,
-        })
-    }
+/// Fetches a server's statistics.
+pub(super) async fn fetch(servers: &Servers, request: Request<()>) -> Result<Stats, Status> {
+    let limits = MessageLimits { decoding: MAX_PART_BYTES, ..MessageLimits::default() };
+    let fetching = async {
+        let calling = call_with_one::<Prost, Streamed<Prost>, (), ReplyStream<Part>>(
+            (servers, limits),
+            &GET,
+            request,
+        );
+        let (mut parts, mut assembly) = (calling.await?.into_inner(), Assembly::default());
+        while let Some(part) = parts.message().await? {
+            let malformed = |cause| Status::internal(format!("the snapshot is malformed: {cause}"));
+            assembly.add(part).map_err(malformed)?;
+        }
+        Ok(assembly.stats)
+    };
+    fetching.await.map_err(|status: Status| match status.code() {
+        Code::Unimplemented => Status::unimplemented("the server does not expose its statistics"),
+        _ => status,
+    })
 }

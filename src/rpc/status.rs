@@ -94,6 +94,10 @@ pub(super) fn after_retry(failure: &Status, setback: &Status) -> Status {
     if was_never_sent(failure) { never_sent(status) } else { status }
 }
 
+pub(super) fn unimplemented(path: &str) -> Status {
+    Status::unimplemented(format!("this server has no method {path:?}"))
+}
+
 pub(super) fn queue_is_full(limit: u32) -> String {
     format!("the client has reached max_queued_calls ({limit})")
 }

@@ -1,6 +1,5 @@
 //! Carries W3C trace context from a call to its handler, and on to the calls that the handler makes.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::num::{NonZeroU64, NonZeroU128};
 use std::str::FromStr;
@@ -10,16 +9,13 @@ use tonic::Status;
 
 use super::metadata;
 use crate::Error;
-use crate::endpoint::{Call, traces_calls};
-use crate::protocol::Item;
 
 const PARENT: &str = "traceparent";
 const STATE: &str = "tracestate";
 const SAMPLED: u8 = 1;
 
 tokio::task_local! {
-    /// A handler's is filled in once its request's headers have been read.
-    static CURRENT: RefCell<Option<TraceContext>>;
+    static CURRENT: TraceContext;
 }
 
 /// A place in a distributed trace, which parses from and displays as a
@@ -59,7 +55,7 @@ impl TraceContext {
 
     /// The context that this task is in. A task that it spawns starts in none.
     pub fn current() -> Option<Self> {
-        CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
+        CURRENT.try_with(Self::clone).ok()
     }
 
     /// What all the calls of one trace have in common. It is usually written as 32 hex digits.
@@ -69,7 +65,24 @@ impl TraceContext {
 
     /// Runs `work` in this context.
     pub fn scope<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
-        CURRENT.scope(RefCell::new(Some(self)), work)
+        CURRENT.scope(self, work)
+    }
+
+    /// Runs `work` in a context, if there is one.
+    #[inline]
+    pub(super) fn within<T>(context: Option<&Self>, work: impl FnOnce() -> T) -> T {
+        match context {
+            None => work(),
+            Some(context) => CURRENT.sync_scope(context.clone(), work),
+        }
+    }
+
+    pub(super) fn id(&self) -> NonZeroU128 {
+        self.trace_id
+    }
+
+    pub(super) fn parent(&self) -> NonZeroU64 {
+        self.parent_id
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -91,9 +104,15 @@ impl TraceContext {
         Some(Self { trace_id, parent_id, flags, state: Vec::new() })
     }
 
-    fn from_headers(headers: &HeaderMap) -> Option<Self> {
-        let parent = Self::parse(metadata::find(headers, PARENT)?.to_str().ok()?.trim())?;
-        Some(Self { state: headers.get_all(STATE).iter().cloned().collect(), ..parent })
+    fn from_parent(value: &HeaderValue) -> Option<Self> {
+        Self::parse(value.to_str().ok()?.trim())
+    }
+
+    /// It is boxed, so that the calls which have none do not carry its size around.
+    #[inline]
+    pub(super) fn from_headers(headers: &HeaderMap) -> Option<Box<Self>> {
+        let parent = Self::from_parent(metadata::find(headers, PARENT)?)?;
+        Some(Box::new(Self { state: headers.get_all(STATE).iter().cloned().collect(), ..parent }))
     }
 
     fn add_to(&self, headers: &mut HeaderMap) -> Option<()> {
@@ -127,41 +146,24 @@ impl fmt::Display for TraceContext {
 /// Whether a call that is made now has a context to carry.
 #[inline]
 pub(super) fn is_active() -> bool {
-    CURRENT.try_with(|current| current.borrow().is_some()).unwrap_or(false)
+    CURRENT.try_with(|_| ()).is_ok()
 }
 
-/// The head of a request with these headers, and the trace that the call is then part of.
-#[inline]
-pub(super) fn head(headers: &HeaderMap) -> Result<(Option<Item>, Option<NonZeroU128>), Status> {
-    let inherited = TraceContext::current().filter(|_| metadata::find(headers, PARENT).is_none());
-    let Some(context) = inherited else {
-        let trace_id = TraceContext::from_headers(headers).map(|own| own.trace_id);
-        return Ok((metadata::head(headers)?, trace_id));
-    };
-    let mut headers = headers.clone();
-    let added = context.add_to(&mut headers);
-    added
-        .ok_or_else(|| Status::resource_exhausted("the metadata has no room for trace context"))?;
-    Ok((metadata::head(&headers)?, Some(context.trace_id)))
-}
-
-/// Gives a handler a place for its context.
-#[inline]
-pub(super) fn handler_scope<F: Future>(work: F) -> impl Future<Output = F::Output> {
-    CURRENT.scope(RefCell::new(None), work)
-}
-
-/// Puts the running handler in its request's context. As the standard asks, a malformed one is ignored.
-#[inline]
-pub(super) fn enter(call: &Call, headers: &HeaderMap) {
-    let Some(context) = TraceContext::from_headers(headers) else { return };
-    call.note_trace(context.trace_id);
-    if traces_calls() {
-        let span = tracing::Span::current();
-        span.record("trace_id", format_args!("{:032x}", context.trace_id));
-        span.record("parent_id", format_args!("{:016x}", context.parent_id));
+/// A request's headers with the current context, unless they have a `traceparent` of their own.
+#[cold]
+pub(super) fn with_current(headers: &HeaderMap) -> Result<Option<Box<HeaderMap>>, Status> {
+    let inherited = TraceContext::current().filter(|_| !headers.contains_key(PARENT));
+    let Some(context) = inherited else { return Ok(None) };
+    let mut headers = Box::new(headers.clone());
+    match context.add_to(&mut headers) {
+        Some(()) => Ok(Some(headers)),
+        None => Err(Status::resource_exhausted("the metadata has no room for trace context")),
     }
-    let _ = CURRENT.try_with(|current| current.replace(Some(context)));
+}
+
+/// The trace that a `traceparent` names.
+pub(super) fn id_in(parent: &HeaderValue) -> Option<NonZeroU128> {
+    TraceContext::from_parent(parent).map(|context| context.trace_id)
 }
 
 #[cfg(test)]

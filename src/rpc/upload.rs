@@ -2,45 +2,47 @@
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, OnceLock};
 
-use futures::{FutureExt, Stream};
+use futures::FutureExt;
 use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::inbound::Inbound;
 use super::outbound::Outbound;
-use crate::endpoint::Call;
-use crate::protocol::{Item, ResetCause};
+use crate::protocol::{Item, PREFIX_BYTES, ResetCause};
+use crate::worker::Call;
 
 /// An upload that has sent more than this cannot be made again.
 const MAX_KEPT_ITEMS: usize = 256;
-const MAX_KEPT_BYTES: usize = 1 << 20;
+const MAX_KEPT_BYTES: usize = (1 << 20) + MAX_KEPT_ITEMS * PREFIX_BYTES;
+
+pub(super) const STREAM_PANICKED: &str = "the request's stream panicked";
 
 /// Gives the upload back once its call is over, if it can start again from the beginning.
 /// Dropping it says that this will not be needed.
-pub(super) type Recall<S> = oneshot::Receiver<Box<Upload<S>>>;
+pub(super) type Recall = oneshot::Receiver<Box<Upload>>;
 
-pub(super) struct Upload<S> {
-    outbound: Outbound<S>,
+pub(super) struct Upload {
+    outbound: Outbound,
     /// All that has been taken from `outbound`, for as long as that is worth keeping.
     kept: Vec<Item>,
     kept_bytes: usize,
 }
 
-impl<S: Stream<Item = Result<Item, Status>> + Unpin + Send + 'static> Upload<S> {
-    pub(super) fn new(outbound: Outbound<S>) -> Self {
-        Self { outbound, kept: Vec::new(), kept_bytes: 0 }
+impl Upload {
+    pub(super) fn new(outbound: Outbound) -> Box<Self> {
+        Box::new(Self { outbound, kept: Vec::new(), kept_bytes: 0 })
     }
 
-    /// Returns the reply.
-    pub(super) fn start(mut self: Box<Self>, call: Call) -> (Inbound, Recall<S>) {
-        let (upload, error) = (call.split(), Arc::new(OnceLock::new()));
-        let (error_slot, (give_back, recall)) = (error.clone(), oneshot::channel());
+    /// Starts to send on the call that `reply` belongs to.
+    pub(super) fn start(mut self: Box<Self>, reply: &mut Inbound) -> Recall {
+        let (error_slot, (give_back, recall)) = (reply.upload_error(), oneshot::channel());
+        let Some(call) = reply.call() else { return recall };
+        let upload = call.split();
         call.spawn(async move {
             let mut give_back = Some(give_back);
             let sending = AssertUnwindSafe(self.send(&upload, &mut give_back)).catch_unwind();
-            let panicked = |_| Err(Status::internal("the request's stream panicked"));
+            let panicked = |_| Err(Status::internal(STREAM_PANICKED));
             match (sending.await.unwrap_or_else(panicked), give_back) {
                 (Ok(()), Some(give_back)) => drop(give_back.send(self)),
                 (Ok(()), None) => {}
@@ -50,9 +52,7 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin + Send + 'static> Upload<S> 
                 }
             }
         });
-        let mut reply = Inbound::reply(call);
-        reply.upload_error = Some(error);
-        (reply, recall)
+        recall
     }
 
     async fn send(
@@ -64,7 +64,7 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin + Send + 'static> Upload<S> 
             if !poll_fn(|cx| call.poll_writable(cx)).await {
                 return Ok(());
             }
-            call.write([item.clone()]);
+            call.write(&[item.as_ref()]);
         }
         while let Some(item) = self.outbound.next_for(call).await.transpose()? {
             if let Some(wanted) = give_back {
@@ -76,7 +76,7 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin + Send + 'static> Upload<S> 
                     self.kept.push(item.clone());
                 }
             }
-            call.write([item]);
+            call.write(&[item.as_ref()]);
         }
         Ok(())
     }

@@ -106,9 +106,9 @@ impl MethodTable {
 
     /// Every call is counted here.
     #[inline]
-    pub(crate) fn record(&mut self, row: usize, latency: Duration, succeeded: bool) {
+    pub(crate) fn record(&mut self, row: usize, nanos: u64, succeeded: bool) {
         let (row, _) = &mut self.rows[row];
-        row.latency.saturating_record(saturating_nanos(latency));
+        row.latency.saturating_record(nanos);
         row.errors += u64::from(!succeeded);
     }
 

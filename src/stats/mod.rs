@@ -271,7 +271,7 @@ impl Stats {
         let (row, trace_id) = (table.row("/a.B/C"), NonZeroU128::new(u128::MAX - 1));
         for &millis in millis {
             let call = EndedCall { peer: Some(&peer), trace_id, ..EndedCall::example(1, millis) };
-            table.record(row, call.latency, true);
+            table.record(row, call.latency.as_nanos() as u64, true);
             table.record_stages(row, &call);
         }
         let server = table.methods(Time::ZERO + Duration::from_secs(2));

@@ -1,7 +1,9 @@
 //! Makes one random call, and judges its outcome.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -11,11 +13,13 @@ use tonic::{Code, Request, Response, Status};
 use weir_rpc::{Channel, was_never_sent};
 use weir_tests::pb::{Order, Reply, puppet_client, puppet_native};
 
-use crate::ledger::{Ledger, Plan, Shape, Stamp};
+use crate::ledger::{Ledger, Plan, Quirk, Shape, Stamp, World};
 use crate::service::{CALL_ID, PLANNED_FAILURE};
 
 /// Far beyond the longest fault, with every retry that can follow it.
 const HANG: Duration = Duration::from_secs(600);
+/// How long anything that is bound to happen may take on the real clock.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 /// tokio's timers round up, and a retry sets a new one.
 const LATENESS: Duration = Duration::from_millis(10);
 
@@ -41,7 +45,17 @@ fn size(random: &mut Rng) -> usize {
     }
 }
 
-fn plan(id: u64, line: &Line, random: &mut Rng, is_calm: bool) -> Plan {
+fn quirk(random: &mut Rng) -> Option<Quirk> {
+    match random.u32(..200) {
+        0 => Some(Quirk::Blocks(millis(random, 15))),
+        1..5 => Some(Quirk::Panics),
+        5..9 => Some(Quirk::Hangs),
+        9..40 => Some(Quirk::RepliesEarly),
+        _ => None,
+    }
+}
+
+fn plan(id: u64, world: World, line: &Line, random: &mut Rng, is_calm: bool) -> Plan {
     let attachments = if !is_calm && random.u32(..25) == 0 { random.usize(1..4) } else { 0 };
     let length = if random.u32(..50) == 0 { random.usize(..100) } else { random.usize(..5) };
     let (shape, requests, replies) = match random.u32(..10) {
@@ -58,6 +72,7 @@ fn plan(id: u64, line: &Line, random: &mut Rng, is_calm: bool) -> Plan {
         attachment_sizes: (0..attachments).map(|_| size(random).max(size(random))).collect(),
         think: if random.u32(..5) == 0 { millis(random, 5) } else { Duration::ZERO },
         fails: random.u32(..30) == 0,
+        quirk: if world == World::Real && !is_calm { quirk(random) } else { None },
         may_run_again: line.is_idempotent,
     }
 }
@@ -73,7 +88,7 @@ struct Caller<'a> {
 impl Caller<'_> {
     fn request<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
-        // Most unary calls have no metadata, and so take the short way through both ends.
+        // A unary handler finds the call's id in its message, so most have no metadata.
         if self.plan.shape != Shape::Unary || self.plan.id.is_multiple_of(8) {
             request.metadata_mut().insert(CALL_ID, self.plan.id.into());
         }
@@ -140,9 +155,11 @@ impl Caller<'_> {
     fn judge(&self, outcome: Result<(), Status>, took: Duration, limit: Option<Duration>) -> bool {
         let (plan, ledger) = (&self.plan, self.ledger);
         let status = outcome.err().unwrap_or_else(|| Status::ok(""));
+        let ends = !matches!(plan.quirk, Some(Quirk::Panics | Quirk::Hangs));
         let is_expected = match status.code() {
-            Code::Ok => !plan.fails && ledger.runs(plan.id) > 0,
-            PLANNED_FAILURE => plan.fails && status.message() == plan.id.to_string(),
+            Code::Ok => ends && !plan.fails && ledger.runs(plan.id) > 0,
+            PLANNED_FAILURE => ends && plan.fails && status.message() == plan.id.to_string(),
+            Code::Internal => plan.quirk == Some(Quirk::Panics) && ledger.runs(plan.id) > 0,
             Code::DeadlineExceeded => limit.is_some_and(|limit| took + LATENESS >= limit),
             Code::Unavailable | Code::ResourceExhausted => true,
             Code::Unimplemented => {
@@ -152,7 +169,8 @@ impl Caller<'_> {
         };
         assert!(is_expected, "{plan:?} ended after {took:?} of {limit:?} in {status:?}");
         let paused = (self.pause + Duration::from_millis(1)) * plan.reply_sizes.len() as u32;
-        let is_late = limit.is_some_and(|limit| took > limit + paused + LATENESS);
+        let is_late = ledger.world == World::Simulated
+            && limit.is_some_and(|limit| took > limit + paused + LATENESS);
         assert!(
             !is_late,
             "{plan:?} outlived its {limit:?}, and took {took:?} to end in {status:?}"
@@ -181,23 +199,57 @@ async fn rest(pause: Duration) {
     }
 }
 
-/// Returns whether the call was answered. One that `is_calm` has no deadline of its own and no
-/// attachments, which gRPC would refuse, and is not cancelled.
+/// Drops `call` if it is still pending after this many polls. Most calls on a real link are over
+/// before a timer could cancel them.
+async fn cancel_after<T>(mut polls: Option<u32>, call: impl Future<Output = T>) -> Option<T> {
+    let mut call = pin!(call);
+    poll_fn(|cx| {
+        let outcome = call.as_mut().poll(cx);
+        polls = polls.map(|left| left - 1);
+        if outcome.is_pending() && polls == Some(0) { Poll::Ready(None) } else { outcome.map(Some) }
+    })
+    .await
+}
+
+/// Returns whether the call was answered. One that `is_calm` has no deadline of its own, no quirk
+/// and no attachments, which gRPC would refuse, and is not cancelled.
 pub(crate) async fn call(ledger: &Ledger, line: Line, random: &mut Rng, is_calm: bool) -> bool {
-    let plan = ledger.open(|id| plan(id, &line, random, is_calm));
+    let is_real = ledger.world == World::Real;
+    let plan = ledger.open(|id| plan(id, ledger.world, &line, random, is_calm));
     let mut sometimes =
         |odds, most| (!is_calm && random.u32(..odds) == 0).then(|| millis(random, most));
-    let (timeout_of_call, patience) = (sometimes(6, 100), sometimes(10, 12));
+    let odds_of_timeout = if plan.quirk == Some(Quirk::Hangs) { 1 } else { 6 };
+    let (timeout_of_call, patience) = (sometimes(odds_of_timeout, 100), sometimes(10, 12));
     let pause = sometimes(8, 4).unwrap_or_default();
+    let polls = (is_real && !is_calm && random.u32(..10) == 0).then(|| random.u32(1..5));
     let caller = Caller { ledger, plan, timeout: timeout_of_call, pause };
     let (started, limit) = (Instant::now(), caller.timeout.into_iter().chain(line.timeout).min());
-    let calling = Box::pin(caller.call(line.channel, random.u32(..3) > 0));
-    match timeout(patience.unwrap_or(HANG), calling).await {
-        Ok(outcome) => caller.judge(outcome, started.elapsed(), limit),
-        Err(_) => {
-            assert!(patience.is_some(), "a call has hung: {:?}", caller.plan);
-            ledger.note("calls cancelled", caller.plan.id);
-            false
+    let calling = cancel_after(polls, Box::pin(caller.call(line.channel, random.u32(..3) > 0)));
+    let hang = if is_real { PATIENCE } else { HANG };
+    let outcome = timeout(patience.unwrap_or(hang), calling).await;
+    // The timer's own wake-up would complete a call whose wake-up was lost.
+    let has_hung = patience.is_none() && started.elapsed() >= hang;
+    assert!(!has_hung, "a call has hung: {:?}", caller.plan);
+    let event = match outcome {
+        Ok(Some(outcome)) => return caller.judge(outcome, started.elapsed(), limit),
+        Ok(None) => "calls cancelled after a poll",
+        Err(_) => "calls cancelled",
+    };
+    ledger.note(event, caller.plan.id);
+    false
+}
+
+/// Calls on random lines until the episode has made `calls` in all.
+pub(crate) async fn keep_calling(
+    ledger: Ledger,
+    any_line: impl Fn(&mut Rng) -> Line,
+    calls: u64,
+    mut random: Rng,
+) {
+    while ledger.calls() < calls {
+        if !call(&ledger, any_line(&mut random), &mut random, false).await {
+            // Or calls that fail at once would use up the episode in no time.
+            sleep(millis(&mut random, 20)).await;
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The hosts of an episode, and the processes that come and go on them.
 
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,16 +10,18 @@ use tokio::task::JoinHandle;
 use weir_rpc::fault::{Host, Network};
 use weir_rpc::{
     Channel, ChannelBuilder, ClientTlsConfig, EndpointBuilder, LinkKind, LocalEndpoint, Server,
-    ServerTlsConfig,
+    ServerBuilder, ServerTlsConfig, Stats,
 };
 use weir_tests::pb::{puppet_native, puppet_server::PuppetServer};
 use weir_tests::pki::Authority;
 
 use crate::calls::{Line, millis};
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, World};
 use crate::service::Witness;
 
 const PORT: u16 = 50051;
+/// What an idle connection holds.
+const LEAST_SLOTS: u64 = 3;
 
 pub(crate) struct Cluster {
     pub(crate) network: Network,
@@ -38,11 +41,59 @@ pub(crate) struct Running {
 }
 
 impl Running {
+    /// Serves the witness, through either kind of stubs.
+    pub(crate) async fn start(
+        server: ServerBuilder,
+        address: impl Display,
+        ledger: &Ledger,
+        random: &mut Rng,
+    ) -> Self {
+        let witness = Witness(ledger.clone());
+        let server = match random.u32(..3) {
+            0 => server.add_service(PuppetServer::new(witness)),
+            _ => server.add_native_service(puppet_native::service(witness)),
+        };
+        let server = server.bind(address).await.unwrap();
+        let (stop, stopping) = oneshot::channel();
+        let serving = server.serve_with_shutdown(async { stopping.await.unwrap_or(()) });
+        Self { stop, task: tokio::spawn(serving) }
+    }
+
+    /// Drops the server's future, with no graceful shutdown.
+    pub(crate) async fn abort(self) {
+        self.task.abort();
+        assert!(self.task.await.unwrap_err().is_cancelled());
+    }
+
     /// Gives the signal to shut down, and returns whether the server lived to obey it.
     pub(crate) async fn stop(self) -> bool {
         drop(self.stop);
         self.task.await.unwrap().is_ok()
     }
+}
+
+/// Every kind of channel to three servers. One more goes to the first server over `other_link`.
+pub(crate) fn lines(builders: &[ChannelBuilder; 3], other_link: LinkKind) -> Vec<Line> {
+    let mut lines = Vec::new();
+    for is_idempotent in [false, true] {
+        let methods = is_idempotent.then_some("/suite.Puppet/*");
+        let builders = builders.clone().map(|builder| builder.idempotent(methods));
+        let mut add = |channel, timeout| lines.push(Line { channel, is_idempotent, timeout });
+        builders.iter().for_each(|builder| add(builder.connect_lazy(), None));
+        add(Channel::balance_list(builders.iter().cloned()), None);
+        add(builders[0].clone().link(other_link).connect_lazy(), None);
+        let timeout = Duration::from_secs(2);
+        let patient = |it: ChannelBuilder| it.wait_for_ready(true).timeout(timeout);
+        add(patient(builders[1].clone()).connect_lazy(), Some(timeout));
+        add(Channel::balance_list(builders.map(patient)), Some(timeout));
+    }
+    lines
+}
+
+/// Whether an endpoint holds only what its idle connections need.
+pub(crate) fn holds_nothing_for_calls(stats: &Stats) -> bool {
+    (stats.live_calls, stats.buffered_bytes) == (0, 0)
+        && stats.lent_slots == LEAST_SLOTS * stats.connections
 }
 
 /// Mostly tight, so that limits are reached and timers ring within an episode.
@@ -70,7 +121,7 @@ impl Cluster {
             servers: ["server-a", "server-b", "server-c"].map(|name| network.host(name)),
             clients: ["client-a", "client-b"].map(|name| network.host(name)),
             tls: authority.map(|it| (it.server().config(), it.client("client.test"))),
-            ledger: Ledger::new(),
+            ledger: Ledger::new(World::Simulated),
             endpoints: Mutex::default(),
             lines: Mutex::default(),
             network,
@@ -92,15 +143,7 @@ impl Cluster {
         if let Some((tls, _)) = &self.tls {
             server = server.tls_config(tls.clone()).unwrap();
         }
-        let witness = Witness(self.ledger.clone());
-        let server = match random.u32(..3) {
-            0 => server.add_service(PuppetServer::new(witness)),
-            _ => server.add_native_service(puppet_native::service(witness)),
-        };
-        let server = server.bind(format!("{}:{PORT}", host.name())).await.unwrap();
-        let (stop, stopping) = oneshot::channel();
-        let serving = server.serve_with_shutdown(async { stopping.await.unwrap_or(()) });
-        Running { stop, task: tokio::spawn(serving) }
+        Running::start(server, format!("{}:{PORT}", host.name()), &self.ledger, random).await
     }
 
     pub(crate) fn start_client(&self, index: usize, random: &mut Rng) {
@@ -113,20 +156,7 @@ impl Cluster {
                 None => builder,
             }
         });
-        let mut lines = Vec::new();
-        for is_idempotent in [false, true] {
-            let methods = is_idempotent.then_some("/suite.Puppet/*");
-            let builders = builders.clone().map(|builder| builder.idempotent(methods));
-            let mut add = |channel, timeout| lines.push(Line { channel, is_idempotent, timeout });
-            builders.iter().for_each(|builder| add(builder.connect_lazy(), None));
-            add(Channel::balance_list(builders.iter().cloned()), None);
-            add(builders[0].clone().link(LinkKind::Grpc).connect_lazy(), None);
-            let timeout = Duration::from_secs(2);
-            let patient = |it: ChannelBuilder| it.wait_for_ready(true).timeout(timeout);
-            add(patient(builders[1].clone()).connect_lazy(), Some(timeout));
-            add(Channel::balance_list(builders.map(patient)), Some(timeout));
-        }
-        self.lines.lock().unwrap()[index] = lines;
+        self.lines.lock().unwrap()[index] = lines(&builders, LinkKind::Grpc);
     }
 
     pub(crate) fn any_line(&self, random: &mut Rng) -> Line {

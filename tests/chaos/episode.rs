@@ -9,23 +9,12 @@ use tokio::time::sleep;
 use weir_rpc::Stats;
 use weir_rpc::fault::Host;
 
-use crate::calls::{call, millis};
-use crate::cluster::{Cluster, Running};
+use crate::calls::{call, keep_calling, millis};
+use crate::cluster::{Cluster, Running, holds_nothing_for_calls};
 use crate::ledger::Tally;
 
-/// What an idle connection holds.
-const LEAST_SLOTS: u64 = 3;
 /// Longer than any handshake, keepalive or progress timeout.
 const SETTLE: Duration = Duration::from_secs(45);
-
-async fn keep_calling(cluster: Arc<Cluster>, calls: u64, mut random: Rng) {
-    while cluster.ledger.calls() < calls {
-        if !call(&cluster.ledger, cluster.any_line(&mut random), &mut random, false).await {
-            // Or calls that fail at once would use up the episode in no time.
-            sleep(millis(&mut random, 20)).await;
-        }
-    }
-}
 
 /// Mostly brief, but at times beyond the tight timeouts, or the default ones.
 fn outage(random: &mut Rng) -> Duration {
@@ -129,7 +118,9 @@ pub(crate) async fn run(seed: u64, calls: u64) -> Tally {
     let callers = random.choice([4, 32, 100, 100, 200, 200]).unwrap();
     // Few callers mean many restarts for each call, and TLS handshakes would take all the time.
     for _ in 0..if cluster.tls.is_some() { 200 } else { callers } {
-        tasks.push(tokio::spawn(keep_calling(cluster.clone(), calls, random.fork())));
+        let (ledger, cluster) = (cluster.ledger.clone(), cluster.clone());
+        let any_line = move |random: &mut Rng| cluster.any_line(random);
+        tasks.push(tokio::spawn(keep_calling(ledger, any_line, calls, random.fork())));
     }
     join_all(tasks).await.into_iter().for_each(Result::unwrap);
     let servers = join_all(servers).await;
@@ -137,10 +128,11 @@ pub(crate) async fn run(seed: u64, calls: u64) -> Tally {
 
     sleep(SETTLE).await;
     assert_eq!(ledger.live_handlers(), 0, "handlers have outlived their calls");
-    assert_every_endpoint(&cluster, "calls, buffers or quota have not come back", |stats| {
-        (stats.live_calls, stats.buffered_bytes) == (0, 0)
-            && stats.lent_slots == LEAST_SLOTS * stats.connections
-    });
+    assert_every_endpoint(
+        &cluster,
+        "calls, buffers or quota have not come back",
+        holds_nothing_for_calls,
+    );
 
     let lines = std::mem::take(&mut *cluster.lines.lock().unwrap());
     for line in lines.into_iter().flatten() {

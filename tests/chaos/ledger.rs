@@ -20,6 +20,28 @@ pub(crate) enum Shape {
     Exchange,
 }
 
+/// What an episode runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum World {
+    /// One thread, a paused clock and a simulated network, so a call's times are exact.
+    Simulated,
+    /// Several threads, the real clock and real links, so anything may be late.
+    Real,
+}
+
+/// A way in which a handler misbehaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Quirk {
+    /// It blocks its thread before each of its first replies.
+    Blocks(Duration),
+    /// It panics in place of ending.
+    Panics,
+    /// It never ends, and leaves that to the call's deadline.
+    Hangs,
+    /// It reads only the first half of a request stream.
+    RepliesEarly,
+}
+
 /// Both ends read it, so that each can check every byte that the other sends.
 #[derive(Debug)]
 pub(crate) struct Plan {
@@ -33,6 +55,7 @@ pub(crate) struct Plan {
     pub(crate) think: Duration,
     /// The handler ends in an error of its own, after a stream's replies or in place of one reply.
     pub(crate) fails: bool,
+    pub(crate) quirk: Option<Quirk>,
     pub(crate) may_run_again: bool,
 }
 
@@ -115,11 +138,12 @@ struct Books {
 pub(crate) struct Ledger {
     books: Arc<Mutex<Books>>,
     started: Instant,
+    pub(crate) world: World,
 }
 
 /// A handler that is running.
 pub(crate) struct Run {
-    ledger: Ledger,
+    pub(crate) ledger: Ledger,
     pub(crate) plan: Arc<Plan>,
     pub(crate) number: u32,
 }
@@ -131,8 +155,8 @@ impl Drop for Run {
 }
 
 impl Ledger {
-    pub(crate) fn new() -> Self {
-        Self { books: Arc::default(), started: Instant::now() }
+    pub(crate) fn new(world: World) -> Self {
+        Self { books: Arc::default(), started: Instant::now(), world }
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
@@ -148,8 +172,9 @@ impl Ledger {
     }
 
     pub(crate) fn open(&self, plan: impl FnOnce(u64) -> Plan) -> Arc<Plan> {
-        let plan = Arc::new(plan(self.calls()));
-        self.books().records.push(Record { plan: plan.clone(), runs: 0, was_never_sent: false });
+        let mut books = self.books();
+        let plan = Arc::new(plan(books.records.len() as u64));
+        books.records.push(Record { plan: plan.clone(), runs: 0, was_never_sent: false });
         plan
     }
 
@@ -174,8 +199,9 @@ impl Ledger {
     }
 
     pub(crate) fn declare_never_sent(&self, plan: &Plan) {
-        assert_eq!(self.runs(plan.id), 0, "a call that has run was never sent: {plan:?}");
+        // In this order, a handler that starts on another thread meanwhile fails one of the checks.
         self.books().records[plan.id as usize].was_never_sent = true;
+        assert_eq!(self.runs(plan.id), 0, "a call that has run was never sent: {plan:?}");
     }
 
     /// Counts an event, and makes it and its time part of the fingerprint.
@@ -212,22 +238,43 @@ impl Tally {
     }
 
     /// A run in which nothing worked, or nothing went wrong, would prove nothing.
-    pub(crate) fn assert_eventful(&self) {
+    pub(crate) fn assert_eventful(&self, world: World) {
         let count = |event| self.counts.get(event).copied().unwrap_or(0);
-        assert!(count("calls answered") > self.calls / 2, "{self}");
-        for event in [
+        let (least_answered, events): (_, &[_]) = match world {
+            World::Simulated => (
+                self.calls / 2,
+                &[
+                    "idempotent calls run again",
+                    "faults: cut",
+                    "faults: stall",
+                    "faults: server killed",
+                    "faults: client killed",
+                ],
+            ),
+            // A busy machine makes more calls miss their deadlines.
+            World::Real => (
+                self.calls / 4,
+                &[
+                    "calls cancelled after a poll",
+                    "handlers that blocked",
+                    "handlers that hung",
+                    "handlers that panicked",
+                    "handlers that replied early",
+                    "faults: server dropped",
+                    "faults: channels dropped",
+                ],
+            ),
+        };
+        assert!(count("calls answered") > least_answered, "{self}");
+        let in_either_world = [
             "calls cancelled",
             "replies with attachments",
             "calls Unavailable, may have run",
             "calls Unavailable, never sent",
             "calls DeadlineExceeded, may have run",
-            "idempotent calls run again",
-            "faults: cut",
-            "faults: stall",
-            "faults: server killed",
             "faults: server shut down",
-            "faults: client killed",
-        ] {
+        ];
+        for &event in in_either_world.iter().chain(events) {
             assert!(count(event) > 0, "there were no {event:?} in\n{self}");
         }
     }

@@ -1,12 +1,13 @@
-//! Seeded chaos: real servers and channels on a simulated network that keeps failing.
+//! Seeded chaos: servers and channels that keep failing, on a simulated network and on real links.
 //!
 //! A run is a series of episodes, each with its own seed, settings and runtime, so that a failure
-//! can be repeated in seconds. See `docs/fault-injection.md`.
+//! on the simulated network can be repeated in seconds. See `docs/fault-injection.md`.
 
 mod calls;
 mod cluster;
 mod episode;
 mod ledger;
+mod loopback;
 mod service;
 
 use std::panic::{self, AssertUnwindSafe};
@@ -17,7 +18,9 @@ use std::sync::{Mutex, Once};
 use std::time::Duration;
 use std::{env, thread};
 
-use self::ledger::Tally;
+use weir_rpc::LinkKind;
+
+use self::ledger::{Tally, World};
 
 /// A task that never yields stops the paused clock, so only a real one can tell.
 const REAL_PATIENCE: Duration = Duration::from_secs(600);
@@ -27,19 +30,32 @@ fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, parse)
 }
 
-thread_local!(static PANICS: AtomicUsize = const { AtomicUsize::new(0) });
+/// The name of every thread that an episode on real links starts.
+const LOOPBACK_THREAD: &str = "loopback";
 
-/// Fails on a panic in any task, also one that tokio or Weir has caught.
-fn run_episode(seed: u64, calls: u64) -> Tally {
-    static COUNT_PANICS: Once = Once::new();
-    COUNT_PANICS.call_once(|| {
+thread_local!(static PANICS: AtomicUsize = const { AtomicUsize::new(0) });
+/// Panics on the threads of episodes on real links, and on Weir's own, which only those start.
+static LOOPBACK_PANICS: AtomicUsize = AtomicUsize::new(0);
+
+/// Lets an episode fail on a panic in any task, also one that tokio or Weir has caught.
+fn count_panics() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
         let report = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
+            let is_loopback = |name: &str| name == LOOPBACK_THREAD || name.starts_with("weir");
+            if thread::current().name().is_some_and(is_loopback) {
+                LOOPBACK_PANICS.fetch_add(1, Relaxed);
+            }
             if PANICS.with(|count| count.fetch_add(1, Relaxed)) < 3 {
                 report(panic);
             }
         }));
     });
+}
+
+fn run_episode(seed: u64, calls: u64) -> Tally {
+    count_panics();
     let (sender, outcome) = mpsc::channel();
     thread::spawn(move || {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
@@ -56,12 +72,12 @@ fn run_episode(seed: u64, calls: u64) -> Tally {
     };
     panic!(
         "the episode with seed {seed} {what}. To repeat it: CHAOS_SEED={seed} \
-         CHAOS_EPISODES=1 CHAOS_CALLS={calls} cargo test -p weir-tests --test chaos"
+         CHAOS_EPISODES=1 CHAOS_CALLS={calls} cargo test -p weir-tests --test chaos simulated"
     );
 }
 
 #[test]
-fn no_call_hangs_lies_or_leaks() {
+fn no_call_hangs_lies_or_leaks_on_a_simulated_network() {
     let (first, calls) = (setting("CHAOS_SEED", 1), setting("CHAOS_CALLS", 1500));
     let episodes = setting("CHAOS_EPISODES", 6);
     let (total, next) = (Mutex::new(Tally::default()), AtomicU64::new(0));
@@ -85,8 +101,50 @@ fn no_call_hangs_lies_or_leaks() {
     let total = total.into_inner().unwrap();
     println!("{episodes} episodes from seed {first}\n{total}");
     if episodes * calls >= 9000 {
-        total.assert_eventful();
+        total.assert_eventful(World::Simulated);
     }
+}
+
+fn run_loopback_episode(link: LinkKind, seed: u64, calls: u64) -> Tally {
+    count_panics();
+    let (sender, outcome) = mpsc::channel();
+    let run = move || sender.send(loopback::run(link, seed, calls));
+    thread::Builder::new().name(LOOPBACK_THREAD.into()).spawn(run).unwrap();
+    let what = match outcome.recv_timeout(REAL_PATIENCE) {
+        Ok(tally) if LOOPBACK_PANICS.load(Relaxed) == 0 => return tally,
+        Ok(_) | Err(RecvTimeoutError::Disconnected) => "failed",
+        Err(RecvTimeoutError::Timeout) => "never ended",
+    };
+    panic!(
+        "the episode on {link} with seed {seed} {what}. To try its settings again: \
+         CHAOS_SEED={seed} CHAOS_EPISODES=1 CHAOS_CALLS={calls} \
+         cargo test -p weir-tests --test chaos real_links"
+    );
+}
+
+/// The links run side by side, since an episode ends by waiting for its endpoints' tasks to stop. A
+/// panic in a task fails the current episode of both.
+#[test]
+fn no_call_hangs_lies_or_leaks_on_real_links() {
+    let (first, calls) = (setting("CHAOS_SEED", 1), setting("CHAOS_CALLS", 4500));
+    let episodes = setting("CHAOS_EPISODES", 2);
+    let run = |link: LinkKind| {
+        let mut total = Tally::default();
+        for number in 0..episodes {
+            total.add(run_loopback_episode(link, first.wrapping_add(number), calls));
+            if (number + 1).is_multiple_of(50) {
+                println!("episode {} of {episodes} on {link}", number + 1);
+            }
+        }
+        println!("{episodes} episodes on {link} from seed {first}\n{total}");
+        if episodes * calls >= 9000 {
+            total.assert_eventful(World::Real);
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| run(LinkKind::Shm));
+        run(LinkKind::Tcp);
+    });
 }
 
 #[test]

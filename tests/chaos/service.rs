@@ -7,7 +7,7 @@ use tonic::{Code, Request, Response, Status, Streaming};
 use weir_tests::pb::puppet_server::Puppet;
 use weir_tests::pb::{Order, Reply};
 
-use crate::ledger::{Ledger, Plan, Run, Stamp};
+use crate::ledger::{Ledger, Plan, Quirk, Run, Stamp};
 
 /// The metadata that names a call whose handler starts before any message has come.
 pub(crate) const CALL_ID: &str = "call-id";
@@ -26,15 +26,28 @@ impl Run {
 
     /// Returns whether there was another request.
     async fn read(&self, index: usize, orders: &mut Streaming<Order>) -> Result<bool, Status> {
+        let planned = self.plan.request_sizes.len();
+        if self.plan.quirk == Some(Quirk::RepliesEarly) && index >= planned / 2 {
+            if index == planned / 2 {
+                self.ledger.note("handlers that replied early", self.plan.id);
+            }
+            return Ok(index < planned);
+        }
         let order = orders.message().await?;
         match &order {
             Some(order) => self.check(index, order),
-            None => assert_eq!(index, self.plan.request_sizes.len(), "half an upload looked whole"),
+            None => assert_eq!(index, planned, "half an upload looked whole"),
         }
         Ok(order.is_some())
     }
 
     async fn reply(&self, index: usize) -> Reply {
+        if let Some(Quirk::Blocks(time)) = self.plan.quirk
+            && index < 2
+        {
+            self.ledger.note("handlers that blocked", self.plan.id);
+            std::thread::sleep(time);
+        }
         if !self.plan.think.is_zero() {
             sleep(self.plan.think).await;
         }
@@ -42,7 +55,19 @@ impl Run {
         Reply { payload: stamp.message(self.plan.reply_sizes[index]), ..Reply::default() }
     }
 
-    fn conclude(&self) -> Result<(), Status> {
+    async fn conclude(&self) -> Result<(), Status> {
+        match self.plan.quirk {
+            Some(Quirk::Panics) => {
+                self.ledger.note("handlers that panicked", self.plan.id);
+                // This bypasses the panic hook, which counts every other panic as a failure.
+                std::panic::resume_unwind(Box::new("as planned"));
+            }
+            Some(Quirk::Hangs) => {
+                self.ledger.note("handlers that hung", self.plan.id);
+                std::future::pending().await
+            }
+            _ => {}
+        }
         if self.plan.fails {
             Err(Status::new(PLANNED_FAILURE, self.plan.id.to_string()))
         } else {
@@ -52,7 +77,7 @@ impl Run {
 
     async fn only_reply(&self) -> Result<Response<Reply>, Status> {
         let reply = self.reply(0).await;
-        self.conclude().map(|()| respond(&self.plan, reply))
+        self.conclude().await.map(|()| respond(&self.plan, reply))
     }
 }
 
@@ -93,7 +118,7 @@ impl Puppet for Witness {
         let plan = run.plan.clone();
         let replies = stream::try_unfold((run, 0), |(run, index)| async move {
             if index == run.plan.reply_sizes.len() {
-                return run.conclude().map(|()| None);
+                return run.conclude().await.map(|()| None);
             }
             Ok(Some((run.reply(index).await, (run, index + 1))))
         });
@@ -116,7 +141,7 @@ impl Puppet for Witness {
         let plan = start.0.plan.clone();
         let replies = stream::try_unfold(start, |(run, mut orders, index)| async move {
             if !run.read(index, &mut orders).await? {
-                return run.conclude().map(|()| None);
+                return run.conclude().await.map(|()| None);
             }
             Ok(Some((run.reply(index).await, (run, orders, index + 1))))
         });

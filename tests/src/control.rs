@@ -10,6 +10,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+/// The threads of a multi-thread runtime in the suite.
+pub const THREADS: usize = 3;
+
 /// What to serve. Fields that are named after a builder's method are passed to it if they are set.
 #[allow(missing_docs)]
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,7 +22,10 @@ pub struct Settings {
     pub port: u16,
     /// How many servers share the endpoint. They take the [paths](crate::Path::ALL) in turn.
     pub servers: usize,
+    /// Whether the runtime has [`THREADS`] threads, or one.
     pub multi_thread: bool,
+    /// Applies to the puppet behind the native stubs.
+    pub spawn_always: bool,
     /// Whether the log has spans and debug events.
     pub verbose: bool,
     pub accept_grpc: bool,
@@ -34,6 +40,7 @@ pub struct Settings {
     pub wait: Option<String>,
     pub congestion: Option<String>,
     pub max_concurrent_calls: Option<u16>,
+    pub max_calls_in_progress: Option<usize>,
     pub max_connections: Option<usize>,
     pub max_handshakes: Option<usize>,
     pub reassembly_bytes: Option<usize>,
@@ -51,6 +58,7 @@ impl Default for Settings {
             port: 0,
             servers: crate::Path::ALL.len(),
             multi_thread: false,
+            spawn_always: false,
             verbose: false,
             accept_grpc: true,
             max_decoding_message_size: 4 << 20,
@@ -63,6 +71,7 @@ impl Default for Settings {
             wait: None,
             congestion: None,
             max_concurrent_calls: None,
+            max_calls_in_progress: None,
             max_connections: None,
             max_handshakes: None,
             reassembly_bytes: None,
@@ -117,6 +126,8 @@ pub struct Report {
     pub buffered_bytes: u64,
     pub lent_slots: u64,
     pub open_loans: u64,
+    pub shed_calls: u64,
+    pub packets_sent: u64,
     /// Each method's path, calls and errors.
     pub methods: Vec<(String, u64, u64)>,
     /// Servers that have not returned from serving.

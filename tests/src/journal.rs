@@ -1,7 +1,7 @@
 //! What a server's handlers have done, by the tag that their requests carried.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,8 @@ pub struct Progress {
     pub started: usize,
     /// Those whose handler was dropped before it had done so.
     pub dropped: usize,
+    /// Handlers that are blocking their threads now.
+    pub blocked: usize,
     /// Unary handlers that have been told that their caller has left.
     pub saw_cancellation: usize,
     /// Messages that reply streams have yielded.
@@ -33,6 +35,8 @@ pub struct Progress {
 pub struct Journal {
     progress: Arc<Mutex<HashMap<String, Progress>>>,
     released: watch::Sender<HashSet<String>>,
+    /// Wakes blocked handlers after a release. They wait under the lock of `progress`.
+    unblock: Arc<Condvar>,
     hoard: Arc<Mutex<Vec<Bytes>>>,
 }
 
@@ -45,6 +49,15 @@ impl Journal {
     /// Lets the handlers that wait under this tag go on, now and later.
     pub fn release(&self, tag: &str) {
         self.released.send_if_modified(|released| released.insert(tag.into()));
+        let _progress = self.progress.lock().unwrap();
+        self.unblock.notify_all();
+    }
+
+    pub(crate) fn block_until_released(&self, tag: &str) {
+        self.record(tag, |progress| progress.blocked += 1);
+        let is_held = |_: &mut _| !self.released.borrow().contains(tag);
+        drop(self.unblock.wait_while(self.progress.lock().unwrap(), is_held).unwrap());
+        self.record(tag, |progress| progress.blocked -= 1);
     }
 
     pub(crate) async fn released(&self, tag: &str) {

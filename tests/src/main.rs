@@ -20,7 +20,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tokio::sync::watch;
 use tracing::Level;
 use weir_rpc::{Channel, LocalEndpoint, Server, ServerBuilder, native};
-use weir_tests::control::{Command, Report, Settings};
+use weir_tests::control::{Command, Report, Settings, THREADS};
 use weir_tests::pb::{Order, Then, puppet_native, shapes_native, shapes_server::ShapesServer};
 use weir_tests::{Geometer, Path, Puppet, payload};
 
@@ -59,7 +59,7 @@ fn serve(control: File) -> Result {
         true => tokio::runtime::Builder::new_multi_thread(),
         false => tokio::runtime::Builder::new_current_thread(),
     };
-    let runtime = runtime.worker_threads(3).enable_all().build()?;
+    let runtime = runtime.worker_threads(THREADS).enable_all().build()?;
     let (servers, ports) = runtime.block_on(Servers::start(&settings))?;
     thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
 
@@ -129,6 +129,10 @@ impl Servers {
         if let Some(timeout) = settings.shutdown_timeout {
             server = server.shutdown_timeout(timeout);
         }
+        if settings.spawn_always && path == Path::Native {
+            let service = self.puppet.native().spawn_always();
+            return Ok(server.add_native_service(service.max_decoding_message_size(limit)));
+        }
         Ok(self.puppet.mount(server, path, limit))
     }
 
@@ -177,6 +181,8 @@ impl Servers {
             buffered_bytes: stats.buffered_bytes,
             lent_slots: stats.lent_slots,
             open_loans: stats.open_loans,
+            shed_calls: stats.shed_calls,
+            packets_sent: stats.packets_sent,
             methods: methods.collect(),
             heap_bytes: heap.bytes_allocated.saturating_sub(heap.bytes_deallocated + log_bytes),
             serving: self.shutdown.receiver_count(),
@@ -206,6 +212,9 @@ fn endpoint(settings: &Settings) -> Result<LocalEndpoint> {
     }
     if let Some(calls) = settings.max_concurrent_calls {
         endpoint = endpoint.max_concurrent_calls(calls);
+    }
+    if let Some(calls) = settings.max_calls_in_progress {
+        endpoint = endpoint.max_calls_in_progress(calls);
     }
     if let Some(connections) = settings.max_connections {
         endpoint = endpoint.max_connections(connections);

@@ -246,6 +246,7 @@ impl Run {
         match self.order.then() {
             Then::Finish | Then::Repeat => {}
             Then::Wait => self.journal.released(&self.order.tag).await,
+            Then::Block => self.journal.block_until_released(&self.order.tag),
             // Unlike `panic!`, this prints nothing, so any panic in the output is a real one.
             Then::Panic => std::panic::resume_unwind(Box::new("a secret")),
         }

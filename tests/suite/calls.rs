@@ -1,12 +1,16 @@
 //! Streams, panics, serde services, and handlers that make calls.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use tonic::{Code, Request};
-use weir_rpc::codec::Prost;
+use tonic::body::Body;
+use tonic::{Code, Request, Response};
+use weir_rpc::codec::{Prost, Raw};
 use weir_rpc::{LinkKind, Server, native, was_never_sent};
 use weir_tests::pb::{Order, Then, puppet_server, shapes_client, shapes_native};
-use weir_tests::{Path, Shape};
+use weir_tests::{Path, Puppet, Shape};
 
 use crate::support::*;
 
@@ -22,6 +26,11 @@ on_every_link![
     a_message_of_the_wrong_type_fails_only_its_call,
     a_handler_can_make_calls,
     a_handlers_unsent_call_does_not_make_its_own_look_unsent,
+];
+
+once![
+    the_messages_before_a_native_stream_panics_are_delivered,
+    a_layer_whose_clone_panics_fails_only_calls
 ];
 
 fn panic_order() -> Order {
@@ -171,4 +180,50 @@ async fn a_handlers_unsent_call_does_not_make_its_own_look_unsent(link: LinkKind
     let nowhere = weir_rpc::Channel::builder(port.address()).link(link).connect_lazy();
     let client = proxy(link, Client::new(Path::Native, nowhere)).await;
     assert!(!was_never_sent(&failure(client.unary(echo(8)).await, Code::Unavailable)));
+}
+
+async fn the_messages_before_a_native_stream_panics_are_delivered() {
+    let service = native::Service::new("suite.Bytes").server_streaming::<Raw, _, _, _, _>(
+        "Echo",
+        async |_: Request<Bytes>| {
+            let messages = stream::iter(0..9).inspect(|&index| assert!(index < 3, "as intended"));
+            Ok(Response::new(messages.map(|index| Ok(Bytes::from(vec![index])))))
+        },
+    );
+    let server = Server::builder().add_native_service(service).bind(ANY_PORT).await;
+    let client = native::Client::new(serve_here(LinkKind::Shm, server).await);
+    let call = client.server_streaming::<Raw, _, Bytes>(&ECHO, Request::new(Bytes::new()));
+    let mut replies = is_send_and_sync(call).await.unwrap().into_inner();
+    for index in 0..3 {
+        assert_eq!(replies.message().await.unwrap().unwrap(), [index][..]);
+    }
+    assert_eq!(failure(replies.message().await, Code::Internal).message(), "the handler panicked");
+    is_send_and_sync(client.raw(&ECHO, Bytes::new())).await.unwrap_err();
+}
+
+fn is_send_and_sync<T: Send + Sync>(future: T) -> T {
+    future
+}
+
+async fn a_layer_whose_clone_panics_fails_only_calls() {
+    static PANICS: AtomicBool = AtomicBool::new(false);
+    struct Fragile;
+    impl Clone for Fragile {
+        fn clone(&self) -> Self {
+            assert!(!PANICS.load(Ordering::Relaxed), "as intended");
+            Self
+        }
+    }
+    let fragile = Fragile;
+    let layer = tower::util::MapRequestLayer::new(move |request: http::Request<Body>| {
+        let _captured = &fragile;
+        request
+    });
+    let server = Server::builder().layer(layer).add_service(Puppet::default().tonic());
+    let client =
+        Client::new(Path::Tonic, serve_here(LinkKind::Shm, server.bind(ANY_PORT).await).await);
+    PANICS.store(true, Ordering::Relaxed);
+    failure(client.unary(echo(8)).await, Code::Internal);
+    PANICS.store(false, Ordering::Relaxed);
+    client.assert_echoes(8).await;
 }

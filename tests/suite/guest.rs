@@ -139,7 +139,7 @@ mod with_device {
             wire::read_handshake(&mut listener.accept().await.unwrap().0).await;
         let at = hello.address.windows(5).position(|it| it == [0xff, 0xff, 192, 0, 2]).unwrap();
         hello.address[at + 5] = 99;
-        wire::handshake(1, &prost::Message::encode_to_vec(&hello))
+        wire::handshake(2, &prost::Message::encode_to_vec(&hello))
     }
 
     #[test]

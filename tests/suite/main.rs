@@ -5,11 +5,13 @@ mod support;
 
 mod attachments;
 mod balancing;
+mod batching;
 mod calls;
 mod cancellation;
 mod completion;
 mod congestion;
 mod connecting;
+mod cores;
 mod crashes;
 mod custom_links;
 mod deadlines;
@@ -20,6 +22,7 @@ mod grpc_fallback;
 #[cfg(feature = "stock-tonic")]
 mod grpc_port;
 mod guest;
+mod independence;
 mod interop;
 mod keepalive;
 mod malformed;
@@ -38,5 +41,6 @@ mod shutdown;
 mod sizes;
 mod stages;
 mod strangers;
+mod streams;
 mod traces;
 mod wiretap;

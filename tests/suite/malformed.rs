@@ -59,7 +59,7 @@ async fn a_call_written_by_hand_is_answered_and_optional_frames_are_skipped() {
     for byte in packet(&frames) {
         peer.short.write_u8(byte).await.unwrap();
     }
-    assert_eq!(peer.next_frame(ITEM).await, b"\0\0\0\0\0\0hi");
+    assert_eq!(peer.next_frame(BATCH).await, b"\0\0\0\0\0\0\0\0\0\0\x02hi");
 }
 
 async fn a_newer_client_is_served_without_its_features_fields_and_frames() {
@@ -70,7 +70,7 @@ async fn a_newer_client_is_served_without_its_features_fields_and_frames() {
     let mut peer = Connection::open_with(server.address(), &hello).await;
     let frames = [define_echo(), frame(0xfe, 7, b"new"), item(0, 0, OPEN | MESSAGE | END, b"hi")];
     peer.short.write_all(&packet(&frames)).await.unwrap();
-    assert_eq!(peer.next_frame(ITEM).await, b"\0\0\0\0\0\0hi");
+    assert_eq!(peer.next_frame(BATCH).await, b"\0\0\0\0\0\0\0\0\0\0\x02hi");
 }
 
 async fn malformed_metadata_fails_only_its_call() {
@@ -80,7 +80,7 @@ async fn malformed_metadata_fails_only_its_call() {
     peer.short.write_all(&packet(&frames)).await.unwrap();
     assert_mentions(peer.next_frame(ITEM).await.escape_ascii(), &["malformed%20metadata"]);
     peer.short.write_all(&packet(&[item(1, 0, OPEN | MESSAGE | END, b"hi")])).await.unwrap();
-    assert!(peer.next_frame(ITEM).await.ends_with(b"hi"));
+    assert!(peer.next_frame(BATCH).await.ends_with(b"hi"));
 }
 
 async fn a_bad_packet_closes_its_connection_with_the_reason(link: LinkKind) {
@@ -95,9 +95,10 @@ async fn a_bad_packet_closes_its_connection_with_the_reason(link: LinkKind) {
         (packet(&[item(0, 9, OPEN | END, &[])]), "method 9 was never defined"),
         (packet(&[frame(METHOD, 0, b"\0\0\xff")]), "not UTF-8"),
         (packet(&[define_echo(), open(), open()]), "slot that is taken"),
-        (packet(&[define_echo(), item(60_000, 0, OPEN, &[])]), "out of range"),
+        (packet(&[define_echo(), item(65_535, 0, OPEN, &[])]), "out of range"),
         (packet(&[define_echo(), open(), item(0, 7, MESSAGE, &[])]), "out of place"),
         (packet(&[define_echo(), item(0, 0, OPEN | ATTACHMENTS, &[])]), "attachments"),
+        (packet(&[define_echo(), frame(BATCH, OPEN, b"\0\0\0\0\0\0\0\0\0\0\x03hi")]), "batch"),
         (announce(1), "out of place"),
         (packet(&[frame(READY, 0, &[])]), "out of turn"),
         (with_length(&[0, 1, 0, 0, 64, 0, 0, 0]), "encryption"),
@@ -174,7 +175,7 @@ async fn a_client_names_what_its_server_got_wrong() {
         let (mut short, _) = listener.accept().await.unwrap();
         assert_eq!(read_handshake::<Hello>(&mut short).await.link, "tcp");
         let answer = Answer { address: vec![7; 16], max_calls: 1, ..Answer::default() };
-        let bytes = [handshake(1, &answer.encode_to_vec()), packet(&[frame(0x7f, 0, &[])])];
+        let bytes = [handshake(2, &answer.encode_to_vec()), packet(&[frame(0x7f, 0, &[])])];
         short.write_all(&bytes.concat()).await.unwrap();
         short
     };

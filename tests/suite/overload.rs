@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::{join_all, select_all};
-use tonic::Code;
+use tonic::{Code, Status};
 use weir_rpc::{
     Channel, EndpointBuilder, ErrorKind, LinkKind, LocalEndpoint, Server, native, was_never_sent,
 };
@@ -141,8 +141,9 @@ async fn a_queue_of_computing_handlers_drops_the_calls_that_would_be_late() {
     let runs = Arc::new(AtomicUsize::new(0));
     let counted = runs.clone();
     let slow = native::Service::new("suite.Bytes").raw("Echo", move |bytes: Bytes| {
-        if !bytes.is_empty() && counted.fetch_add(1, Ordering::Relaxed) == 0 {
-            std::thread::sleep(TIMEOUT / 2);
+        if !bytes.is_empty() {
+            counted.fetch_add(1, Ordering::Relaxed);
+            std::thread::sleep(TIMEOUT / 16);
         }
         async { Ok(bytes) }
     });
@@ -151,10 +152,13 @@ async fn a_queue_of_computing_handlers_drops_the_calls_that_would_be_late() {
     client.raw(&ECHO, Bytes::new()).await.unwrap();
 
     // They are all sent before the server, on this same thread, takes its next turn.
-    let mut outcomes = join_all((0..30).map(|_| client.raw(&ECHO, "x".into()))).await;
-    assert_eq!(runs.load(Ordering::Relaxed), 1);
-    outcomes.remove(0).unwrap();
-    for outcome in outcomes {
+    let outcomes = join_all((0..30).map(|_| client.raw(&ECHO, "x".into()))).await;
+    let is_refused = |status: &Status| status.code() == Code::ResourceExhausted;
+    let (refused, run): (Vec<_>, Vec<_>) =
+        outcomes.into_iter().partition(|outcome| outcome.as_ref().is_err_and(is_refused));
+    assert!(run[0].is_ok() && run.len() < 20, "{run:?}");
+    assert_eq!(runs.load(Ordering::Relaxed), run.len());
+    for outcome in refused {
         assert_exhausted(outcome, "half of its timeout", true);
     }
 }

@@ -24,12 +24,6 @@ on_every_link![
     a_hundred_idle_connections_take_under_one_percent_of_a_core,
 ];
 
-fn multi_thread() -> Builder {
-    let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(3);
-    builder
-}
-
 async fn in_every_wait_mode(link: LinkKind, is_multi_thread: bool) {
     for mode in [Wait::Adaptive, Wait::Spin, Wait::Event] {
         println!("{mode}");
@@ -96,8 +90,9 @@ async fn many_threads_share_one_channel_and_each_call_gets_its_own_reply(link: L
         });
         join_all(tasks).await.into_iter().for_each(Result::unwrap);
         let stats = until(async || channel.stats(), |stats| stats.live_calls == 0).await;
-        let calls = (stats.connections, stats.client[0].calls(), stats.client[0].errors());
-        assert_eq!(calls, (1, 72 * rounds as u64, 48 * rounds as u64));
+        assert!((1..=4).contains(&stats.connections), "{stats}");
+        let calls = (stats.client[0].calls(), stats.client[0].errors());
+        assert_eq!(calls, (72 * rounds as u64, 48 * rounds as u64));
     })
     .await;
     server.until(|report| report.live_calls == 0).await;
@@ -164,18 +159,6 @@ async fn a_runtime_that_has_been_paused_reconnects_unnoticed(link: LinkKind) {
     let _restarted = ServerProcess::with(link, port.settings()).await;
     resume.send(()).unwrap();
     client.await.unwrap();
-}
-
-/// Runs `work` on a runtime whose timers never fire.
-async fn without_timers(work: impl AsyncFnOnce() + Send + 'static) {
-    on_runtime(Builder::new_current_thread(), async move || {
-        tokio::time::pause();
-        // While a blocking task runs, a paused clock does not skip ahead either.
-        let (_running, ended) = std::sync::mpsc::channel::<()>();
-        tokio::task::spawn_blocking(move || ended.recv());
-        work().await;
-    })
-    .await;
 }
 
 async fn no_wake_up_is_lost_when_no_timer_can_hide_it(link: LinkKind) {

@@ -128,10 +128,9 @@ async fn dropping_the_server_ends_its_threads() {
 }
 
 async fn impossible_shards_are_named() {
-    let small = LocalEndpoint::builder().reassembly_bytes(128 * KIB).build().unwrap();
     for (builder, cause) in [
         (Server::builder().shards(0), "from 1 to 1024"),
-        (Server::builder().shards(3).endpoint(small), "at least 196608 for 3 shards"),
+        (Server::builder().shards(1025), "from 1 to 1024, not 1025"),
     ] {
         let error = builder.bind(ANY_PORT).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidConfig);

@@ -47,9 +47,9 @@ async fn a_bad_hello_is_refused_with_the_reason(link: LinkKind) {
     let server = ServerProcess::start(link).await;
     let bystander = Bystander::join(&server).await;
     for (bytes, reason) in [
-        (handshake(2, &[]), "versions 2 to 2, and this end 1 to 1"),
-        (handshake(1, &[0xff; 20]), "malformed"),
-        (handshake(1, &[0; 5000]), "5000 bytes long"),
+        (handshake(1, &[]), "versions 1 to 1, and this end 2 to 2"),
+        (handshake(2, &[0xff; 20]), "malformed"),
+        (handshake(2, &[0; 5000]), "5000 bytes long"),
         (hello("pigeon", &[]), "unknown link"),
         (hello("auto", &[]), "uses no multiplexer"),
     ] {
@@ -71,7 +71,7 @@ async fn a_bad_hello_is_refused_with_the_reason(link: LinkKind) {
 async fn silent_sockets_hold_up_nobody(link: LinkKind) {
     let server = ServerProcess::start(link).await;
     let mut silent = Vec::new();
-    for said in [&b""[..], b"WE", b"WEIR\x01\x01\x09\0"].repeat(20) {
+    for said in [&b""[..], b"WE", b"WEIR\x02\x02\x09\0"].repeat(20) {
         silent.push(send(server.address(), said).await);
     }
     Bystander::join(&server).await.assert_unharmed(&server).await;
@@ -90,8 +90,8 @@ async fn a_server_of_another_protocol_or_version_is_named(link: LinkKind) {
     for (answer, kind, cause) in [
         (&b"HTTP/1.1 400 Bad Request\r\n\r\n"[..], ErrorKind::Refused, "speaks HTTP/1"),
         (b"SSH-2.0-OpenSSH\r\n", ErrorKind::Refused, "began with \"SSH-\""),
-        (&handshake(2, &[]), ErrorKind::Refused, "versions 2 to 2, and this end 1 to 1"),
-        (&handshake(1, &[0xff; 20]), ErrorKind::Refused, "malformed"),
+        (&handshake(1, &[]), ErrorKind::Refused, "versions 1 to 1, and this end 2 to 2"),
+        (&handshake(2, &[0xff; 20]), ErrorKind::Refused, "malformed"),
         (b"", ErrorKind::Unreachable, "closed the socket during the handshake"),
     ] {
         let server = async {

@@ -160,7 +160,11 @@ impl Service<'_> {
                 _ => None,
             })?;
             let takes_arc = signature.receiver()?.reference.is_none();
-            let receiver = if takes_arc { quote!(inner) } else { quote!(&*inner) };
+            let receiver = if takes_arc {
+                quote!(::std::sync::Arc::clone(&**inner))
+            } else {
+                quote!(&***inner)
+            };
             let (name, wire_name, shape, codec) =
                 (&signature.ident, &rpc.wire_name, rpc.shape(), self.codec);
             let stream_type = rpc.server_streams.then(|| quote!(_,));
@@ -168,7 +172,7 @@ impl Service<'_> {
                 .#shape::<#codec, _, _, #stream_type _>(#wire_name, {
                     let inner = ::std::sync::Arc::clone(&inner);
                     move |request| {
-                        let inner = ::std::sync::Arc::clone(&inner);
+                        let inner = inner.local();
                         async move { <T as #trait_path>::#name(#receiver, request).await }
                     }
                 })
@@ -185,6 +189,7 @@ impl Service<'_> {
             /// The same, for an implementation that is shared.
             #conditions
             pub fn service_from_arc<T: #trait_path>(inner: ::std::sync::Arc<T>) -> ::weir_rpc::native::Service {
+                let inner = ::std::sync::Arc::new(::weir_rpc::PerWorker::new(inner));
                 ::weir_rpc::native::Service::new(#full_name) #(#methods)*
             }
         })

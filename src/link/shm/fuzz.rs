@@ -106,7 +106,11 @@ async fn connection(mut input: Input<'_>) {
     let (region, file) = Region::create().unwrap();
     let (memory, (doorbell, bell)) = (Region::map(file).unwrap(), UnixStream::pair().unwrap());
     let (mut link, mut model) = (ShmLink::new(), Model::default());
-    link.attach(ID, Meeting { region, side: Side::Server, doorbell });
+    link.attach(
+        ID,
+        Meeting { region, side: Side::Server, doorbell },
+        super::blocks::Audience::new(),
+    );
     let mut written: [Cursor; 2] = Default::default();
 
     for _ in 0..MAX_ACTIONS {

@@ -131,18 +131,14 @@ impl ShmLink {
         }
     }
 
-    pub(crate) fn attach(&mut self, id: ConnectionId, meeting: Meeting) {
+    /// `audience` is who sees the blocks that are lent on this connection.
+    pub(crate) fn attach(&mut self, id: ConnectionId, meeting: Meeting, audience: Audience) {
         let (written, read) = Default::default();
         let waker = self.rung.waker(id);
-        let (audience, loans) = (Audience::new(), None);
+        let loans = None;
         let pipe = Pipe { meeting, waker, written, read, hot: false, used: true, audience, loans };
         self.pipes.insert(id, Box::new(pipe));
         self.rung.push(id);
-    }
-
-    /// Who sees the blocks that are lent on this connection.
-    pub(crate) fn audience(&mut self, id: ConnectionId) -> Audience {
-        self.pipes.get_mut(id).map_or(Audience::NOBODY, |pipe| pipe.audience)
     }
 
     fn heat(&mut self, id: ConnectionId) {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::address;
 use super::dimensions::DEFAULT_CAP_BYTES;
+use super::{address, memlock};
 
 const DEFAULT_ATTACHMENT_CAP_BYTES: u64 = 64 << 20;
 
@@ -43,6 +43,14 @@ pub(crate) struct Priority {
 impl VerbsOptions {
     pub(super) fn attachment_cap(&self) -> u64 {
         self.attachment_pinned_bytes.unwrap_or(DEFAULT_ATTACHMENT_CAP_BYTES)
+    }
+
+    /// How many workers may each open a link. Caps that a user has set are for one, and otherwise
+    /// it is as many as `memlock` has room for at their full size.
+    pub(crate) fn max_links(&self) -> usize {
+        let is_capped = self.pinned_bytes.or(self.attachment_pinned_bytes).is_some();
+        let room = usize::try_from(memlock::limit() / 4 * 3 / DEFAULT_CAP_BYTES);
+        if is_capped || self.pins_at_start { 1 } else { room.unwrap_or(usize::MAX).max(1) }
     }
 
     /// Leaves one of `parts` equal shares of each cap.

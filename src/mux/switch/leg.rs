@@ -9,7 +9,8 @@ use bytes::Bytes;
 
 use crate::link::mux::PACKET_BYTES;
 use crate::protocol::{
-    CallError, CallKey, Cause, Item, ItemKind, Label, MAX_INLINE_BYTES, Protocol, Read, ResetCause,
+    CallError, CallKey, Cause, Item, ItemKind, Label, MAX_INLINE_BYTES, NoWire, Protocol, Read,
+    ResetCause,
 };
 use crate::units::{Lane, Time};
 
@@ -47,11 +48,13 @@ pub(super) struct Leg {
     /// Its items that are waiting in the trunk's protocol, when they were last counted.
     pub(super) unsent: usize,
     first_part: Option<Bytes>,
+    /// An item that came with the call's head, and was read with it.
+    pub(super) early: Option<Item>,
 }
 
 impl Leg {
     pub(super) fn new(call: CallKey, waker: Waker) -> Self {
-        Self { call, waker, unsent: 0, first_part: None }
+        Self { call, waker, unsent: 0, first_part: None, early: None }
     }
 
     /// Writes one item, when the call is writable. Returns what is left for the next.
@@ -69,7 +72,7 @@ impl Leg {
             }
             Cargo::Packet(packet) => (Label::MESSAGE, packet, None),
         };
-        protocol.write(now, self.call, Item { label, bytes });
+        protocol.write(now, self.call, &[Item { label, bytes }.as_ref()], &mut NoWire);
         rest
     }
 
@@ -78,13 +81,15 @@ impl Leg {
         let most = PACKET_BYTES[lane.index()];
         let nonsense = || Some(Cargo::end("the other host's multiplexer sent a malformed packet"));
         loop {
-            let Item { label, bytes } = match protocol.read(self.call, most) {
-                Ok(Read::Item(item)) => item,
-                Ok(Read::Pending) => return None,
-                Ok(Read::Announced { size, .. }) if size <= most => return None,
-                Ok(Read::Announced { .. } | Read::End) => return nonsense(),
-                Err(error) => return cause_of(&error, lane).map(Cargo::end),
-            };
+            let early = self.early.take().map(|item| Ok(Read::Item(item)));
+            let Item { label, bytes } =
+                match early.unwrap_or_else(|| protocol.read(self.call, most)) {
+                    Ok(Read::Item(item)) => item,
+                    Ok(Read::Pending) => return None,
+                    Ok(Read::Announced { size, .. }) if size <= most => return None,
+                    Ok(Read::Announced { .. } | Read::End) => return nonsense(),
+                    Err(error) => return cause_of(&error, lane).map(Cargo::end),
+                };
             let packet = match (label.kind, self.first_part.take()) {
                 (ItemKind::Tail, _) => return Some(Cargo::end(String::from_utf8_lossy(&bytes))),
                 (ItemKind::Message, None) if label.compressed => {

@@ -22,12 +22,12 @@ use self::fair::FairQueue;
 use self::leg::{Cargo, Leg};
 use self::session::{Direction, Session, TrunkKey};
 pub(super) use self::session::{ProcessKey, SessionKey, Tenant};
-use crate::endpoint::PortId;
 use crate::link::mux::{PACKET_BYTES, SHARED_SLOTS, TUNNEL_SLOTS};
 use crate::link::readiness::ReadyList;
 use crate::link::shm::Label;
-use crate::protocol::{CallKey, Protocol, Writable};
+use crate::protocol::{CallKey, Item, Protocol, Writable};
 use crate::units::{ConnectionId, Lane, Time};
+use crate::worker::TransportId;
 
 /// Sessions on one trunk, which has two calls for each.
 pub(super) const MAX_TRUNK_SESSIONS: usize = 32_000;
@@ -46,17 +46,17 @@ const OVER_QUOTA: &str = "a multiplexer was sent more than the connection's quot
 /// Which connection a trunk is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TrunkId {
-    pub(super) port: PortId,
+    pub(super) transport: TransportId,
     pub(super) connection: ConnectionId,
 }
 
 /// The protocols that the trunks are connections of.
 pub(super) trait Trunks {
-    fn protocol(&mut self, port: PortId) -> &mut Protocol;
+    fn protocol(&mut self, transport: TransportId) -> &mut Protocol;
     /// Sends what has been written, as far as quota allows.
-    fn transmit(&mut self, port: PortId);
+    fn transmit(&mut self, transport: TransportId);
     /// Has `waker` woken by the call's next event.
-    fn watch(&mut self, port: PortId, call: CallKey, waker: &Waker);
+    fn watch(&mut self, transport: TransportId, call: CallKey, waker: &Waker);
 }
 
 /// The rings to the processes.
@@ -197,6 +197,13 @@ impl Switch {
         Ok(session.legs.iter().all(Option::is_some))
     }
 
+    /// Gives a lane that has just been joined the item that was read from its call before that.
+    pub(super) fn put_back(&mut self, key: SessionKey, lane: Lane, item: Option<Item>) {
+        if let Some(leg) = &mut self.sessions[key].legs[lane.index()] {
+            leg.early = item;
+        }
+    }
+
     /// The session's process has done with it. The far end is told, if there is one.
     pub(super) fn leave(&mut self, key: SessionKey, cause: &str) {
         self.part_from_process(key);
@@ -245,7 +252,7 @@ impl Switch {
         for (leg, unsent) in session.legs.iter_mut().zip(&mut trunk.unsent) {
             if let Some(leg) = leg.take() {
                 *unsent -= leg.unsent;
-                trunks.protocol(trunk.id.port).release(leg.call);
+                trunks.protocol(trunk.id.transport).release(leg.call);
             }
         }
         trunk.sessions -= 1;
@@ -395,11 +402,11 @@ impl Switch {
         if !session.has_process && session.legs[Lane::Short.index()].is_none() {
             return self.part_from_trunk(key, trunks);
         }
-        let port = self.trunks[trunk_key].id.port;
+        let transport = self.trunks[trunk_key].id.transport;
         loop {
             let session = &mut self.sessions[key];
             let Some(leg) = &mut session.legs[lane.index()] else { return };
-            let Some(mut cargo) = leg.read(trunks.protocol(port), lane) else { break };
+            let Some(mut cargo) = leg.read(trunks.protocol(transport), lane) else { break };
             if self.is_over_quota(key, lane) {
                 cargo = Cargo::end(OVER_QUOTA);
             }
@@ -432,10 +439,10 @@ impl Switch {
             return false;
         };
         let trunk = &mut self.trunks[trunk];
-        let unsent = trunks.protocol(trunk.id.port).unsent_items(leg.call);
+        let unsent = trunks.protocol(trunk.id.transport).unsent_items(leg.call);
         let before = std::mem::replace(&mut leg.unsent, unsent);
         trunk.unsent[lane.index()] = trunk.unsent[lane.index()] + unsent - before;
-        trunks.watch(trunk.id.port, leg.call, &leg.waker);
+        trunks.watch(trunk.id.transport, leg.call, &leg.waker);
         unsent < before
     }
 
@@ -503,8 +510,8 @@ impl Switch {
         trunks: &mut impl Trunks,
     ) -> Option<(usize, bool)> {
         let session = self.sessions.get_mut(key)?;
-        let port = self.trunks[session.trunk?].id.port;
-        let (process, protocol) = (session.process, trunks.protocol(port));
+        let transport = self.trunks[session.trunk?].id.transport;
+        let (process, protocol) = (session.process, trunks.protocol(transport));
         let (leg, queue) = session.outlet(lane)?;
         if protocol.writable(leg.call) == Writable::NotYet {
             return None;
@@ -526,7 +533,7 @@ impl Switch {
             self.part_from_trunk(key, trunks);
         } else {
             if lane == Lane::Short && protocol.unsent_items(call) > 0 {
-                trunks.transmit(port);
+                trunks.transmit(transport);
             }
             self.recount(key, lane, trunks);
         }

@@ -10,8 +10,10 @@ use super::lending::{READ_BYTES, preface};
 use crate::congestion::{self, Controller, Demand, Grant, Path, Receiver};
 use crate::link::Loan;
 use crate::protocol::error::Violation;
-use crate::protocol::wire::{CallId, LoanSlot, Terms};
+use crate::protocol::event::AttachmentCounts;
+use crate::protocol::wire::{CallId, Control, LoanSlot, Terms};
 use crate::protocol::*;
+use crate::units::Time;
 
 const CLIENT: usize = 1;
 const SIZE: usize = 300_000;
@@ -196,7 +198,7 @@ fn frames_about_loans_must_come_in_turn() {
         (vec![borrow, release], "the release of a loan"),
     ] {
         let mut fabric = lending(&Setup::default());
-        frames.into_iter().for_each(|it| fabric.at(CLIENT).connections.send_control(ONLY, it));
+        frames.into_iter().for_each(|it| fabric.connection(CLIENT).push_control(it));
         assert_closed_for(&mut fabric, Violation::OutOfTurn(what));
     }
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::fabric::*;
 use crate::protocol::allowance::MIN_SLOTS;
 use crate::protocol::*;
+use crate::units::Lane;
 
 const CLIENT: usize = 1;
 
@@ -55,12 +56,9 @@ fn empty_messages_need_no_empty_packets() {
 fn a_path_crosses_once_unless_the_identifiers_have_run_out() {
     let mut fabric = Fabric::new(&Setup::default());
     for (id, path) in [(0, "/a/A"), (0, "/a/A"), (9999, "/b/B"), (9999, "/c/C"), (9999, "/b/B")] {
-        let key = fabric.at(CLIENT).start_call(
-            ONLY,
-            MethodName { id: MethodId::nth(id), path: path.into() },
-            None,
-        );
-        fabric.write(CLIENT, key, message(pattern(0, MAX_INLINE_BYTES), true));
+        let method = MethodName { id: MethodId::nth(id), path: path.into() };
+        let (now, request) = (fabric.now, message(pattern(0, MAX_INLINE_BYTES), true));
+        fabric.at(CLIENT).start_call(now, ONLY, &method, None, &[request.as_ref()], &mut NoWire);
     }
     fabric.settle();
     assert_eq!(fabric.nodes[SERVER].paths, ["/a/A", "/b/B", "/c/C", "/b/B"].map(Box::from));
@@ -122,7 +120,7 @@ fn streams_that_nobody_reads_take_bounded_memory_and_stall_only_themselves() {
             fabric.settle();
         }
     }
-    let windows = 50 * (call::STREAM_WINDOW as usize + MAX_INLINE_BYTES);
+    let windows = 50 * (window::STREAM_WINDOW as usize + MAX_INLINE_BYTES);
     assert!(fabric.at(CLIENT).counters().buffered_bytes <= windows + BUDGET / 4);
 
     let call = fabric.call(CLIENT, Item::empty(Label::NOTHING.ending(true)), None);
@@ -211,4 +209,77 @@ fn empty_messages_count_towards_unread_memory() {
     }
     fabric.settle();
     assert_eq!(fabric.at(SERVER).counters().buffered_bytes, 64_000);
+}
+
+fn with_head(size: usize) -> [Item; 2] {
+    [Item { label: Label::HEAD, bytes: pattern(1, 300) }, message(pattern(2, size), true)]
+}
+
+#[test]
+fn a_head_and_its_message_arrive_together_and_wake_no_reader() {
+    for is_eager in [false, true] {
+        let mut fabric = Fabric::new(&Setup::default());
+        fabric.is_eager = is_eager;
+        let sizes = (0..300).map(|call| call * 97 % 4200);
+        sizes.clone().for_each(|size| _ = fabric.call_with(CLIENT, &with_head(size), None));
+        for size in sizes {
+            while fabric.nodes[SERVER].incoming.is_empty() {
+                assert!(fabric.step());
+            }
+            let (served, [head, request]) = (fabric.accept().unwrap(), with_head(size));
+            assert_eq!(fabric.at(SERVER).take_head(served), Some(head.bytes));
+            assert_eq!(fabric.at(SERVER).read(served, 0), Ok(Read::Item(request)));
+            assert!(!fabric.at(SERVER).has_unread(served));
+        }
+        assert_eq!(fabric.nodes[SERVER].woken, []);
+    }
+}
+
+#[test]
+fn full_packets_leave_as_they_are_written_and_only_the_rest_is_queued() {
+    let mut fabric = Fabric::new(&Setup::default());
+    fabric.call(CLIENT, message(pattern(0, 8), true), None);
+    fabric.settle();
+    let served = fabric.accept().unwrap();
+    fabric.write(SERVER, served, message(pattern(0, 8), true));
+    fabric.settle();
+    fabric.is_eager = true;
+    let credit = fabric.connection(CLIENT).credit.available() as usize;
+    let calls: Vec<_> = (0..16).map(|_| fabric.call_with(CLIENT, &with_head(4000), None)).collect();
+    assert_eq!(fabric.nodes[CLIENT].pipes[0].packets[0].len(), credit - 1);
+    assert!(credit > 1 && !fabric.at(CLIENT).has_events());
+    assert!(fabric.at(CLIENT).has_full_batch(calls[0]));
+    let waiting: Vec<_> = calls.iter().map(|&key| fabric.at(CLIENT).unsent_items(key)).collect();
+    assert_eq!(waiting, [vec![0; credit - 1], vec![2; 17 - credit]].concat());
+    fabric.transmit(CLIENT);
+    assert!(!fabric.at(CLIENT).has_full_batch(calls[0]));
+}
+
+#[test]
+fn only_the_client_counts_the_time_for_which_a_request_lay_unread() {
+    let mut fabric = Fabric::new(&Setup::default());
+    let call = fabric.call(CLIENT, message(pattern(0, 8), true), None);
+    fabric.settle();
+    let (served, millis) = (fabric.accept().unwrap(), Duration::from_millis);
+    let (arrived, begun, now) = (fabric.now, fabric.now + millis(1), fabric.now + millis(3));
+    let span = ServerSpan { arrived, begun, unread_nanos: 4_000_000, weight: 0 };
+    assert!(span.is_worth_noting(arrived));
+    fabric.now = now;
+    fabric.at(SERVER).note_span(now, served, span);
+    fabric.write(SERVER, served, message(pattern(0, 8), true));
+    fabric.settle();
+    for (node, key, queue) in [(SERVER, served, 1), (CLIENT, call, 5)] {
+        let split = fabric.at(node).split(now, key, millis(10));
+        assert_eq!((split.queue, split.handler), (Some(millis(queue)), Some(millis(2))));
+    }
+}
+
+#[test]
+#[should_panic = "a key has outlived its call"]
+fn a_stale_key_never_finds_the_next_call() {
+    let mut fabric = Fabric::new(&Setup::default());
+    let stale = fabric.call(CLIENT, message(pattern(0, 8), true), None);
+    fabric.at(CLIENT).release(stale);
+    fabric.call(CLIENT, message(pattern(0, 8), true), None);
+    fabric.at(CLIENT).deadline(stale);
 }

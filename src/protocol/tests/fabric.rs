@@ -8,13 +8,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use super::lending::Loans;
-use crate::congestion::{self, Controller, Path, Rate, Signals};
+use crate::congestion::{self, Arbiter, Controller, Path, Rate, Signals};
 use crate::link::{Geometry, Lending};
+use crate::protocol::connection::Connection;
 use crate::protocol::*;
-use crate::units::SHORT_SLOT_BYTES;
+use crate::units::{ConnectionId, Lane, SHORT_SLOT_BYTES, Time};
 
 pub(super) const SERVER: usize = 0;
 pub(super) const BULK_SLOT_BYTES: usize = 8 << 10;
@@ -25,12 +26,22 @@ pub(super) struct Setup {
     pub(super) slots: [u32; 2],
     pub(super) limits: Limits,
     pub(super) controller: Arc<dyn Controller>,
+    /// What the server shares with those of other fabrics.
+    pub(super) budgets: Option<SharedBudgets>,
+    pub(super) arbiter: Option<Arc<Arbiter>>,
 }
 
 impl Default for Setup {
     fn default() -> Self {
         let controller = congestion::lookup("none").unwrap();
-        Self { clients: 1, slots: [64, 8], limits: Limits::default(), controller }
+        Self {
+            clients: 1,
+            slots: [64, 8],
+            limits: Limits::default(),
+            controller,
+            budgets: None,
+            arbiter: None,
+        }
     }
 }
 
@@ -43,6 +54,7 @@ pub(super) struct Pipe {
     /// Nothing in it is delivered.
     pub(super) is_stuck: bool,
     pub(super) loans: Loans,
+    needs_flush: bool,
 }
 
 pub(super) struct Node {
@@ -65,9 +77,12 @@ impl Wire for Vec<Pipe> {
         let packet = [head, body].concat();
         assert!((1..=[SHORT_SLOT_BYTES, BULK_SLOT_BYTES][lane.index()]).contains(&packet.len()));
         self[connection.index()].packets[lane.index()].push_back(packet);
+        self[connection.index()].needs_flush = true;
     }
 
-    fn flush(&mut self, _: ConnectionId) {}
+    fn flush(&mut self, connection: ConnectionId) {
+        self[connection.index()].needs_flush = false;
+    }
 
     fn lending(&mut self) -> Option<&mut dyn Lending> {
         Some(self)
@@ -82,6 +97,8 @@ pub(super) struct Fabric {
     pub(super) is_cut: Vec<bool>,
     /// Nodes are told lies, so they may overrun buffers and read what was not lent.
     pub(super) has_lies: bool,
+    /// Writes are given the pipes. Otherwise packets leave only when their node transmits.
+    pub(super) is_eager: bool,
     slots: [u32; 2],
 }
 
@@ -105,6 +122,35 @@ pub(super) fn message(bytes: Bytes, end: bool) -> Item {
     Item { label: Label::MESSAGE.ending(end), bytes }
 }
 
+/// Puts each message behind its prefix.
+pub(super) fn batch(messages: impl IntoIterator<Item = Bytes>, end: bool) -> Item {
+    let prefixed = |it: Bytes| [&[0][..], &(it.len() as u32).to_be_bytes(), &it].concat();
+    let bytes: Vec<_> = messages.into_iter().map(prefixed).collect();
+    Item { label: Label::BATCH.ending(end), bytes: bytes.concat().into() }
+}
+
+/// The messages of a batch, or else the item's own bytes.
+pub(super) fn messages_of(item: &Item) -> Vec<Bytes> {
+    if item.label.kind != ItemKind::Batch {
+        return vec![item.bytes.clone()];
+    }
+    let (mut rest, mut messages) = (item.bytes.clone(), Vec::new());
+    while !rest.is_empty() {
+        let size = rest.split_to(PREFIX_BYTES).get_uint(PREFIX_BYTES);
+        messages.push(rest.split_to(size as usize));
+    }
+    messages
+}
+
+/// Items of odd sizes are borrowed, and the others shared.
+fn refs(items: &[Item]) -> Vec<ItemRef<'_>> {
+    let refs = items.iter().map(|item| match item.bytes.len() % 2 {
+        0 => item.as_ref(),
+        _ => ItemRef { label: item.label, payload: Payload::Borrowed(&item.bytes) },
+    });
+    refs.collect()
+}
+
 impl Fabric {
     /// Admits every connection, but sends nothing yet.
     pub(super) fn unprobed(setup: &Setup) -> Self {
@@ -117,6 +163,10 @@ impl Fabric {
         };
         let node = |(role, connections)| {
             let mut protocol = Protocol::new(geometry, setup.limits, setup.controller.clone());
+            if role == Role::Server {
+                setup.budgets.iter().for_each(|budgets| protocol.share_budgets(budgets));
+                setup.arbiter.iter().for_each(|arbiter| protocol.share_port(arbiter.clone()));
+            }
             Lane::BOTH
                 .into_iter()
                 .for_each(|lane| protocol.set_slots(lane, setup.slots[lane.index()]));
@@ -140,6 +190,7 @@ impl Fabric {
             delivered: 0,
             is_cut: vec![false; setup.clients + 1],
             has_lies: false,
+            is_eager: false,
             slots: setup.slots,
         }
     }
@@ -159,7 +210,15 @@ impl Fabric {
     }
 
     pub(super) fn write(&mut self, node: usize, key: CallKey, item: Item) {
-        self.nodes[node].protocol.write(self.now, key, item);
+        self.write_all(node, key, &[item]);
+    }
+
+    pub(super) fn write_all(&mut self, node: usize, key: CallKey, items: &[Item]) {
+        let (Node { protocol, pipes, .. }, items) = (&mut self.nodes[node], refs(items));
+        match self.is_eager {
+            true => protocol.write(self.now, key, &items, pipes),
+            false => protocol.write(self.now, key, &items, &mut NoWire),
+        }
     }
 
     pub(super) fn call(
@@ -168,10 +227,26 @@ impl Fabric {
         first: Item,
         timeout: Option<Duration>,
     ) -> CallKey {
-        let deadline = timeout.map(|timeout| self.now + timeout);
-        let key = self.at(client).start_call(ONLY, method(), deadline);
-        self.write(client, key, first);
-        key
+        self.call_with(client, &[first], timeout)
+    }
+
+    pub(super) fn call_with(
+        &mut self,
+        client: usize,
+        items: &[Item],
+        timeout: Option<Duration>,
+    ) -> CallKey {
+        let (now, deadline) = (self.now, timeout.map(|timeout| self.now + timeout));
+        let (Node { protocol, pipes, .. }, items) = (&mut self.nodes[client], refs(items));
+        match self.is_eager {
+            true => protocol.start_call(now, ONLY, &method(), deadline, &items, pipes),
+            false => protocol.start_call(now, ONLY, &method(), deadline, &items, &mut NoWire),
+        }
+    }
+
+    /// A node's first connection, which it will visit when it transmits.
+    pub(super) fn connection(&mut self, node: usize) -> &mut Connection {
+        self.at(node).parts().0.touch(ONLY)
     }
 
     pub(super) fn accept(&mut self) -> Option<CallKey> {
@@ -197,6 +272,7 @@ impl Fabric {
     pub(super) fn transmit(&mut self, index: usize) {
         let node = &mut self.nodes[index];
         node.protocol.transmit(self.now, &mut node.pipes);
+        assert!(node.pipes.iter().all(|pipe| !pipe.needs_flush));
         self.collect_events(index);
         for connection in 0..self.nodes[index].pipes.len() {
             self.assert_backed(Self::far_end(index, connection).0);
@@ -335,8 +411,11 @@ impl Fabric {
             assert_eq!(counters.buffered_bytes, 0);
             assert_eq!(counters.lent_slots, [open * allowance::MIN_SLOTS, 0]);
             assert_eq!(node.protocol.next_timeout(), None);
-            assert!(node.protocol.reassembly.is_empty());
-            assert_eq!((node.protocol.loan_count(), node.protocol.grantor.granted_bytes), (0, 0));
+            assert!(node.protocol.parts().1.reassembly.is_empty());
+            assert_eq!(
+                (node.protocol.loan_count(), node.protocol.parts().2.granted_bytes()),
+                (0, 0)
+            );
             assert!(node.pipes.iter().all(|pipe| pipe.loans.lent.is_empty()));
         }
     }

@@ -9,6 +9,7 @@ use super::lending::preface;
 use crate::congestion::{self, Controller};
 use crate::fuzzing::Input;
 use crate::protocol::*;
+use crate::units::Lane;
 
 const HOSTILE: usize = 1;
 const HONEST: usize = 2;
@@ -30,10 +31,13 @@ pub(crate) fn connection(mut input: Input<'_>) {
         slots: input.pick(&[[64, 8], [8, 2], [u32::MAX; 2]]),
         limits: Limits { max_calls: 4, reassembly_bytes: 256 << 10, ..Limits::default() },
         controller: congestion::lookup(controller).unwrap(),
+        ..Setup::default()
     };
     let mut fabric = Fabric::unprobed(&setup);
     fabric.has_lies = true;
-    let is_encrypted = input.below(8) == 7;
+    let mode = input.below(8);
+    let is_encrypted = mode == 7;
+    fabric.is_eager = mode % 2 == 1;
     if is_encrypted {
         [SERVER, HOSTILE].into_iter().for_each(|node| fabric.at(node).set_encrypted(ONLY));
     }
@@ -90,13 +94,18 @@ fn echo(fabric: &mut Fabric, client: usize) {
     fabric.at(client).release(call);
 }
 
-/// One item of any kind, or a head and its attachments.
+/// One item of any kind, a batch, or a head and its attachments.
 fn items(input: &mut Input<'_>) -> Vec<Item> {
-    let attachments = input.pick(&[0, 0, 1, 2]);
-    let attachment = |_| (pattern(0, input.pick(&SIZES)), true);
-    match attachments {
-        0 => vec![item(input)],
-        _ => preface(pattern(0, 0), (0..attachments).map(attachment).collect()),
+    match input.below(5) {
+        0 | 1 => vec![item(input)],
+        4 => {
+            let (size, count) = input.pick(&[(0, 1), (30, 3), (30, 1000), (MAX_BATCHED_BYTES, 14)]);
+            vec![batch(vec![pattern(0, size); count], input.flag())]
+        }
+        choice => {
+            let attachment = |_| (pattern(0, input.pick(&SIZES)), true);
+            preface(pattern(0, 0), (1..choice).map(attachment).collect())
+        }
     }
 }
 
@@ -117,9 +126,7 @@ impl Run {
             0 | 1 => fabric.steps(1 + action / 64),
             2 if fabric.at(HOSTILE).accepts_calls(ONLY) => {
                 let timeout = input.flag().then(|| Duration::from_millis(input.byte().into()));
-                let mut items = items(input).into_iter();
-                let key = fabric.call(HOSTILE, items.next().unwrap(), timeout);
-                items.for_each(|item| fabric.write(HOSTILE, key, item));
+                let key = fabric.call_with(HOSTILE, &items(input), timeout);
                 self.calls.push((HOSTILE, key));
             }
             3..=6 if !self.calls.is_empty() => {
@@ -128,10 +135,10 @@ impl Run {
                 let protocol = fabric.at(node);
                 match action % 16 {
                     3 if protocol.writable(key) == Writable::Yes => {
-                        items(input).into_iter().for_each(|item| fabric.write(node, key, item));
+                        fabric.write_all(node, key, &items(input));
                     }
                     4 => drop(protocol.read(key, 1 << 20)),
-                    5 => drop(protocol.read_whole(key)),
+                    5 => drop(protocol.take_head(key)),
                     6 => drop(protocol.release(self.calls.swap_remove(index).1)),
                     _ => {}
                 }
@@ -172,11 +179,11 @@ impl Run {
     /// Sends frames of the right lengths under a header of the right credit, so that they are read.
     fn add_frames(&mut self, sender: usize, input: &mut Input<'_>) {
         self.fabric.transmit(sender);
-        let connection = &mut self.fabric.at(sender).connections[ONLY];
+        let connection = self.fabric.connection(sender);
         if connection.credit.available() == 0 {
             return;
         }
-        let header = connection.credit.send_frames(connection.share.allowance(), input.flag());
+        let header = connection.credit.send_frames(input.flag());
         let mut packet = header.encode().to_vec();
         for _ in 0..=input.below(4) {
             let (kind, flags, body) = (input.byte() & 0x9f, input.byte(), input.piece());

@@ -1,4 +1,4 @@
-//! The bytes of wire version 1, written from `docs/wire-format.md`. They may never change.
+//! The bytes of wire version 2, written from `docs/wire-format.md`. They may never change.
 
 use std::time::Duration;
 
@@ -50,9 +50,10 @@ fn chunk_header() {
 
 #[test]
 fn items() {
-    let open = |timeout| Position::Open { method: MethodId::nth(3), timeout };
+    let open = |timeout_nanos| Position::Open { method: MethodId::nth(3), timeout_nanos };
     let (next, hi) = (Position::Sequence(1), Content::Inline(b"hi"));
-    let in_a_second = open(Some(Duration::from_secs(1)));
+    let in_a_second = open(Some(1_000_000_000));
+    let batch = Content::Inline(b"\0\0\0\0\x02hi");
     let compressed = Label { compressed: true, ..Label::MESSAGE };
     let with_attachment = Label { attachment_follows: true, ..Label::HEAD };
     let lendable = Label { lendable: true, ..Label::ATTACHMENT };
@@ -64,6 +65,8 @@ fn items() {
         (next, compressed, Content::Large(1 << 20), "01 4a 0a00 02000500 0100 00001000"),
         (next, Label::TAIL, hi, "01 07 0800 02000500 0100 6869"),
         (next, lendable, Content::Large(1 << 20), "0f 48 0a00 02000500 0100 00001000"),
+        (next, Label::BATCH, batch, "15 00 0d00 02000500 0100 00 00000002 6869"),
+        (open(None), Label::BATCH.ending(true), batch, "15 14 0d00 02000500 0300 00 00000002 6869"),
     ] {
         assert_pinned(Frame::Item(ItemFrame { call: CALL, position, label, content }), expected);
     }
@@ -128,7 +131,6 @@ fn other_frames() {
         (Frame::Report(echo), "07 02 1000 01000000 02000000 11223344 07000000"),
         (Frame::Close { reason: "bye" }, "0d 00 0300 627965"),
         (Frame::Times { call: CALL, times }, "81 01 1200 02000500 4000 01000000 00000080 03000000"),
-        (Frame::Delay(Duration::from_nanos(7)), "82 00 0400 07000000"),
     ] {
         assert_pinned(frame, expected);
     }

@@ -6,8 +6,10 @@ use proptest::prelude::*;
 
 use super::fabric::*;
 use crate::protocol::error::Violation;
+use crate::protocol::window::STREAM_WINDOW;
 use crate::protocol::wire::*;
 use crate::protocol::*;
+use crate::units::Lane;
 
 const HOSTILE: usize = 1;
 const HONEST: usize = 2;
@@ -25,9 +27,7 @@ fn two_clients() -> Fabric {
 
 /// A packet with a header that an honest client could send next.
 fn packet(fabric: &mut Fabric, frames: &[Frame<'_>]) -> Vec<u8> {
-    let connection = &mut fabric.at(HOSTILE).connections[ONLY];
-    let mut packet =
-        connection.credit.send_frames(connection.share.allowance(), true).encode().to_vec();
+    let mut packet = fabric.connection(HOSTILE).credit.send_frames(true).encode().to_vec();
     assert!(frames.iter().all(|frame| frame.append_to(&mut packet)));
     packet
 }
@@ -61,7 +61,7 @@ fn assert_closed_for(mut fabric: Fabric, violation: Violation) {
 
 #[test]
 fn each_breach_closes_its_connection_with_its_own_error() {
-    let open = |method| Position::Open { method: MethodId::nth(method), timeout: None };
+    let open = |method| Position::Open { method: MethodId::nth(method), timeout_nanos: None };
     let (second, empty) = (Position::Sequence(1), Content::Inline(&[]));
     let large = |sequence| {
         item(FIRST_CALL, Position::Sequence(sequence), Label::MESSAGE, Content::Large(1 << 30))
@@ -82,7 +82,7 @@ fn each_breach_closes_its_connection_with_its_own_error() {
             vec![item(FIRST_CALL, second, Label::MESSAGE, Content::Large(0))],
             Violation::MisplacedItem,
         ),
-        ((1..20).map(large).collect(), Violation::WindowExceeded),
+        ((1..4 + (STREAM_WINDOW >> 13) as u16).map(large).collect(), Violation::WindowExceeded),
         (
             vec![Frame::Control(Control::Window { call: FIRST_CALL, bytes: 1 })],
             Violation::BadCredit,
@@ -103,6 +103,39 @@ fn each_breach_closes_its_connection_with_its_own_error() {
         fabric.inject(SERVER, 0, Lane::Short, &packet);
         assert_closed_for(fabric, violation);
     }
+}
+
+#[test]
+fn a_batch_must_be_inline_and_made_of_whole_messages() {
+    let cases: [(Content<'_>, _); 7] = [
+        (Content::Inline(&[]), Violation::BadBatch),
+        (Content::Inline(&[0, 0, 0, 0]), Violation::BadBatch),
+        (Content::Inline(&[2, 0, 0, 0, 0]), Violation::BadBatch),
+        (Content::Inline(&[0, 0, 0, 0, 2, 9]), Violation::BadBatch),
+        (Content::Inline(&[1, 0, 0, 0, 1, 9, 0]), Violation::BadBatch),
+        (Content::Inline(&[0, 255, 255, 255, 255]), Violation::BadBatch),
+        (Content::Large(1 << 20), Violation::MisplacedItem),
+    ];
+    for (content, violation) in cases {
+        let mut fabric = two_clients();
+        let frame = item(FIRST_CALL, Position::Sequence(1), Label::BATCH, content);
+        let packet = packet(&mut fabric, &[frame]);
+        fabric.inject(SERVER, 0, Lane::Short, &packet);
+        assert_closed_for(fabric, violation);
+    }
+}
+
+#[test]
+fn batches_may_overshoot_the_window_by_one_write() {
+    let mut fabric = two_clients();
+    let call = fabric.call(HOSTILE, Item::empty(Label::NOTHING), None);
+    for _ in 0..(STREAM_WINDOW as usize + MAX_BATCH_BYTES) / 1024 {
+        fabric.write(HOSTILE, call, batch([pattern(0, 1024 - PREFIX_BYTES)], false));
+    }
+    fabric.settle();
+    assert_eq!(fabric.nodes[SERVER].closed[0], None);
+    fabric.write(HOSTILE, call, batch([pattern(0, 0)], false));
+    assert_closed_for(fabric, Violation::WindowExceeded);
 }
 
 #[test]
@@ -158,6 +191,7 @@ proptest! {
         let mut fabric = two_clients();
         for size in [0, 30, 30_000, 5000] {
             let call = fabric.call(HOSTILE, message(pattern(0, size), false), Some(Duration::from_secs(9)));
+            fabric.write(HOSTILE, call, batch([pattern(1, 3), pattern(2, 9)], false));
             fabric.write(HOSTILE, call, message(pattern(1, size), true));
         }
         for round in 0..24 {
@@ -182,7 +216,7 @@ proptest! {
 
     #[test]
     fn whatever_decodes_as_a_frame_encodes_to_the_same_frame(
-        kind in 0..16u8,
+        kind in 0..22u8,
         flags in any::<u8>(),
         body in prop::collection::vec(prop_oneof![0..2u8, any::<u8>()], 0..24),
     ) {
@@ -201,7 +235,7 @@ fn chunks_of_next_to_nothing_do_not_hold_off_the_progress_timeout() {
     fabric.call(HOSTILE, message(pattern(0, 100_000), true), None);
     for second in 0..25 {
         for _ in 0..4 {
-            for grant in &mut fabric.at(HOSTILE).connections[ONLY].held_grants {
+            for grant in &mut fabric.connection(HOSTILE).held_grants {
                 grant.bytes = 1;
             }
             fabric.step();

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::fabric::{Fabric, Pipe};
 use crate::link::{Landing, Lending, Lent, Loan};
 use crate::protocol::*;
+use crate::units::ConnectionId;
 
 pub(super) const READ_BYTES: u32 = 16 << 10;
 

@@ -1,6 +1,7 @@
 //! Drives whole protocols against each other, in virtual time, over a fabric that checks them.
 
 mod attachments;
+mod batches;
 mod calls;
 mod fabric;
 pub(crate) mod fuzz;
@@ -11,6 +12,8 @@ mod lending;
 mod overload;
 mod properties;
 mod quota;
+mod sharing;
+mod wheel;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::fabric::*;
 use crate::protocol::*;
+use crate::units::Lane;
 
 const KIB: usize = 1 << 10;
 const A_SECOND: Duration = Duration::from_secs(1);
@@ -41,9 +42,9 @@ fn offer(load: usize, calls_in_progress: usize) -> (usize, usize, usize) {
         while working.len() < 4
             && let Some(key) = fabric.accept()
         {
-            match fabric.at(SERVER).read_whole(key) {
-                Some(_) => working.push(key),
-                None => drop(fabric.at(SERVER).release(key)),
+            match fabric.at(SERVER).read(key, 0) {
+                Ok(Read::Item(_)) => working.push(key),
+                _ => drop(fabric.at(SERVER).release(key)),
             }
         }
         fabric.advance(Duration::from_millis(1));
@@ -55,7 +56,7 @@ fn offer(load: usize, calls_in_progress: usize) -> (usize, usize, usize) {
         waiting.retain(|&(client, key)| {
             let has_ended = !fabric.at(client).is_unanswered(key);
             if has_ended {
-                good += usize::from(fabric.at(client).read_whole(key).is_some());
+                good += usize::from(matches!(fabric.at(client).read(key, 0), Ok(Read::Item(_))));
                 fabric.at(client).release(key);
             }
             !has_ended
@@ -208,27 +209,29 @@ fn let_rest(fabric: &mut Fabric) {
 fn ticks_visit_only_the_connections_that_are_in_use() {
     let mut fabric = limited(30, |_| ());
     (1..=30).for_each(|client| answer_all(&mut fabric, client, 3));
-    assert_eq!(fabric.at(SERVER).stirring_count(), 30);
+    assert_eq!(fabric.at(SERVER).parts().0.active_count(), 30);
     let_rest(&mut fabric);
-    assert_eq!(fabric.at(SERVER).stirring_count(), 0);
+    assert_eq!(fabric.at(SERVER).parts().0.active_count(), 0);
     answer_all(&mut fabric, 7, 3);
-    assert_eq!(fabric.at(SERVER).stirring_count(), 1);
+    assert_eq!(fabric.at(SERVER).parts().0.active_count(), 1);
     fabric.assert_all_is_back();
 }
 
 #[test]
 fn a_connection_at_rest_keeps_no_buffers_and_no_late_frame_finds_its_next_call() {
     let mut fabric = limited(1, |_| ());
-    let first_id = fabric.at(1).connections[ONLY].slots.next_id().unwrap();
+    let first_id = fabric.connection(1).slots.next_id().unwrap();
     answer_all(&mut fabric, 1, 1000);
     let_rest(&mut fabric);
     for node in [SERVER, 1] {
-        let connection = &fabric.at(node).connections[ONLY];
-        assert_eq!(connection.draft.bytes.capacity() + connection.backlog.capacity(), 0);
+        let connection = fabric.connection(node);
+        assert_eq!(connection.packet.capacity() + connection.queue.capacity(), 0);
         assert_eq!(connection.slots.capacity(), 0);
     }
     fabric.call(1, request(8), None);
-    let slots = &fabric.at(1).connections[ONLY].slots;
-    assert_eq!((slots.keys().count(), slots.find(first_id)), (1, None));
+    let (connections, calls, _) = fabric.at(1).parts();
+    let slots = &connections[ONLY].slots;
+    let found = calls.table.find(slots, first_id).map(|(key, _)| key);
+    assert_eq!((slots.occupants().count(), found), (1, None));
     answer_all(&mut fabric, 1, 1000);
 }

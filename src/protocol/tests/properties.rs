@@ -12,6 +12,7 @@ use super::fabric::*;
 use super::lending::{READ_BYTES, preface};
 use crate::congestion::{self, Controller, Demand, Grant, Pace, Path, Rate, Receiver, Sender};
 use crate::protocol::*;
+use crate::units::{ConnectionId, Lane, Time};
 
 /// Answers at random, since no controller may be able to harm safety or progress.
 #[derive(Debug)]
@@ -61,6 +62,8 @@ struct Plan {
     attachments: [Vec<(usize, bool)>; 2],
     /// The server replies without waiting for the end of the request.
     replies_early: bool,
+    /// The most small messages that one write joins in a batch.
+    batched: usize,
     timeout: Option<Duration>,
 }
 
@@ -118,6 +121,29 @@ impl Plan {
             .map(|(index, &(size, lendable))| (attachment(call, side, index, size), lendable));
         preface(call.to_le_bytes().to_vec().into(), attachments.collect())
     }
+
+    /// What follows the `written` messages, and how many it counts as.
+    fn next_item(&self, call: usize, side: usize, written: usize) -> (Item, usize) {
+        let (rest, mut room) = (self.sizes[side].iter().skip(written), MAX_BATCH_BYTES);
+        let fits = |&&size: &&usize| {
+            let left = room.checked_sub(PREFIX_BYTES + size).filter(|_| size <= MAX_BATCHED_BYTES);
+            left.map(|left| room = left).is_some()
+        };
+        let batched = rest.clone().take(self.batched).take_while(fits).count();
+        // Odd calls end with an item of their own.
+        let end = batched.max(1) == rest.len() && call.is_multiple_of(2);
+        let mut contents =
+            rest.zip(written..).map(|(&size, index)| content(call, side, index, size));
+        match batched {
+            0 => (
+                contents
+                    .next()
+                    .map_or(Item::empty(Label::NOTHING.ending(true)), |it| message(it, end)),
+                1,
+            ),
+            _ => (batch(contents.take(batched), end), batched),
+        }
+    }
 }
 
 impl Run {
@@ -166,9 +192,8 @@ impl Run {
 
     fn start(&mut self, plan: Plan) {
         if !self.fabric.is_cut[plan.client] && self.fabric.at(plan.client).accepts_calls(ONLY) {
-            let mut items = plan.preface(self.calls.len(), CLIENT_SIDE).into_iter();
-            let key = self.fabric.call(plan.client, items.next().unwrap(), plan.timeout);
-            items.for_each(|item| self.fabric.write(plan.client, key, item));
+            let items = plan.preface(self.calls.len(), CLIENT_SIDE);
+            let key = self.fabric.call_with(plan.client, &items, plan.timeout);
             let client =
                 Task { key: Some(key), may_read: true, may_write: true, ..Task::default() };
             self.calls.push((plan, [client, Task::default()]));
@@ -227,7 +252,7 @@ impl Run {
         let (plan, tasks) = &mut self.calls[call];
         let task = &mut tasks[side];
         let Some(key) = task.key else { return false };
-        let (own, theirs) = (&plan.sizes[side], &plan.sizes[1 - side]);
+        let theirs = &plan.sizes[1 - side];
         let mut worked = std::mem::take(&mut task.may_read);
         match worked.then(|| self.fabric.at(node).read(key, usize::MAX)) {
             Some(Err(error)) => {
@@ -242,11 +267,13 @@ impl Run {
                 (task.attachments_read, task.may_read) = (index + 1, true);
             }
             Some(Ok(Read::Item(item))) => {
-                assert!(
-                    item.bytes == content(call, 1 - side, task.read, theirs[task.read]),
-                    "wrong bytes"
-                );
-                (task.read, task.may_read) = (task.read + 1, true);
+                for bytes in messages_of(&item) {
+                    assert!(
+                        bytes == content(call, 1 - side, task.read, theirs[task.read]),
+                        "wrong bytes"
+                    );
+                    (task.read, task.may_read) = (task.read + 1, true);
+                }
                 assert!(!item.label.end || task.read == theirs.len(), "a stream was cut short");
             }
             Some(Ok(Read::End)) => {
@@ -261,22 +288,14 @@ impl Run {
             worked = true;
             task.may_write = self.fabric.at(node).writable(key) == Writable::Yes;
             if task.may_write {
-                if side == SERVER_SIDE && task.written == 0 && !plan.attachments[side].is_empty() {
-                    for item in plan.preface(call, side) {
-                        self.fabric.write(node, key, item);
-                    }
-                }
-                // Odd calls end with an item of their own.
-                let item = match own.get(task.written) {
-                    Some(&size) => message(
-                        content(call, side, task.written, size),
-                        task.written + 1 == own.len() && call.is_multiple_of(2),
-                    ),
-                    None => Item::empty(Label::NOTHING.ending(true)),
-                };
-                task.written += 1;
+                let has_preface =
+                    side == SERVER_SIDE && task.written == 0 && !plan.attachments[side].is_empty();
+                let mut items = if has_preface { plan.preface(call, side) } else { Vec::new() };
+                let (item, count) = plan.next_item(call, side, task.written);
+                task.written += count;
                 is_done |= side == SERVER_SIDE && item.label.end;
-                self.fabric.write(node, key, item);
+                items.push(item);
+                self.fabric.write_all(node, key, &items);
             }
         }
         if is_done {
@@ -307,13 +326,13 @@ impl Run {
         }
     }
 
-    fn check(self) {
+    fn check(mut self) {
         for reason in self.fabric.nodes.iter().flat_map(|node| node.closed.iter().flatten()) {
             assert!(self.is_disturbed && !reason.blames_peer(), "honest peers fell out: {reason}");
         }
         for (index, (plan, [client, server])) in self.calls.iter().enumerate() {
             for (node, task) in [(plan.client, client), (SERVER, server)] {
-                let held = task.key.map(|key| &self.fabric.nodes[node].protocol.calls[key].stage);
+                let held = task.key.map(|key| &self.fabric.at(node).parts().1.table[key].stage);
                 assert!(held.is_none(), "call {index} hangs: {held:?}");
             }
             if let Some(Err(error)) = &client.outcome {
@@ -328,8 +347,8 @@ impl Run {
 
 fn sizes() -> impl Strategy<Value = Vec<usize>> {
     let chunk = BULK_SLOT_BYTES - wire::CHUNK_HEADER_BYTES;
-    let size = prop_oneof![4 => 0..100usize, 2 => MAX_INLINE_BYTES - 1..MAX_INLINE_BYTES + 2, 1 => chunk - 1..chunk + 2, 1 => 0..60_000usize];
-    prop_oneof![6 => prop::collection::vec(size.clone(), 0..4), 1 => prop::collection::vec(size, 30..80)]
+    let size = prop_oneof![4 => 0..100usize, 2 => MAX_BATCHED_BYTES - 1..MAX_INLINE_BYTES + 2, 1 => chunk - 1..chunk + 2, 1 => 0..60_000usize];
+    prop_oneof![6 => prop::collection::vec(size.clone(), 0..4), 1 => prop::collection::vec(size, 30..80), 1 => prop::collection::vec(0..=MAX_BATCHED_BYTES, 1..120)]
 }
 
 fn attachments() -> impl Strategy<Value = Vec<(usize, bool)>> {
@@ -342,14 +361,19 @@ fn attachments() -> impl Strategy<Value = Vec<(usize, bool)>> {
 fn step(disturbs: bool) -> impl Strategy<Value = Step> {
     let (index, side, flag) = (0..1000usize, 0..2usize, any::<bool>());
     let timeout = prop::option::weighted(0.2, (0..2000u64).prop_map(Duration::from_millis));
-    let plan = (index.clone(), sizes(), sizes(), [attachments(), attachments()], flag, timeout)
-        .prop_map(|(client, request, reply, attachments, replies_early, timeout)| Plan {
-            client,
-            sizes: [request, reply],
-            attachments,
-            replies_early,
-            timeout,
-        });
+    let batched = prop_oneof![Just(0), 1..4usize, Just(100)];
+    let plan =
+        (index.clone(), sizes(), sizes(), [attachments(), attachments()], flag, batched, timeout)
+            .prop_map(|(client, request, reply, attachments, replies_early, batched, timeout)| {
+                Plan {
+                    client,
+                    sizes: [request, reply],
+                    attachments,
+                    replies_early,
+                    batched,
+                    timeout,
+                }
+            });
     let rare = u32::from(disturbs);
     prop_oneof![
         30 => plan.prop_map(Step::Call),
@@ -383,6 +407,7 @@ fn setup() -> impl Strategy<Value = Setup> {
                 slots: [clients as u32 * allowance::MIN_SLOTS + spare, bulk],
                 limits,
                 controller,
+                ..Setup::default()
             }
         },
     )
@@ -391,6 +416,7 @@ fn setup() -> impl Strategy<Value = Setup> {
 fn play(setup: &Setup, steps: Vec<Step>) {
     let mut run = Run { fabric: Fabric::new(setup), calls: Vec::new(), is_disturbed: false };
     run.fabric.allow_loans((steps.len() % 2 == 1).then_some(steps.len() as u64));
+    run.fabric.is_eager = steps.len() % 4 < 2;
     steps.into_iter().for_each(|step| run.apply(step));
     run.run_to_the_end();
     run.check();

@@ -7,6 +7,7 @@ use super::fabric::*;
 use crate::congestion::{self, Controller, Pace, Path, Rate, Sender};
 use crate::protocol::allowance::MIN_SLOTS;
 use crate::protocol::*;
+use crate::units::{Lane, Time};
 
 const CLIENT: usize = 1;
 
@@ -172,7 +173,13 @@ fn a_hundred_senders_stay_within_the_budget_and_all_finish() {
     for controller in ["none", congestion::DEFAULT] {
         let limits = Limits { reassembly_bytes: BUDGET, ..Limits::default() };
         let controller = congestion::lookup(controller).unwrap();
-        let mut fabric = Fabric::new(&Setup { clients: 100, slots: [400, 16], limits, controller });
+        let mut fabric = Fabric::new(&Setup {
+            clients: 100,
+            slots: [400, 16],
+            limits,
+            controller,
+            ..Setup::default()
+        });
         for client in 1..=100 {
             fabric.call(client, message(pattern(client, 100_000), true), None);
             flood(&mut fabric, client, 5);
@@ -181,7 +188,9 @@ fn a_hundred_senders_stay_within_the_budget_and_all_finish() {
         for _ in 0..10_000 {
             fabric.step();
             fabric.advance(Duration::from_micros(5));
-            assert!(fabric.at(SERVER).reassembly.reserved_bytes() <= BUDGET + 16 * 100_000);
+            assert!(
+                fabric.at(SERVER).parts().1.reassembly.reserved_bytes() <= BUDGET + 16 * 100_000
+            );
             waiting.extend(std::iter::from_fn(|| fabric.accept()));
             finished += waiting.extract_if(.., |&mut key| is_whole(&mut fabric, key)).count();
             assert!(fabric.at(SERVER).counters().buffered_bytes <= BUDGET);

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use bytes::Buf;
 
-use super::{CallId, Fields, LOAN_SLOTS, PROBE_PADDING, flag, kind};
+use super::fields::{CallId, Fields, LOAN_SLOTS, PROBE_PADDING, flag, kind};
 use crate::link::Loan;
-use crate::protocol::error::Violation;
+use crate::protocol::error::{ResetCause, Violation};
 
 /// Names a loan from its request to its release. The borrower picks it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,38 +67,17 @@ pub(in crate::protocol) enum Control {
     Release { slot: LoanSlot, was_read: bool },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ResetCause {
-    Cancelled = 0,
-    DeadlineExceeded = 1,
-    Overloaded = 2,
-    /// The server has too many calls in progress, and has not run this one.
-    Busy = 3,
-    /// It used half of its time in the server's queue, and has not been run.
-    Late = 4,
-    MessageTooLarge = 5,
-    MetadataTooLarge = 6,
-    /// The server is short of memory for replies, and this client holds most.
-    Unfetched = 7,
-    /// Its message was arriving slowly into memory that another peer was waiting for.
-    TooSlow = 8,
-    /// The server passes calls on, and has lost its own connection.
-    Lost = 14,
-    /// The server promises that the call has not run.
-    Refused = 15,
-}
-
-impl ResetCause {
-    pub(in crate::protocol) fn precedes_handler(self) -> bool {
-        matches!(self, Self::Busy | Self::Late | Self::Refused)
-    }
-
-    pub(in crate::protocol) fn is_for_a_limit(self) -> bool {
-        !matches!(self, Self::Cancelled | Self::DeadlineExceeded | Self::Lost | Self::Refused)
-    }
-}
-
 impl Control {
+    /// Whether the frame shows that its sender is at work, and so needs more than the least quota.
+    pub(in crate::protocol) fn serves_calls(self) -> bool {
+        match self {
+            Self::Grant { call, .. } => call != CallId::PROBE,
+            Self::Reset { .. } | Self::Window { .. } => true,
+            Self::Borrow { .. } | Self::Loan { .. } | Self::Release { .. } => true,
+            _ => false,
+        }
+    }
+
     pub(super) fn put_fields(self, out: &mut Fields) -> (u8, u8, &'static [u8]) {
         match self {
             Self::Reset { call, cause } => {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
-use super::{
+use super::fields::{
     CHUNK_HEADER_BYTES, CallId, PACKET_HEADER_BYTES, Stamp, encode_hold, expect_own_session, flag,
-    get_hold,
+    get_hold, take,
 };
 use crate::protocol::error::Violation;
 
@@ -30,6 +30,7 @@ pub(in crate::protocol) struct PacketHeader {
 }
 
 impl PacketHeader {
+    #[inline]
     pub(in crate::protocol) fn encode(self) -> [u8; PACKET_HEADER_BYTES] {
         let flags = flag(self.credit_only, 1) | flag(self.has_data, 2) | flag(self.exhausted, 4);
         let word =
@@ -37,15 +38,16 @@ impl PacketHeader {
         word.to_le_bytes()
     }
 
+    #[inline]
     pub(in crate::protocol) fn decode(bytes: &mut &[u8]) -> Result<Self, Violation> {
-        let flags = bytes.try_get_u8()?;
-        expect_plaintext(bytes.try_get_u8()?)?;
+        let [flags, key_epoch, seen @ .., a, b, c, d] = take::<PACKET_HEADER_BYTES>(bytes)?;
+        expect_plaintext(key_epoch)?;
         Ok(Self {
             credit_only: flags & 1 != 0,
             has_data: flags & 2 != 0,
             exhausted: flags & 4 != 0,
-            credits_seen: bytes.try_get_u16_le()?,
-            limit: bytes.try_get_u32_le()?,
+            credits_seen: u16::from_le_bytes(seen),
+            limit: u32::from_le_bytes([a, b, c, d]),
         })
     }
 }

@@ -1,14 +1,15 @@
 //! The frame that carries one of a call's items, or announces a large one.
 
-use std::time::Duration;
-
-use bytes::Buf;
-
-use super::{CallId, Fields, flag, kind};
+use super::fields::{CallId, FRAME_HEADER_BYTES, Fields, flag, kind, take};
 use crate::protocol::error::Violation;
 use crate::protocol::item::{ItemKind, Label};
 use crate::protocol::method::MethodId;
-use crate::units::saturating_nanos;
+
+/// What a frame adds to an item that has no timeout.
+pub(in crate::protocol) const ITEM_HEADER_BYTES: usize = FRAME_HEADER_BYTES + 6;
+
+/// The flags that any ordinary item may have.
+pub(super) const PLAIN_FLAGS: u8 = item_flag::END | item_flag::OPEN | item_flag::TIMEOUT;
 
 mod item_flag {
     pub(super) const KIND: u8 = 0b11;
@@ -35,7 +36,7 @@ pub(in crate::protocol) enum Position {
     /// The first item of a request, which opens the call. Its sequence number is zero.
     Open {
         method: MethodId,
-        timeout: Option<Duration>,
+        timeout_nanos: Option<u64>,
     },
     Sequence(u16),
 }
@@ -48,19 +49,31 @@ pub(in crate::protocol) enum Content<'a> {
 }
 
 impl<'a> ItemFrame<'a> {
-    /// As [`Frame::append_to`], for the one kind of frame that every call pays for.
-    #[inline]
-    pub(in crate::protocol) fn append_to(self, packet: &mut Vec<u8>) -> bool {
+    /// Appends the frame to a packet that has room for it.
+    #[inline(always)]
+    pub(in crate::protocol) fn append_to(self, packet: &mut Vec<u8>) {
+        let bytes = self.append_header_to(packet);
+        packet.extend_from_slice(bytes);
+    }
+
+    /// Appends all of the frame but the item's bytes, and returns those.
+    #[inline(always)]
+    pub(in crate::protocol) fn append_header_to(self, packet: &mut Vec<u8>) -> &'a [u8] {
         let mut fields = Fields::new();
-        let (kind, flags, tail) = self.put_fields(&mut fields);
-        fields.append_to(packet, kind, flags, tail)
+        let (kind, flags, bytes) = self.put_fields(&mut fields);
+        fields.append_header_to(packet, kind, flags, bytes.len());
+        bytes
     }
 
     #[inline(always)]
     pub(super) fn put_fields(self, out: &mut Fields) -> (u8, u8, &'a [u8]) {
         let Label { kind, compressed, end, attachment_follows, lendable } = self.label;
-        let frame_kind = if kind == ItemKind::Attachment { kind::ATTACHMENT } else { kind::ITEM };
-        let mut flags = kind as u8 & item_flag::KIND
+        let (frame_kind, kind_flags) = match kind {
+            ItemKind::Attachment => (kind::ATTACHMENT, 0),
+            ItemKind::Batch => (kind::BATCH, 0),
+            _ => (kind::ITEM, kind as u8),
+        };
+        let mut flags = kind_flags
             | flag(end, item_flag::END)
             | flag(compressed, item_flag::COMPRESSED)
             | flag(attachment_follows, item_flag::ATTACHMENT_FOLLOWS)
@@ -68,11 +81,11 @@ impl<'a> ItemFrame<'a> {
         out.put(self.call.encode());
         match self.position {
             Position::Sequence(sequence) => out.put(sequence.to_le_bytes()),
-            Position::Open { method, timeout } => {
-                flags |= item_flag::OPEN | flag(timeout.is_some(), item_flag::TIMEOUT);
+            Position::Open { method, timeout_nanos } => {
+                flags |= item_flag::OPEN | flag(timeout_nanos.is_some(), item_flag::TIMEOUT);
                 out.put(method.0.to_le_bytes());
-                if let Some(timeout) = timeout {
-                    out.put(saturating_nanos(timeout).to_le_bytes());
+                if let Some(nanos) = timeout_nanos {
+                    out.put(nanos.to_le_bytes());
                 }
             }
         }
@@ -85,42 +98,39 @@ impl<'a> ItemFrame<'a> {
         }
     }
 
-    #[cold]
-    pub(super) fn decode_attachment(flags: u8, body: &mut &'a [u8]) -> Result<Self, Violation> {
-        let item = Self::decode(flags & !item_flag::LENDABLE, body)?;
-        let lendable = flags & item_flag::LENDABLE != 0;
-        Ok(Self { label: Label { kind: ItemKind::Attachment, lendable, ..item.label }, ..item })
-    }
-
     #[inline(always)]
-    pub(super) fn decode(flags: u8, body: &mut &'a [u8]) -> Result<Self, Violation> {
+    pub(super) fn decode(frame_kind: u8, flags: u8, body: &'a [u8]) -> Result<Self, Violation> {
         let has = |bit| flags & bit != 0;
-        let call = CallId::get(body)?;
-        let number = body.try_get_u16_le()?;
+        let Some((&[a, b, c, d, e, f], mut body)) = body.split_first_chunk() else {
+            return Err(Violation::Truncated);
+        };
+        let (call, number) = (CallId::decode([a, b, c, d]), u16::from_le_bytes([e, f]));
         let position = if has(item_flag::OPEN) {
-            let nanos = has(item_flag::TIMEOUT).then(|| body.try_get_u64_le()).transpose()?;
-            let timeout = nanos.map(Duration::from_nanos);
-            Position::Open { method: MethodId::checked(number)?, timeout }
+            let timeout = has(item_flag::TIMEOUT).then(|| take(&mut body)).transpose()?;
+            let timeout_nanos = timeout.map(u64::from_le_bytes);
+            Position::Open { method: MethodId::checked(number)?, timeout_nanos }
         } else {
             Position::Sequence(number)
         };
         let content = if has(item_flag::LARGE) {
-            Content::Large(body.try_get_u32_le()?)
+            Content::Large(u32::from_le_bytes(take(&mut body)?))
         } else {
             Content::Inline(body)
         };
-        let kind = match flags & item_flag::KIND {
-            0 => ItemKind::Nothing,
-            1 => ItemKind::Head,
-            2 => ItemKind::Message,
+        let kind = match (frame_kind, flags & item_flag::KIND) {
+            (kind::BATCH, _) => ItemKind::Batch,
+            (kind::ATTACHMENT, _) => ItemKind::Attachment,
+            (_, 0) => ItemKind::Nothing,
+            (_, 1) => ItemKind::Head,
+            (_, 2) => ItemKind::Message,
             _ => ItemKind::Tail,
         };
         let label = Label {
             kind,
-            compressed: has(item_flag::COMPRESSED),
+            compressed: kind == ItemKind::Message && has(item_flag::COMPRESSED),
             end: has(item_flag::END),
             attachment_follows: has(item_flag::ATTACHMENT_FOLLOWS),
-            lendable: false,
+            lendable: kind == ItemKind::Attachment && has(item_flag::LENDABLE),
         };
         Ok(Self { call, position, label, content })
     }

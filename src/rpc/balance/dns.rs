@@ -8,52 +8,48 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::{Balancer, Members};
-use crate::endpoint::Address;
-use crate::{Channel, ChannelBuilder, Error, ErrorKind};
+use super::balancer::{Balancer, Members};
+use crate::connect::Address;
+use crate::rpc::destination::ChannelSettings;
+use crate::{Error, ErrorKind};
 
 /// However badly servers are wanted, the resolver is left alone for this long.
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 
-impl ChannelBuilder {
-    /// A channel that spreads its calls over every address of this builder's host name, as
-    /// [`Channel::balance_list`] does.
-    ///
-    /// The name is looked up again after each `interval`, and sooner while no server can be reached,
-    /// but at most once a second. A look-up that fails changes nothing.
-    pub fn balance_dns(&self, interval: Duration) -> Channel {
-        let host = self.endpoint.given.as_ref().map(|it| it.0.host().clone()).unwrap_or_default();
-        self.balance_by(interval, move |name: Address| {
-            let host = host.clone();
-            async move { Ok(host.look_up(&name.host, name.port).await?.into_iter().collect()) }
-        })
-    }
+/// A balancer over every address of the host name in `settings`.
+pub(in crate::rpc) fn balancer(settings: &ChannelSettings, interval: Duration) -> Balancer {
+    let given = settings.endpoint.given.as_ref();
+    let host = given.map(|it| it.inner().config().host.clone()).unwrap_or_default();
+    balancer_by(settings, interval, move |name: Address| {
+        let host = host.clone();
+        async move { Ok(host.look_up(&name.host, name.port).await?.into_iter().collect()) }
+    })
+}
 
-    fn balance_by<F>(
-        &self,
-        interval: Duration,
-        look_up: impl FnMut(Address) -> F + Send + 'static,
-    ) -> Channel
-    where
-        F: Future<Output = io::Result<HashSet<SocketAddr>>> + Send + 'static,
-    {
-        let members = Arc::<Members>::default();
-        members.update(|roster| roster.settings = Some(self.clone()));
-        let discovery = match self.check() {
-            Ok(name) => {
-                Some(follow(self.clone(), name.clone(), interval, look_up, members.clone()))
-            }
-            Err(error) => {
-                members.update(|roster| roster.close(error));
-                None
-            }
-        };
-        Channel::balanced(Balancer::new(members, discovery.map(|task| Box::pin(task) as _)))
-    }
+fn balancer_by<F>(
+    settings: &ChannelSettings,
+    interval: Duration,
+    look_up: impl FnMut(Address) -> F + Send + 'static,
+) -> Balancer
+where
+    F: Future<Output = io::Result<HashSet<SocketAddr>>> + Send + 'static,
+{
+    let members = Arc::<Members>::default();
+    members.update(|roster| roster.settings = Some(settings.clone()));
+    let discovery = match settings.check() {
+        Ok(name) => {
+            Some(follow(settings.clone(), name.clone(), interval, look_up, members.clone()))
+        }
+        Err(error) => {
+            members.update(|roster| roster.close(error));
+            None
+        }
+    };
+    Balancer::new(members, discovery.map(|task| Box::pin(task) as _))
 }
 
 async fn follow<F: Future<Output = io::Result<HashSet<SocketAddr>>>>(
-    settings: ChannelBuilder,
+    settings: ChannelSettings,
     name: Address,
     interval: Duration,
     mut look_up: impl FnMut(Address) -> F,
@@ -70,7 +66,7 @@ async fn follow<F: Future<Output = io::Result<HashSet<SocketAddr>>>>(
                         gone.for_each(|(_, server)| roster.remove(&server));
                         for &address in &found {
                             let resolved = Ok(Address { resolved: Some(address), ..name.clone() });
-                            let server = ChannelBuilder { address: resolved, ..settings.clone() };
+                            let server = ChannelSettings { address: resolved, ..settings.clone() };
                             known.entry(address).or_insert_with(|| roster.insert(server));
                         }
                     });
@@ -97,20 +93,22 @@ mod tests {
     use parking_lot::Mutex;
 
     use super::*;
-    use crate::endpoint::Patience;
+    use crate::Channel;
+    use crate::connect::Patience;
 
     /// What the name resolves to, or None for a failure, and how often it has been asked.
     type Zone = Arc<Mutex<(Option<Vec<u8>>, usize)>>;
 
     fn channel(zone: &Zone) -> Channel {
         let zone = zone.clone();
-        Channel::builder("storage:7").balance_by(Duration::from_secs(30), move |name| {
+        let (builder, interval) = (Channel::builder("storage:7"), Duration::from_secs(30));
+        Channel::balanced(balancer_by(&builder.0, interval, move |name| {
             let (hosts, asked) = &mut *zone.lock();
             *asked += 1;
             let address = |host| SocketAddr::from(([127, 0, 0, host], name.port));
             let found = hosts.clone().map(|hosts| hosts.into_iter().map(address).collect());
             std::future::ready(found.ok_or_else(|| io::Error::other("the resolver is down")))
-        })
+        }))
     }
 
     async fn servers_after(channel: &Channel, seconds: u64) -> Vec<String> {
@@ -142,7 +140,7 @@ mod tests {
     async fn a_name_that_has_never_resolved_fails_calls_and_is_asked_every_second() {
         let zone = Zone::default();
         let channel = channel(&zone);
-        let error = channel.connect(Patience::FailFast, &Mutex::default()).await.unwrap_err();
+        let error = channel.0.connect(Patience::FailFast, &Mutex::default()).await.unwrap_err();
         assert_eq!(error.to_string(), "cannot resolve storage: the resolver is down");
         zone.lock().0 = Some(vec![1]);
         assert_eq!(servers_after(&channel, 2).await, ["storage:7 at 127.0.0.1"]);

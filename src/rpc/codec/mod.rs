@@ -3,7 +3,7 @@
 #[cfg(feature = "bincode")]
 mod serde;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use tonic::Status;
 
 #[cfg(feature = "bincode")]
@@ -38,7 +38,7 @@ pub trait Codec<T>: 'static {
     fn encode(message: T) -> Result<Bytes, Status>;
 
     /// Appends the same bytes to `out` if there are at most `limit` of them, and returns whether
-    /// it has. If not, what it appended is discarded. This is only a shortcut for small messages,
+    /// it has. If not, what it appended is discarded. This saves small messages a copy,
     /// and the default declines.
     fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
         let _ = (message, limit, out);
@@ -47,6 +47,13 @@ pub trait Codec<T>: 'static {
 
     /// Turns bytes from a peer, which can be anything, into a message.
     fn decode(bytes: Bytes) -> Result<T, Status>;
+
+    /// Does the same with all that is in `buffer`. A codec that can read that in place saves each
+    /// message of a stream a reference count.
+    #[inline]
+    fn decode_buf(mut buffer: impl Buf) -> Result<T, Status> {
+        Self::decode(buffer.copy_to_bytes(buffer.remaining()))
+    }
 }
 
 /// Bytes as they are.
@@ -63,6 +70,7 @@ impl Codec<Bytes> for Raw {
         (message.len() <= limit).then(|| out.extend_from_slice(message)).is_some()
     }
 
+    #[inline]
     fn decode(bytes: Bytes) -> Result<Bytes, Status> {
         Ok(bytes)
     }
@@ -86,11 +94,18 @@ impl<T: prost::Message + Default> Codec<T> for Prost {
 
     #[inline]
     fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
-        message.encoded_len() <= limit && message.encode(out).is_ok()
+        // `encode` would compute the length again.
+        (message.encoded_len() <= limit).then(|| message.encode_raw(out)).is_some()
     }
 
+    #[inline]
     fn decode(bytes: Bytes) -> Result<T, Status> {
-        T::decode(bytes).map_err(|error| Status::internal(error.to_string()))
+        Self::decode_buf(bytes)
+    }
+
+    #[inline]
+    fn decode_buf(buffer: impl Buf) -> Result<T, Status> {
+        T::decode(buffer).map_err(|error| Status::internal(error.to_string()))
     }
 }
 

@@ -4,24 +4,22 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 
 use futures::future::BoxFuture;
-use http::request::Parts;
-use http::{Extensions, HeaderMap, Request, Response, Version};
+use http::{Request, Response, Version};
 use tonic::Status;
 use tonic::body::Body;
 use tracing::Instrument;
 
-use super::InboundBody;
-use super::body::WholeBody;
 use super::deframe::Deframed;
-use crate::Channel;
-use crate::endpoint::UnaryCall;
-use crate::protocol::{Item, MethodName, Role};
-use crate::rpc::attempt::{Attempt, sooner};
-use crate::rpc::destination::Destination;
-use crate::rpc::inbound::{Inbound, Part};
+use crate::protocol::Role;
+use crate::rpc::attempt::Attempt;
+use crate::rpc::body::InboundBody;
+use crate::rpc::channel::Channel;
+use crate::rpc::inbound::Part;
 use crate::rpc::outbound::Outbound;
+use crate::rpc::outgoing::OutgoingRequest;
 use crate::rpc::status::never_sent;
-use crate::rpc::{attachments, metadata, method, trace};
+use crate::rpc::upload::Upload;
+use crate::rpc::{metadata, method};
 
 impl tower_service::Service<Request<Body>> for Channel {
     type Response = Response<Body>;
@@ -29,101 +27,49 @@ impl tower_service::Service<Request<Body>> for Channel {
     type Future = BoxFuture<'static, Result<Response<Body>, Status>>;
 
     /// Always ready: tonic would turn any error from here into `Unknown`.
+    #[inline]
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let span = tracing::debug_span!("call", method = request.uri().path());
-        Box::pin(call(self.clone(), request).instrument(span))
-    }
-}
+        let (servers, (parts, body)) = (self.servers().local(), request.into_parts());
+        let calling = async move {
+            let (method, mut out) =
+                (method::name_of(parts.uri.path())?, OutgoingRequest::default());
+            out.set_head(&parts.headers, &parts.extensions).map_err(never_sent)?;
+            let mut attempt;
+            {
+                let mut outbound = Some(Outbound::new(Deframed::new(body, Role::Client)));
+                let first =
+                    poll_fn(|cx| Poll::Ready(outbound.as_mut().and_then(|it| it.first(cx)))).await;
+                out.start.item = first.transpose().map_err(never_sent)?;
+                let rest = outbound.take_if(|_| out.has_more()).map(|it| Upload::new(it.boxed()));
+                attempt = Attempt::new(&servers, &method, &out, rest);
+                poll_fn(|cx| attempt.poll_send(cx)).await;
+            }
 
-/// The commonest call, a small message with no metadata, has a short way of its own. The others
-/// are boxed, so that this future stays small enough for the allocator's quickest path.
-async fn call(channel: Channel, request: Request<Body>) -> Result<Response<Body>, Status> {
-    let (parts, body) = request.into_parts();
-    let method = method::name_of(parts.uri.path())?;
-    let mut rest = Outbound::new(Deframed::new(body, Role::Client));
-    let first = rest.first().await.transpose().map_err(never_sent)?;
-    let picked = channel.pick();
-    let server = picked.as_deref().map(AsRef::as_ref);
-    let start = |cx: &mut Context<'_>| start_small(server?, &method, &parts, first.as_ref()?, cx);
-    let Some((mut call, first_poll)) = poll_fn(|cx| Poll::Ready(start(cx))).await else {
-        let (channel, method) = (&channel, &method);
-        return Box::pin(async move {
-            let attached = attachments::of(&parts.extensions);
-            let attempt = channel.start_from(method, &parts.headers, attached, first, rest).await?;
+            // The request is on its way, so this work hides in the wait for the reply.
             drop(parts);
-            into_response(attempt.reply().await?).await
-        })
-        .await;
-    };
+            let success = metadata::success_trailers();
+            attempt.begin().await?;
 
-    // The request is on its way, so this work hides in the wait for the reply.
-    let timeout = metadata::timeout(&parts.headers);
-    drop((parts, rest));
-    let success = metadata::success_trailers();
-    let mut waits_first = first_poll.is_pending();
-    let reply = poll_fn(|cx| match std::mem::take(&mut waits_first) {
-        true => Poll::Pending,
-        false => call.poll_reply(cx),
-    });
-    match reply.await {
-        Ok(message) => {
-            let body = Body::new(WholeBody::new(&message, Some(success)));
-            Ok(response(HeaderMap::new(), Extensions::new(), body))
-        }
-        Err(call) => {
-            let server = picked.clone().expect("the call has been sent to it");
-            let (channel, method) = (&channel, &method);
-            Box::pin(async move {
-                let attempt = Attempt::adopt(channel, method, server, call, timeout, first);
-                into_response(attempt.reply().await?).await
-            })
-            .await
-        }
+            let (reply, mut response) = (&mut attempt.reply, Response::new(Body::empty()));
+            *response.version_mut() = Version::HTTP_2;
+            if reply.is_trailers_only() {
+                if let Part::End(Some(tail)) = poll_fn(|cx| reply.poll_part(cx, 0)).await? {
+                    *response.headers_mut() = tail.1;
+                }
+                return Ok(response);
+            }
+            poll_fn(|cx| reply.poll_head(cx, response.headers_mut())).await?;
+            if reply.has_attachments() {
+                Box::pin(reply.attachments(response.extensions_mut())).await?;
+            }
+            *response.body_mut() = Body::new(InboundBody::reply(attempt.reply, success));
+            Ok(response)
+        };
+        if span.is_none() { Box::pin(calling) } else { Box::pin(calling.instrument(span)) }
     }
-}
-
-#[inline]
-fn start_small<'a>(
-    server: &'a Destination,
-    method: &MethodName,
-    parts: &Parts,
-    item: &Item,
-    cx: &Context<'_>,
-) -> Option<(UnaryCall<'a>, Poll<()>)> {
-    let is_plain = item.is_small_and_whole()
-        && metadata::needs_no_head(&parts.headers)
-        && attachments::of(&parts.extensions).is_none()
-        && !trace::is_active();
-    let remote = server.remote().filter(|_| is_plain)?;
-    let timeout = sooner(metadata::timeout(&parts.headers), server.settings.timeout);
-    UnaryCall::start(remote, method, timeout, &item.bytes, cx)
-}
-
-async fn into_response(mut reply: Inbound) -> Result<Response<Body>, Status> {
-    let mut headers = poll_fn(|cx| reply.poll_head(cx)).await?;
-    let mut extensions = Extensions::new();
-    if reply.has_attachments() {
-        extensions = Box::pin(reply.attachments()).await?;
-    }
-    let body = if reply.is_trailers_only() {
-        if let Part::End(Some(tail)) = poll_fn(|cx| reply.poll_part(cx, 0)).await? {
-            headers = tail.1;
-        }
-        Body::empty()
-    } else {
-        Body::new(InboundBody::reply(reply, metadata::success_trailers()))
-    };
-    Ok(response(headers, extensions, body))
-}
-
-#[inline]
-fn response(headers: HeaderMap, extensions: Extensions, body: Body) -> Response<Body> {
-    let mut response = Response::new(body);
-    (*response.headers_mut(), *response.version_mut()) = (headers, Version::HTTP_2);
-    *response.extensions_mut() = extensions;
-    response
 }

@@ -9,9 +9,10 @@ use http_body::Body as _;
 use tonic::Status;
 use tonic::body::Body;
 
-use super::prefix::{PREFIX_BYTES, framed_size};
-use crate::protocol::{Item, Label, Role};
+use crate::protocol::{Item, Label, PREFIX_BYTES, Role};
 use crate::rpc::metadata;
+use crate::rpc::prefix::{batch_size, framed_size};
+use crate::worker::code_of_tail;
 
 /// Ends after trailers or an error, since tonic's bodies would go on.
 pub(in crate::rpc) struct Deframed {
@@ -30,20 +31,34 @@ impl Deframed {
         Self { body, has_ended: false, role, frame: Bytes::new(), partial: Vec::new() }
     }
 
-    fn take_framed(&mut self) -> Option<Bytes> {
-        match framed_size(&self.frame).filter(|_| self.partial.is_empty()) {
-            Some(size) if size == self.frame.len() => return Some(std::mem::take(&mut self.frame)),
-            Some(size) if size < self.frame.len() => return Some(self.frame.split_to(size)),
-            _ => {}
+    /// Takes the next batch of small messages, or the next large one, if all of it is here.
+    #[inline]
+    fn take_item(&mut self) -> Option<Item> {
+        if self.partial.is_empty() {
+            if let size @ 1.. = batch_size(&self.frame) {
+                return Some(Item { label: Label::BATCH, bytes: self.split_frame(size) });
+            }
+            if let Some(size) = framed_size(&self.frame).filter(|&size| size <= self.frame.len()) {
+                return Some(item_of(self.split_frame(size)));
+            }
         }
         while !self.frame.is_empty() {
             let needed = framed_size(&self.partial).unwrap_or(PREFIX_BYTES) - self.partial.len();
             self.partial.extend_from_slice(&self.frame.split_to(needed.min(self.frame.len())));
             if framed_size(&self.partial) == Some(self.partial.len()) {
-                return Some(std::mem::take(&mut self.partial).into());
+                return Some(item_of(std::mem::take(&mut self.partial).into()));
             }
         }
         None
+    }
+
+    #[inline]
+    fn split_frame(&mut self, size: usize) -> Bytes {
+        if size == self.frame.len() {
+            std::mem::take(&mut self.frame)
+        } else {
+            self.frame.split_to(size)
+        }
     }
 
     fn end(&mut self, trailers: Option<http::HeaderMap>) -> Result<Option<Item>, Status> {
@@ -54,9 +69,8 @@ impl Deframed {
                 return Err(Status::unknown("the reply ended without a status"));
             }
         };
-        let is_error = tail
-            .as_ref()
-            .is_some_and(|tail| metadata::code_of_tail(&tail.bytes) != tonic::Code::Ok);
+        let is_error =
+            tail.as_ref().is_some_and(|tail| code_of_tail(&tail.bytes) != tonic::Code::Ok);
         if !self.partial.is_empty() && !is_error {
             return Err(Status::internal("the body ended in the middle of a message"));
         }
@@ -64,15 +78,36 @@ impl Deframed {
     }
 }
 
+/// The item for one message with its prefix.
+fn item_of(mut bytes: Bytes) -> Item {
+    if batch_size(&bytes) > 0 {
+        return Item { label: Label::BATCH, bytes };
+    }
+    let label = Label { compressed: bytes[0] != 0, ..Label::MESSAGE };
+    bytes.advance(PREFIX_BYTES);
+    Item { label, bytes }
+}
+
+/// The messages in an item, each with whether it is compressed.
+#[cfg(any(test, fuzzing))]
+pub(in crate::rpc) fn messages_of(Item { label, mut bytes }: Item) -> Vec<(bool, Bytes)> {
+    if label.kind != crate::protocol::ItemKind::Batch {
+        return vec![(label.compressed, bytes)];
+    }
+    let next = || {
+        let (is_compressed, size) = crate::rpc::prefix::take_prefix(&mut bytes)?;
+        Some((is_compressed, bytes.split_to(size)))
+    };
+    std::iter::from_fn(next).collect()
+}
+
 impl Stream for Deframed {
     type Item = Result<Item, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         loop {
-            if let Some(mut bytes) = self.take_framed() {
-                let label = Label { compressed: bytes[0] != 0, ..Label::MESSAGE };
-                bytes.advance(PREFIX_BYTES);
-                return Poll::Ready(Some(Ok(Item { label, bytes })));
+            if let Some(item) = self.take_item() {
+                return Poll::Ready(Some(Ok(item)));
             }
             if self.has_ended {
                 return Poll::Ready(None);
@@ -125,9 +160,9 @@ mod tests {
     fn messages_are_the_same_wherever_the_frames_end() {
         let body = b"\0\0\0\0\x03abc\0\0\0\0\0\x01\0\0\0\x07gzipped";
         for piece in 1..=body.len() {
-            let items: Vec<_> = deframe(body, piece).into_iter().map(Result::unwrap).collect();
-            let seen: Vec<_> =
-                items.iter().map(|item| (item.label.compressed, &item.bytes[..])).collect();
+            let items = deframe(body, piece).into_iter().map(Result::unwrap);
+            let messages: Vec<_> = items.flat_map(messages_of).collect();
+            let seen: Vec<_> = messages.iter().map(|(flag, bytes)| (*flag, &bytes[..])).collect();
             assert_eq!(seen, [(false, &b"abc"[..]), (false, b""), (true, b"gzipped")]);
         }
     }

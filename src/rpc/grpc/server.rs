@@ -6,26 +6,28 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::header::{CONTENT_TYPE, TE};
-use http::{Extensions, HeaderMap, HeaderValue, StatusCode, Uri, Version};
+use http::{HeaderValue, StatusCode, Uri, Version};
 use parking_lot::Mutex;
 use tonic::body::Body;
 use tonic::codegen::StdError;
 use tonic::{Code, Status};
 use tower_service::Service;
 
-use super::InboundBody;
 use super::deframe::Deframed;
-use crate::endpoint::{Call, Handler, Peer, Placement, Request, Shortcut};
 use crate::protocol::{Item, Label, Role};
-use crate::rpc::attachments::{self, Preface};
-use crate::rpc::inbound::Inbound;
+use crate::rpc::body::InboundBody;
 use crate::rpc::outbound::Outbound;
-use crate::rpc::respond::{read_head, respond};
-use crate::rpc::{metadata, router};
+use crate::rpc::outgoing::{Outgoing, Replied, end_reply};
+use crate::rpc::respond::{Incoming, Serve};
+use crate::rpc::{metadata, status};
+use crate::worker::Call;
 
 /// A tower service with its types erased, and its errors turned into responses.
 pub(in crate::rpc) trait GrpcService: Send + Sync {
     fn call(&self, request: http::Request<Body>) -> BoxFuture<'static, http::Response<Body>>;
+
+    /// A copy for one connection, so that calls on different workers do not share a lock.
+    fn duplicate(&self) -> Arc<dyn GrpcService>;
 }
 
 /// The lock is only for cloning: layers need not be `Sync`.
@@ -61,16 +63,20 @@ where
             response.map_or_else(Status::into_http, |response| response.map(Body::new))
         })
     }
+
+    fn duplicate(&self) -> Arc<dyn GrpcService> {
+        erase(self.0.lock().clone())
+    }
 }
 
-pub(in crate::rpc) struct GrpcHandler {
+pub(in crate::rpc) struct GrpcMethod {
     uri: Result<Uri, Status>,
     service: Arc<dyn GrpcService>,
     /// Layers may look at headers that generated services never do.
     restores_headers: bool,
 }
 
-impl GrpcHandler {
+impl GrpcMethod {
     pub(in crate::rpc) fn new(
         path: &str,
         service: Arc<dyn GrpcService>,
@@ -78,83 +84,50 @@ impl GrpcHandler {
     ) -> Self {
         // A layer that guards by path must see the very path that is routed.
         let uri = path.parse().ok().filter(|uri: &Uri| uri.path() == path);
-        Self { uri: uri.ok_or_else(|| router::unimplemented(path)), service, restores_headers }
-    }
-
-    async fn serve(&self, request: &Request) -> Result<Code, Status> {
-        let call = &request.call;
-        let (headers, mut peeked) = read_head(request).await?;
-        let mut extensions = Extensions::new();
-        if attachments::follow(&peeked) {
-            Box::pin(attachments::receive(call, Role::Server, &mut peeked, &mut extensions))
-                .await?;
-        }
-        if let Some(cancellation) = &request.cancellation {
-            extensions.insert(cancellation.clone());
-        }
-        let body = Body::new(InboundBody::request(Inbound::request(call, peeked)));
-        let work = self.call(call.route().map(|route| &route.peer), headers, extensions, body)?;
-        send_response(call, work.await).await
-    }
-
-    #[inline]
-    pub(super) fn call(
-        &self,
-        peer: Option<&Peer>,
-        mut headers: HeaderMap,
-        mut extensions: Extensions,
-        body: Body,
-    ) -> Result<BoxFuture<'static, http::Response<Body>>, Status> {
-        if self.restores_headers {
-            headers.entry(CONTENT_TYPE).or_insert(metadata::GRPC_CONTENT_TYPE);
-            headers.insert(TE, HeaderValue::from_static("trailers"));
-        }
-        if let Some(peer) = peer {
-            peer.add_to(&mut extensions);
-        }
-        let mut http = http::Request::new(body);
-        (*http.method_mut(), *http.version_mut()) = (http::Method::POST, Version::HTTP_2);
-        (*http.uri_mut(), *http.headers_mut()) = (self.uri.clone()?, headers);
-        *http.extensions_mut() = extensions;
-        Ok(self.service.call(http))
+        Self { uri: uri.ok_or_else(|| status::unimplemented(path)), service, restores_headers }
     }
 }
 
-/// Sends a whole reply, and returns the code that it ended in.
+impl Serve for GrpcMethod {
+    async fn serve(&self, request: &mut Incoming<'_>) -> Result<Replied, Status> {
+        let mut extensions = http::Extensions::new();
+        request.extend(&mut extensions).await?;
+        request.peer.add_to(&mut extensions);
+        if self.restores_headers {
+            request.headers.entry(CONTENT_TYPE).or_insert(metadata::GRPC_CONTENT_TYPE);
+            request.headers.insert(TE, HeaderValue::from_static("trailers"));
+        }
+        let responding = {
+            let mut http = http::Request::new(Body::new(InboundBody::request(request.body.take())));
+            (*http.method_mut(), *http.version_mut()) = (http::Method::POST, Version::HTTP_2);
+            (*http.uri_mut(), *http.extensions_mut()) = (self.uri.clone()?, extensions);
+            std::mem::swap(http.headers_mut(), &mut request.headers);
+            self.service.call(http)
+        };
+        send_response(request.call, responding.await).await
+    }
+}
+
+/// Sends a whole reply.
+#[inline]
 pub(super) async fn send_response(
     call: &Call,
     response: http::Response<Body>,
-) -> Result<Code, Status> {
-    let (parts, body) = response.into_parts();
-    if metadata::find(&parts.headers, "grpc-status").is_some() {
-        let tail = metadata::tail(&parts.headers)?;
-        let code = tail.as_ref().map_or(Code::Ok, |tail| metadata::code_of_tail(&tail.bytes));
-        call.write([tail.unwrap_or(Item::empty(Label::NOTHING.ending(true)))]);
-        return Ok(code);
+) -> Result<Replied, Status> {
+    let (mut start, mut outbound);
+    {
+        let (parts, body) = response.into_parts();
+        if metadata::find(&parts.headers, "grpc-status").is_some() {
+            let tail = metadata::tail(&parts.headers)?;
+            return Ok(end_reply(call, &tail.unwrap_or(Item::empty(Label::NOTHING.ending(true)))));
+        }
+        if parts.status != StatusCode::OK {
+            return Err(status_of_http(parts.status));
+        }
+        (start, outbound) = (Outgoing::default(), Outbound::new(Deframed::new(body, Role::Server)));
+        start.set_head(&parts.headers, &parts.extensions)?;
     }
-    if parts.status != StatusCode::OK {
-        return Err(status_of_http(parts.status));
-    }
-    let head = metadata::head(&parts.headers)?;
-    let preface = Preface::new(head, attachments::of(&parts.extensions))?;
-    // A stream can last much longer than its attachments need to.
-    drop(parts);
-    Ok(Outbound::new(Deframed::new(body, Role::Server)).reply(call, preface).await)
-}
-
-impl Handler for GrpcHandler {
-    fn respond(self: Arc<Self>, request: Request) -> BoxFuture<'static, ()> {
-        respond!(request, self.serve(&request))
-    }
-
-    /// tonic runs each call as a task, so its services may count on running in parallel.
-    fn placement(&self) -> Placement {
-        Placement::Parallel
-    }
-
-    fn shortcut(self: Arc<Self>) -> Option<Arc<dyn Shortcut>> {
-        Some(self)
-    }
+    outbound.reply(call, &mut start).await
 }
 
 /// What a gRPC client makes of an answer in plain HTTP, such as a layer for HTTP servers gives.

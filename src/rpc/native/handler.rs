@@ -5,26 +5,23 @@ use std::marker::PhantomData;
 use std::pin::pin;
 use std::sync::Arc;
 
-use bytes::Buf;
-use futures::future::BoxFuture;
-use futures::{Stream, StreamExt};
+use bytes::{Buf, Bytes};
+use futures::Stream;
 use tonic::codec::{DecodeBuf, Decoder};
 use tonic::metadata::MetadataMap;
-use tonic::{Code, Extensions, Response, Status, Streaming};
+use tonic::{Extensions, Request, Response, Status, Streaming};
 
-use super::{MessageLimits, no_compression};
-use crate::codec::Codec;
-use crate::endpoint::{Call, Handler, Peer, Placement, Request, Shortcut};
-use crate::protocol::Role;
-use crate::rpc::attachments::{self, Preface};
-use crate::rpc::grpc::InboundBody;
-use crate::rpc::inbound::{Inbound, Part};
+use super::messages::{Batches, MessageLimits, Next, Unbatcher, no_compression};
+use crate::rpc::body::InboundBody;
+use crate::rpc::codec::Codec;
+use crate::rpc::inbound::Inbound;
 use crate::rpc::metadata;
 use crate::rpc::outbound::Outbound;
-use crate::rpc::respond::{read_head, respond};
+use crate::rpc::outgoing::{Outgoing, Replied};
+use crate::rpc::respond::{HANDLER_PANICKED, Incoming, Serve};
+use crate::worker::Call;
 
-pub(super) type Interceptor =
-    dyn Fn(tonic::Request<()>) -> Result<tonic::Request<()>, Status> + Send + Sync;
+pub(super) type Interceptor = dyn Fn(Request<()>) -> Result<Request<()>, Status> + Send + Sync;
 
 /// What all the methods of a service have in common.
 #[derive(Clone, Default)]
@@ -41,169 +38,163 @@ pub(super) struct One<C>(PhantomData<fn() -> C>);
 pub(super) struct Many<C>(PhantomData<fn() -> C>);
 
 pub(super) trait Takes<T>: 'static {
-    fn take(
-        inbound: Inbound,
-        limits: MessageLimits,
-    ) -> impl Future<Output = Result<T, Status>> + Send;
+    fn take(body: &mut Inbound, limit: usize) -> impl Future<Output = Result<T, Status>> + Send;
 }
 
 pub(super) trait Gives<T>: 'static {
+    /// Sends a whole reply.
     fn give(
         call: &Call,
-        preface: Preface,
-        reply: T,
+        response: Response<T>,
         limits: MessageLimits,
-    ) -> impl Future<Output = Result<Code, Status>> + Send;
+    ) -> impl Future<Output = Result<Replied, Status>> + Send;
 }
 
 impl<C: Codec<T>, T: Send> Takes<T> for One<C> {
-    async fn take(mut inbound: Inbound, limits: MessageLimits) -> Result<T, Status> {
-        let message =
-            limits.decode::<C, T>(poll_fn(|cx| inbound.poll_part(cx, limits.decoding)).await?)?;
-        match poll_fn(|cx| inbound.poll_part(cx, 0)).await? {
-            Part::End(_) => Ok(message),
-            _ => Err(Status::internal("the request has more than one message")),
+    #[inline]
+    async fn take(body: &mut Inbound, limit: usize) -> Result<T, Status> {
+        C::decode(match body.take_only_message(limit) {
+            Some(message) => message,
+            None => Box::pin(wait_for_only_message(body, limit)).await?,
+        })
+    }
+}
+
+async fn wait_for_only_message(body: &mut Inbound, limit: usize) -> Result<Bytes, Status> {
+    let (mut messages, mut message) = (Unbatcher::default(), None);
+    while let Next::Message(size) = poll_fn(|cx| messages.poll_next(body, cx, limit)).await? {
+        if message.replace(messages.take(size)).is_some() {
+            return Err(Status::internal("the request has more than one message"));
         }
     }
+    message.ok_or_else(|| Status::internal("the call ended without its message"))
 }
 
 /// The service trait names tonic's own stream type, which can only be made from a body.
 impl<C: Codec<T>, T: Send + 'static> Takes<Streaming<T>> for Many<C> {
-    async fn take(inbound: Inbound, limits: MessageLimits) -> Result<Streaming<T>, Status> {
-        let body = InboundBody::request(inbound);
-        Ok(Streaming::new_request(Decoding(C::decode), body, None, Some(limits.decoding)))
+    async fn take(body: &mut Inbound, limit: usize) -> Result<Streaming<T>, Status> {
+        let body = InboundBody::request(body.take());
+        Ok(Streaming::new_request(Decoding::<C, T>(PhantomData), body, None, Some(limit)))
     }
 }
 
-struct Decoding<T>(fn(bytes::Bytes) -> Result<T, Status>);
+struct Decoding<C, T>(PhantomData<fn(Bytes) -> (C, T)>);
 
-impl<T> Decoder for Decoding<T> {
+impl<C: Codec<T>, T> Decoder for Decoding<C, T> {
     type Item = T;
     type Error = Status;
 
+    #[inline]
     fn decode(&mut self, bytes: &mut DecodeBuf<'_>) -> Result<Option<T>, Status> {
-        self.0(bytes.copy_to_bytes(bytes.remaining())).map(Some)
+        let message = C::decode_buf(&mut *bytes)?;
+        bytes.advance(bytes.remaining());
+        Ok(Some(message))
     }
 }
 
 impl<C: Codec<T>, T: Send> Gives<T> for One<C> {
-    async fn give(
+    #[inline]
+    fn give(
         call: &Call,
-        preface: Preface,
-        reply: T,
+        response: Response<T>,
         limits: MessageLimits,
-    ) -> Result<Code, Status> {
-        let mut item = limits.encode::<C, T>(reply)?;
-        item.label.end = true;
-        preface.write(call, Some(item));
-        Ok(Code::Ok)
+    ) -> impl Future<Output = Result<Replied, Status>> + Send {
+        let mut out = Outgoing::default();
+        let mut sent = out.set_head(response.metadata().as_ref(), response.extensions());
+        if sent.is_ok() && !limits.encode_in_place::<C, T>(response.get_ref(), out.buffer()) {
+            sent = limits.encode_only::<C, T>(response.into_inner(), &mut out);
+        }
+        std::future::ready(sent.map(|()| out.reply(call)))
     }
 }
 
 impl<C: Codec<T>, T, S: Stream<Item = Result<T, Status>> + Send> Gives<S> for Many<C> {
     async fn give(
         call: &Call,
-        preface: Preface,
-        reply: S,
+        response: Response<S>,
         limits: MessageLimits,
-    ) -> Result<Code, Status> {
-        let items = pin!(reply.map(move |message| limits.encode::<C, T>(message?)));
-        Ok(Outbound::new(items).reply(call, preface).await)
+    ) -> Result<Replied, Status> {
+        let ((metadata, messages, extensions), mut start) =
+            (response.into_parts(), Outgoing::default());
+        start.set_head(metadata.as_ref(), &extensions)?;
+        // A stream can last much longer than its attachments need to.
+        drop((metadata, extensions));
+        let messages = pin!(messages);
+        let mut outbound = Outbound::new(Batches::<_, C>::new(messages, limits, HANDLER_PANICKED));
+        outbound.reply(call, &mut start).await
     }
 }
 
 /// A method that takes requests as `I` does and gives replies as `O` does.
 pub(super) struct Native<I, O, Req, F> {
-    function: F,
+    function: Arc<F>,
     settings: Settings,
-    shortcut: Option<Arc<dyn Shortcut>>,
     shape: PhantomData<fn(I, Req) -> O>,
 }
 
 impl<I, O, Req, F> Native<I, O, Req, F> {
-    pub(super) fn new(
-        function: F,
-        settings: Settings,
-        shortcut: Option<Arc<dyn Shortcut>>,
-    ) -> Self {
-        Self { function, settings, shortcut, shape: PhantomData }
+    pub(super) fn new(function: Arc<F>, settings: Settings) -> Self {
+        Self { function, settings, shape: PhantomData }
     }
 }
 
-impl<I, O, Req, Res, F, Fut> Handler for Native<I, O, Req, F>
+impl<I, O, Req, Res, F, Fut> Serve for Native<I, O, Req, F>
 where
     I: Takes<Req>,
     O: Gives<Res>,
     Req: Send + 'static,
     Res: Send,
-    F: Fn(tonic::Request<Req>) -> Fut + Send + Sync + 'static,
+    F: Fn(Request<Req>) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = Result<Response<Res>, Status>> + Send,
 {
-    fn respond(self: Arc<Self>, request: Request) -> BoxFuture<'static, ()> {
-        respond!(request, async {
-            let (call, limits) = (&request.call, self.settings.limits);
-            let (headers, mut peeked) = read_head(&request).await?;
-            let (metadata, mut extensions) = self
-                .settings
-                .admit(call.route().map(|route| &route.peer), MetadataMap::from_headers(headers))?;
-            if attachments::follow(&peeked) {
-                let receiving =
-                    attachments::receive(call, Role::Server, &mut peeked, &mut extensions);
-                Box::pin(receiving).await?;
-            }
-            if let Some(cancellation) = &request.cancellation {
-                extensions.insert(cancellation.clone());
-            }
-            let message = I::take(Inbound::request(call, peeked), limits).await?;
-            let response =
-                (self.function)(tonic::Request::from_parts(metadata, extensions, message));
-            send_response::<O, Res>(call, response.await?, limits).await
-        })
+    #[inline]
+    async fn serve(&self, request: &mut Incoming<'_>) -> Result<Replied, Status> {
+        // The blocks keep what has been moved on out of this future, which is copied into its box.
+        let replying = {
+            let responding = {
+                let mut extensions = Extensions::new();
+                self.settings.admit(request, &mut extensions)?;
+                request.extend(&mut extensions).await?;
+                let message = I::take(&mut request.body, self.settings.limits.decoding).await?;
+                let metadata = MetadataMap::from_headers(std::mem::take(&mut request.headers));
+                (self.function)(Request::from_parts(metadata, extensions, message))
+            };
+            O::give(request.call, responding.await?, self.settings.limits)
+        };
+        replying.await
     }
 
-    fn placement(&self) -> Placement {
-        if self.settings.spawns_always { Placement::Spawned } else { Placement::InPlace }
+    fn spawns_always(&self) -> bool {
+        self.settings.spawns_always
     }
-
-    fn shortcut(self: Arc<Self>) -> Option<Arc<dyn Shortcut>> {
-        self.shortcut.clone()
-    }
-}
-
-pub(super) async fn send_response<O: Gives<T>, T>(
-    call: &Call,
-    response: Response<T>,
-    limits: MessageLimits,
-) -> Result<Code, Status> {
-    let (metadata, reply, extensions) = response.into_parts();
-    let preface = Preface::new(metadata::head(metadata.as_ref())?, attachments::of(&extensions))?;
-    // A stream can last much longer than its attachments need to.
-    drop(extensions);
-    O::give(call, preface, reply, limits).await
 }
 
 impl Settings {
-    /// Runs the interceptors, before the request's message is fetched.
+    /// Looks at a request before its message is fetched.
     #[inline]
-    pub(super) fn admit(
+    fn admit(&self, request: &mut Incoming<'_>, extensions: &mut Extensions) -> Result<(), Status> {
+        if self.with_peer {
+            self.intercept(request, extensions)?;
+        }
+        match metadata::find(&request.headers, "grpc-encoding") {
+            Some(encoding) if encoding != "identity" => Err(no_compression()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Adds the peer and runs the interceptors.
+    fn intercept(
         &self,
-        peer: Option<&Peer>,
-        metadata: MetadataMap,
-    ) -> Result<(MetadataMap, Extensions), Status> {
-        let mut extensions = Extensions::new();
-        if metadata.is_empty() && !self.with_peer && self.interceptors.is_empty() {
-            return Ok((metadata, extensions));
-        }
-        if let Some(peer) = peer.filter(|_| self.with_peer) {
-            peer.add_to(&mut extensions);
-        }
-        let request = tonic::Request::from_parts(metadata, extensions, ());
+        incoming: &mut Incoming<'_>,
+        extensions: &mut Extensions,
+    ) -> Result<(), Status> {
+        let metadata = MetadataMap::from_headers(std::mem::take(&mut incoming.headers));
+        let mut request = Request::from_parts(metadata, Extensions::new(), ());
+        incoming.peer.add_to(request.extensions_mut());
         let request =
             self.interceptors.iter().try_fold(request, |request, intercept| intercept(request))?;
-        if request.metadata().get("grpc-encoding").is_some_and(|encoding| encoding != "identity") {
-            return Err(no_compression());
-        }
-        let (metadata, extensions, ()) = request.into_parts();
-        Ok((metadata, extensions))
+        let (metadata, intercepted, ()) = request.into_parts();
+        (incoming.headers, *extensions) = (metadata.into_headers(), intercepted);
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
+use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -10,80 +11,108 @@ use http::HeaderMap;
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Extensions, Response, Status};
 
-use super::MessageLimits;
-use crate::codec::Codec;
-use crate::rpc::inbound::{Inbound, Part};
+use super::messages::{Next, Unbatcher};
+use crate::rpc::codec::Codec;
+use crate::rpc::inbound::Inbound;
 
 /// The messages of a streamed reply. Dropping it before its end cancels the call.
 pub struct ReplyStream<T> {
     inbound: Inbound,
-    limits: MessageLimits,
-    decode: fn(MessageLimits, Part) -> Result<T, Status>,
+    messages: Unbatcher,
+    limit: usize,
+    decode: fn(&mut Unbatcher, usize) -> Result<T, Status>,
     trailers: Option<HeaderMap>,
 }
 
 /// The trailers of a call that has succeeded, or the status of one that has not.
-fn conclude(tail: Option<Box<(Code, HeaderMap)>>) -> Result<Option<HeaderMap>, Status> {
-    match tail.map(|tail| *tail) {
-        None => Ok(None),
-        Some((Code::Ok, trailers)) => Ok(Some(trailers)),
-        Some((code, trailers)) => {
-            Err(Status::from_header_map(&trailers).unwrap_or_else(|| Status::new(code, "")))
-        }
+fn conclude((code, trailers): (Code, HeaderMap)) -> Result<HeaderMap, Status> {
+    match code {
+        Code::Ok => Ok(trailers),
+        _ => Err(Status::from_header_map(&trailers).unwrap_or_else(|| Status::new(code, ""))),
     }
 }
 
-/// Reads a reply that is one message. As in tonic, its trailers join its metadata.
-#[inline]
+/// A way to read a reply that has begun.
+pub(in crate::rpc) trait Reads<T> {
+    fn read(inbound: Inbound, limit: usize) -> impl Future<Output = Result<Response<T>, Status>>;
+
+    /// Takes the whole reply's message, if `read` would find no more than that and small headers.
+    fn only_message(inbound: &mut Inbound, limit: usize) -> Option<Result<T, Status>>;
+}
+
+/// One message of the codec `C`. As in tonic, its trailers join its metadata.
+pub(super) struct Single<C>(PhantomData<C>);
+/// A stream of them.
+pub(in crate::rpc) struct Streamed<C>(PhantomData<C>);
+
+impl<C: Codec<T>, T> Reads<T> for Single<C> {
+    fn read(inbound: Inbound, limit: usize) -> impl Future<Output = Result<Response<T>, Status>> {
+        single::<C, T>(inbound, limit)
+    }
+
+    #[inline]
+    fn only_message(inbound: &mut Inbound, limit: usize) -> Option<Result<T, Status>> {
+        inbound.take_only_message(limit).map(C::decode)
+    }
+}
+
+impl<C: Codec<T>, T> Reads<ReplyStream<T>> for Streamed<C> {
+    fn read(
+        inbound: Inbound,
+        limit: usize,
+    ) -> impl Future<Output = Result<Response<ReplyStream<T>>, Status>> {
+        streamed::<C, T>(inbound, limit)
+    }
+
+    fn only_message(_: &mut Inbound, _: usize) -> Option<Result<ReplyStream<T>, Status>> {
+        None
+    }
+}
+
 pub(super) async fn single<C: Codec<T>, T>(
     mut inbound: Inbound,
-    limits: MessageLimits,
+    limit: usize,
 ) -> Result<Response<T>, Status> {
-    let mut headers = poll_fn(|cx| inbound.poll_head(cx)).await?;
+    let (inbound, mut headers) = (&mut inbound, HeaderMap::new());
+    poll_fn(|cx| inbound.poll_head(cx, &mut headers)).await?;
     let mut extensions = Extensions::new();
     if inbound.has_attachments() {
-        extensions = Box::pin(inbound.attachments()).await?;
+        Box::pin(inbound.attachments(&mut extensions)).await?;
     }
-    let mut message = None;
-    loop {
-        match poll_fn(|cx| inbound.poll_part(cx, limits.decoding)).await? {
-            Part::End(tail) => {
-                if let Some(trailers) = conclude(tail)? {
-                    trailers
-                        .iter()
-                        .for_each(|(name, value)| drop(headers.try_append(name, value.clone())));
-                }
-                let message =
-                    message.ok_or_else(|| Status::internal("the reply has no message"))?;
-                return Ok(Response::from_parts(
-                    MetadataMap::from_headers(headers),
-                    message,
-                    extensions,
-                ));
-            }
-            _ if message.is_some() => {
+    let (mut messages, mut message) = (Unbatcher::default(), None);
+    let tail = loop {
+        match poll_fn(|cx| messages.poll_next(inbound, cx, limit)).await? {
+            Next::End(tail) => break tail,
+            Next::Message(size) if message.is_none() => message = Some(messages.take(size)),
+            Next::Message(_) => {
                 return Err(inbound.fail(Status::internal("the reply has more than one message")));
             }
-            part => {
-                message = Some(limits.decode::<C, T>(part).map_err(|status| inbound.fail(status))?)
-            }
+        }
+    };
+    if let Some(tail) = tail {
+        for (name, value) in &conclude(*tail)? {
+            let _ = headers.try_append(name, value.clone());
         }
     }
+    let message = C::decode(message.ok_or_else(|| Status::internal("the reply has no message"))?)?;
+    Ok(Response::from_parts(MetadataMap::from_headers(headers), message, extensions))
 }
 
-/// Waits for a reply that is a stream to begin.
+/// Reads the start of a reply that has begun and is a stream.
 pub(super) async fn streamed<C: Codec<T>, T>(
     mut inbound: Inbound,
-    limits: MessageLimits,
+    limit: usize,
 ) -> Result<Response<ReplyStream<T>>, Status> {
-    let headers = poll_fn(|cx| inbound.poll_head(cx)).await?;
+    let is_trailers_only = inbound.is_trailers_only();
+    let mut headers = HeaderMap::new();
+    poll_fn(|cx| inbound.poll_head(cx, &mut headers)).await?;
     let mut extensions = Extensions::new();
     if inbound.has_attachments() {
-        extensions = Box::pin(inbound.attachments()).await?;
+        Box::pin(inbound.attachments(&mut extensions)).await?;
     }
-    let is_trailers_only = inbound.is_trailers_only();
+    let messages = Unbatcher::default();
     let mut stream =
-        ReplyStream { inbound, limits, decode: MessageLimits::decode::<C, T>, trailers: None };
+        ReplyStream { inbound, messages, limit, decode: Unbatcher::decode::<C, T>, trailers: None };
     if is_trailers_only {
         stream.message().await?;
     }
@@ -102,15 +131,15 @@ impl<T> ReplyStream<T> {
         Ok(self.trailers.take().map(MetadataMap::from_headers))
     }
 
+    #[inline]
     fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<T>, Status>> {
-        Poll::Ready(match ready!(self.inbound.poll_part(cx, self.limits.decoding))? {
-            Part::End(tail) => {
-                self.trailers = conclude(tail)?.or(self.trailers.take());
-                Ok(None)
+        let Self { inbound, messages, limit, decode, trailers } = self;
+        Poll::Ready(match ready!(messages.poll_next(inbound, cx, *limit))? {
+            Next::Message(size) => {
+                decode(messages, size).map(Some).map_err(|it| messages.fail(inbound, it))
             }
-            part => (self.decode)(self.limits, part)
-                .map(Some)
-                .map_err(|status| self.inbound.fail(status)),
+            Next::End(None) => Ok(None),
+            Next::End(Some(tail)) => conclude(*tail).map(|it| *trailers = Some(it)).map(|()| None),
         })
     }
 }
@@ -118,6 +147,7 @@ impl<T> ReplyStream<T> {
 impl<T> Stream for ReplyStream<T> {
     type Item = Result<T, Status>;
 
+    #[inline]
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.poll_message(cx).map(Result::transpose)
     }

@@ -9,16 +9,17 @@ use futures::{Stream, TryFutureExt};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::handler::{Gives, Many, Native, One, Settings, Takes};
-use super::shortcut::UnaryShortcut;
-use crate::codec::{Codec, Raw};
-use crate::endpoint::{Handler, Shortcut};
+use crate::connect::Peer;
+use crate::rpc::codec::{Codec, Raw};
+use crate::rpc::respond;
+use crate::worker::Handler;
 
-type MakeHandler = dyn Fn(Settings) -> Arc<dyn Handler> + Send + Sync;
+type MakeHandler = dyn Fn(Settings, &str, &Peer) -> Arc<dyn Handler> + Send + Sync;
 
 /// A service for [`add_native_service`](crate::ServerBuilder::add_native_service).
 ///
-/// A handler is first polled in the endpoint's driver, and becomes a task only if it has to wait.
-/// So it should not compute at length unless the service has [`spawn_always`](Self::spawn_always).
+/// A handler is first polled in its worker's driver, and becomes a task only if it has to wait. On
+/// a multi-thread runtime, a method that proves to be slow gets a task for each call.
 /// Its future is dropped when the call is cancelled or its deadline passes.
 ///
 /// A method that is added twice keeps its later handler.
@@ -58,7 +59,7 @@ impl Service {
         self
     }
 
-    /// Runs every call as a task of its own, for handlers that compute at length.
+    /// Runs every call as a task of its own from the start, for handlers that block or compute.
     pub fn spawn_always(mut self) -> Self {
         self.settings.spawns_always = true;
         self
@@ -102,9 +103,7 @@ impl Service {
         Res: Send + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
-        self.add::<One<C>, One<C>, _, _, _, _>(name, handler, |handler, settings| {
-            Some(Arc::new(UnaryShortcut::<C, Req, _>::new(handler, settings)))
-        })
+        self.add::<One<C>, One<C>, _, _, _, _>(name, handler)
     }
 
     /// Adds a method that takes one message and gives a stream.
@@ -119,7 +118,7 @@ impl Service {
         S: Stream<Item = Result<Res, Status>> + Send + 'static,
         Fut: Future<Output = Result<Response<S>, Status>> + Send + 'static,
     {
-        self.add::<One<C>, Many<C>, _, _, _, _>(name, handler, |_, _| None)
+        self.add::<One<C>, Many<C>, _, _, _, _>(name, handler)
     }
 
     /// Adds a method that takes a stream and gives one message.
@@ -134,7 +133,7 @@ impl Service {
         Res: Send + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
-        self.add::<Many<C>, One<C>, _, _, _, _>(name, handler, |_, _| None)
+        self.add::<Many<C>, One<C>, _, _, _, _>(name, handler)
     }
 
     /// Adds a method that takes a stream and gives one.
@@ -149,35 +148,33 @@ impl Service {
         S: Stream<Item = Result<Res, Status>> + Send + 'static,
         Fut: Future<Output = Result<Response<S>, Status>> + Send + 'static,
     {
-        self.add::<Many<C>, Many<C>, _, _, _, _>(name, handler, |_, _| None)
+        self.add::<Many<C>, Many<C>, _, _, _, _>(name, handler)
     }
 
     fn add<I: Takes<Req>, O: Gives<Res>, Req: Send + 'static, Res: Send + 'static, F, Fut>(
         mut self,
         name: &str,
         handler: F,
-        shortcut: fn(Arc<F>, Settings) -> Option<Arc<dyn Shortcut>>,
     ) -> Self
     where
         F: Fn(Request<Req>) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
         let handler = Arc::new(handler);
-        let make = move |settings: Settings| -> Arc<dyn Handler> {
-            let (handler, shortcut) =
-                (handler.clone(), shortcut(handler.clone(), settings.clone()));
-            Arc::new(Native::<I, O, Req, _>::new(
-                move |request| handler(request),
-                settings,
-                shortcut,
-            ))
+        let make = move |settings, path: &str, peer: &Peer| {
+            respond::handler(Native::<I, O, Req, F>::new(handler.clone(), settings), path, peer)
         };
         self.methods.insert(name.into(), Arc::new(make));
         self
     }
 
-    pub(in crate::rpc) fn handler(&self, method: &str) -> Option<Arc<dyn Handler>> {
-        Some(self.methods.get(method)?(self.settings.clone()))
+    pub(in crate::rpc) fn handler(
+        &self,
+        method: &str,
+        path: &str,
+        peer: &Peer,
+    ) -> Option<Arc<dyn Handler>> {
+        Some(self.methods.get(method)?(self.settings.clone(), path, peer))
     }
 }
 

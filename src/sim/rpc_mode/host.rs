@@ -10,7 +10,7 @@ use super::wiring::{EndId, Parcel};
 use crate::congestion::{Controller, Path, Signals};
 use crate::link::Geometry;
 use crate::protocol::{
-    CallKey, Item, Label, Limits, MAX_INLINE_BYTES, MethodId, MethodName, Protocol, Read,
+    CallKey, Item, Label, Limits, MAX_INLINE_BYTES, MethodId, MethodName, NoWire, Protocol, Read,
 };
 use crate::sim::simulation::Ending;
 use crate::units::{ConnectionId, Lane, Time};
@@ -108,8 +108,15 @@ impl Host {
         application: &Application,
     ) {
         let method = MethodName { id: MethodId::nth(0), path: "/sim/Call".into() };
-        let key = self.protocol.start_call(connection, method, None);
-        self.protocol.write(now, key, application.message(bytes as usize));
+        let request = application.message(bytes as usize);
+        let key = self.protocol.start_call(
+            now,
+            connection,
+            &method,
+            None,
+            &[request.as_ref()],
+            &mut NoWire,
+        );
         self.calls.insert(key, Some(flow));
     }
 
@@ -130,7 +137,8 @@ impl Host {
                     application.endings.push_back(Ending::Finished(flow));
                 } else {
                     let reply_bytes = if application.echo { bytes.len() } else { REPLY_BYTES };
-                    self.protocol.write(now, key, application.message(reply_bytes));
+                    let reply = application.message(reply_bytes);
+                    self.protocol.write(now, key, &[reply.as_ref()], &mut NoWire);
                 }
             }
             Ok(Read::End) | Err(_) => application.endings.extend(flow.map(Ending::Failed)),

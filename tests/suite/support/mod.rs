@@ -4,6 +4,7 @@ mod client;
 mod cluster;
 mod orders;
 mod relay;
+mod runtimes;
 mod server;
 #[cfg(feature = "stock-tonic")]
 pub(crate) mod stock;
@@ -22,7 +23,10 @@ pub(crate) use self::client::{Client, ECHO, Replies};
 pub(crate) use self::cluster::Cluster;
 pub(crate) use self::orders::*;
 pub(crate) use self::relay::{Relay, Weather};
-pub(crate) use self::server::{Bystander, ReservedPort, ServerProcess, serve_here};
+pub(crate) use self::runtimes::{Caller, multi_thread, without_timers};
+pub(crate) use self::server::{
+    Bystander, ReservedPort, ServerProcess, Service, serve_here, small_endpoint,
+};
 
 /// How long anything may take that is bound to happen.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
@@ -149,6 +153,11 @@ pub(crate) async fn until<T: Debug>(read: impl AsyncFn() -> T, holds: impl Fn(&T
         assert!(started.elapsed() < PATIENCE, "gave up waiting at {value:#?}");
         sleep(Duration::from_millis(2) + started.elapsed() / 8).await;
     }
+}
+
+/// Awaits something that is bound to happen, and fails with `complaint` if it hangs.
+pub(crate) async fn or_fail<T>(complaint: &str, work: impl Future<Output = T>) -> T {
+    timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("{complaint}"))
 }
 
 /// Connects over `link`, and checks that this is what the channel took.

@@ -24,6 +24,11 @@ pub(crate) fn wait(tag: &str) -> Order {
     Order { then: Then::Wait.into(), ..tagged(tag, echo(8)) }
 }
 
+/// Like [`wait`], but the handler blocks its thread.
+pub(crate) fn block(tag: &str) -> Order {
+    Order { then: Then::Block.into(), ..wait(tag) }
+}
+
 /// Asks for a stream of replies that never ends.
 pub(crate) fn endless(tag: &str, size: usize) -> Order {
     Order { then: Then::Repeat.into(), ..tagged(tag, fetch(&[size])) }

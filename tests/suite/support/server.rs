@@ -24,8 +24,20 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_weir-test-server");
 #[cfg(feature = "async-rdma")]
 const PROGRAM: &str = env!("CARGO_BIN_EXE_async-rdma-test-server");
 
-trait Socket: AsyncRead + AsyncWrite + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Unpin> Socket for S {}
+trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Socket for S {}
+
+/// The kinds of service that differ in where their handlers run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    Native,
+    SpawnAlways,
+    Tonic,
+}
+
+impl Service {
+    pub(crate) const ALL: [Self; 3] = [Self::Native, Self::SpawnAlways, Self::Tonic];
+}
 
 /// A process with a server for each path. It ends when this is dropped.
 pub(crate) struct ServerProcess {
@@ -46,6 +58,15 @@ impl ServerProcess {
     /// `link` is what its clients ask for.
     pub(crate) async fn with(link: LinkKind, settings: Settings) -> Self {
         Self::on(std::env::var(REMOTE_HOST).ok(), link, settings).await
+    }
+
+    /// A process on a multi-thread runtime. The path names its server with this kind of service.
+    pub(crate) async fn multi_thread(link: LinkKind, service: Service) -> (Self, Path) {
+        println!("{service:?} service");
+        let spawn_always = service == Service::SpawnAlways;
+        let settings = Settings { multi_thread: true, spawn_always, ..Settings::default() };
+        let path = if service == Service::Tonic { Path::Tonic } else { Path::Native };
+        (Self::with(link, settings).await, path)
     }
 
     /// A process on the test's own host, wherever the others are.
@@ -125,6 +146,12 @@ impl ServerProcess {
             clients.push(Client::new(Path::Native, connect(self.link, builder).await));
         }
         clients
+    }
+
+    /// A native client with its own small endpoint, and so its own connection.
+    pub(crate) async fn separate_client(&self, path: Path) -> Client {
+        let builder = Channel::builder(self.addresses[path as usize]).endpoint(small_endpoint());
+        Client::new(Path::Native, connect(self.link, builder).await)
     }
 
     pub(crate) async fn report(&self) -> Report {
@@ -218,6 +245,11 @@ impl Bystander {
         server.until(|report| report.connections == 1).await;
         server.until_no_calls_are_left().await;
     }
+}
+
+/// An endpoint of which several fit in the `memlock` limit of a Soft-RoCE guest.
+pub(crate) fn small_endpoint() -> LocalEndpoint {
+    LocalEndpoint::builder().pinned_bytes(512 << 10).build().unwrap()
 }
 
 /// Runs a server on the test's own runtime, and connects to it.

@@ -1,4 +1,4 @@
-//! Wire version 1 over TCP, written out by hand so that tests can get it wrong on purpose.
+//! Wire version 2 over TCP, written out by hand so that tests can get it wrong on purpose.
 
 use std::net::SocketAddr;
 
@@ -12,6 +12,7 @@ pub(crate) const GRANT: u8 = 5;
 pub(crate) const PROBE: u8 = 10;
 pub(crate) const READY: u8 = 11;
 pub(crate) const CLOSE: u8 = 13;
+pub(crate) const BATCH: u8 = 21;
 
 #[derive(Message)]
 pub(crate) struct Hello {
@@ -42,7 +43,7 @@ pub(crate) fn handshake(version: u8, body: &[u8]) -> Vec<u8> {
 
 pub(crate) fn hello(link: &str, join: &[u8]) -> Vec<u8> {
     handshake(
-        1,
+        2,
         &Hello { link: link.into(), address: Vec::new(), join: join.into() }.encode_to_vec(),
     )
 }
@@ -50,7 +51,7 @@ pub(crate) fn hello(link: &str, join: &[u8]) -> Vec<u8> {
 pub(crate) async fn read_handshake<M: Message + Default>(socket: &mut TcpStream) -> M {
     let mut preamble = [0; 6];
     socket.read_exact(&mut preamble).await.unwrap();
-    assert_eq!(&preamble, b"WEIR\x01\x01");
+    assert_eq!(&preamble, b"WEIR\x02\x02");
     let mut body = vec![0; socket.read_u16_le().await.unwrap().into()];
     socket.read_exact(&mut body).await.unwrap();
     M::decode(&body[..]).unwrap()

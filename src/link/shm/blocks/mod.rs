@@ -41,7 +41,7 @@ impl Audience {
     pub(crate) const NOBODY: Self = Self(0);
     const SEVERAL: Self = Self(u64::MAX);
 
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }

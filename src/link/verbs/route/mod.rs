@@ -8,7 +8,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use super::address::{Fabric, PortAddress, is_valid_mtu};
-use super::sys::{self, DeviceInfo, GidEntry, PortInfo};
+use super::sys::{self, DeviceInfo, PortInfo};
 use super::{VerbsError, VerbsOptions};
 use crate::units::Rate;
 
@@ -27,11 +27,16 @@ impl Route {
     pub(crate) fn select(options: &VerbsOptions, local_ip: IpAddr) -> Result<Self, VerbsError> {
         choose(&sys::survey()?, options, local_ip)
     }
+
+    /// Names the NIC's port, which all routes through it share.
+    pub(crate) fn port_name(&self) -> String {
+        format!("{} port {}", self.device, self.port)
+    }
 }
 
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} port {}, {}", self.device, self.port, self.address)
+        write!(f, "{}, {}", self.port_name(), self.address)
     }
 }
 

@@ -1,5 +1,6 @@
 use super::Fabric::{InfiniBand, RoceV1, RoceV2};
 use super::*;
+use crate::link::verbs::sys::GidEntry;
 
 fn port(gids: &[(u8, Fabric, &str)]) -> PortInfo {
     let entry = |&(index, fabric, gid): &(u8, Fabric, &str)| GidEntry {

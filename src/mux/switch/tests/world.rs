@@ -11,15 +11,15 @@ use slotmap::Key;
 
 use super::super::{ProcessKey, Rings, SessionKey, Switch, Tenant, TrunkId, Trunks};
 use crate::congestion::{self, Controller, Path, Rate, Signals};
-use crate::endpoint::PortId;
 use crate::link::mux::{MuxLink, SHARED_SLOTS};
 use crate::link::shm::Label as RingLabel;
 use crate::link::{Geometry, Link};
 use crate::protocol::{
-    CallKey, CloseReason, Event, Inbound, Item, Label, Limits, MethodId, MethodName, Protocol,
-    Read, Role, Wire,
+    CallKey, CloseReason, Event, Inbound, Item, Label, Limits, MethodId, MethodName, NoWire,
+    Protocol, Read, Role, Wire,
 };
 use crate::units::{ConnectionId, Lane, Time};
+use crate::worker::TransportId;
 
 const STEP: Duration = Duration::from_nanos(200);
 const RING_DELAY: Duration = Duration::from_nanos(400);
@@ -29,7 +29,7 @@ const CABLE_DELAY: Duration = Duration::from_micros(3);
 /// What the verbs link lets one connection have posted and unacknowledged, by default.
 const SEND_SLOTS: [usize; 2] = [48, 8];
 const MTU: usize = 4096;
-const TRUNK: TrunkId = TrunkId { port: PortId(0), connection: ConnectionId::new(0) };
+const TRUNK: TrunkId = TrunkId { transport: TransportId(0), connection: ConnectionId::new(0) };
 
 fn controller(name: &str) -> Arc<dyn Controller> {
     congestion::lookup(name).unwrap()
@@ -131,15 +131,15 @@ impl Trunk {
 }
 
 impl Trunks for Trunk {
-    fn protocol(&mut self, _: PortId) -> &mut Protocol {
+    fn protocol(&mut self, _: TransportId) -> &mut Protocol {
         &mut self.protocol
     }
 
-    fn transmit(&mut self, _: PortId) {
+    fn transmit(&mut self, _: TransportId) {
         self.protocol.transmit(self.now, &mut self.cable);
     }
 
-    fn watch(&mut self, _: PortId, call: CallKey, waker: &Waker) {
+    fn watch(&mut self, _: TransportId, call: CallKey, waker: &Waker) {
         self.wakers.insert(call, waker.clone());
     }
 }
@@ -236,9 +236,16 @@ impl Process {
             let id = ConnectionId::new(index);
             while *owed > 0 && self.protocol.accepts_calls(id) {
                 *owed -= 1;
-                let key = self.protocol.start_call(id, method(), None);
                 let bytes = self.payload.clone();
-                self.protocol.write(now, key, Item { label: Label::MESSAGE.ending(true), bytes });
+                let request = Item { label: Label::MESSAGE.ending(true), bytes };
+                let key = self.protocol.start_call(
+                    now,
+                    id,
+                    &method(),
+                    None,
+                    &[request.as_ref()],
+                    &mut NoWire,
+                );
                 self.calls.insert(key, Some((id, now)));
             }
             self.protocol.handle_writable(id);
@@ -255,7 +262,9 @@ impl Process {
                 self.latencies.push(now.since(started));
                 self.owed[id.index()] += 1;
             }
-            (Ok(Read::Item(request)), None) => self.protocol.write(now, key, request),
+            (Ok(Read::Item(request)), None) => {
+                self.protocol.write(now, key, &[request.as_ref()], &mut NoWire)
+            }
             (Ok(Read::End) | Err(_), _) => {}
         }
         self.calls.remove(&key);
@@ -372,7 +381,7 @@ impl Host {
         self.processes.refused.drain(..).for_each(|process| self.switch.handle_room(process));
         self.switch.turn(now, &mut self.trunk, &mut self.processes);
         self.trunk.protocol.handle_writable(TRUNK.connection);
-        self.trunk.transmit(TRUNK.port);
+        self.trunk.transmit(TRUNK.transport);
         self.trunk.cable.advance(now);
     }
 }
@@ -407,8 +416,15 @@ impl World {
         let (_, far) = self.servers.begin(server, Role::Server);
         for lane in Lane::BOTH {
             let protocol = &mut self.clients.trunk.protocol;
-            let call = protocol.start_call(TRUNK.connection, method(), None);
-            protocol.write(self.now, call, Item::empty(Label::NOTHING));
+            let (opening, id) = (Item::empty(Label::NOTHING), TRUNK.connection);
+            let call = protocol.start_call(
+                self.now,
+                id,
+                &method(),
+                None,
+                &[opening.as_ref()],
+                &mut NoWire,
+            );
             self.clients.switch.join(near, lane, tenant, TRUNK, call).unwrap();
         }
         self.run(Duration::from_micros(20));

@@ -11,19 +11,21 @@ use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
 use h2::{Ping, Reason};
 use http::header::TE;
 use http::{HeaderValue, Method, Uri};
-use tonic::{Code, Status};
+use tonic::Status;
 
+use super::http2::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, make_head, status_of};
 use super::receive::{Budget, Messages};
 use super::send::{Stop, relay};
-use super::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, make_head, status_of};
-use crate::endpoint::translator::{GrpcServer, Io};
-use crate::endpoint::{Handler, Placement, Request, Routes};
+use crate::connect::translator::{GrpcServer, Io};
+use crate::connect::{Peer, Routes};
 use crate::protocol::ResetCause;
 use crate::rpc::grpc::server::send_response;
-use crate::rpc::inbound::Inbound;
 use crate::rpc::metadata::MAX_METADATA_BYTES;
-use crate::rpc::respond::{read_head, respond};
-use crate::rpc::{attachments, router};
+use crate::rpc::outgoing::Replied;
+use crate::rpc::respond::{self, Incoming, Serve};
+use crate::rpc::{attachments, status};
+use crate::units::Time;
+use crate::worker::{Call, Handler};
 
 pub(super) struct Upstream {
     /// None once it has ended.
@@ -98,11 +100,12 @@ struct Forwarding {
 }
 
 impl Routes for Forwarding {
-    fn resolve(&self, path: &str) -> Arc<dyn Handler> {
+    fn resolve(&self, path: &str, peer: &Peer) -> Arc<dyn Handler> {
         let uri = format!("{}{path}", self.origin).parse().ok();
         let uri = uri.filter(|uri: &Uri| uri.path() == path);
-        let uri = uri.ok_or_else(|| router::unimplemented(path));
-        Arc::new(Forwarder { uri, sender: self.sender.clone(), budget: self.budget.clone() })
+        let uri = uri.ok_or_else(|| status::unimplemented(path));
+        let forwarder = Forwarder { uri, sender: self.sender.clone(), budget: self.budget.clone() };
+        respond::handler(forwarder, path, peer)
     }
 }
 
@@ -112,10 +115,11 @@ struct Forwarder {
     budget: Budget,
 }
 
-impl Forwarder {
-    async fn forward(&self, request: &Request) -> Result<Code, Status> {
-        let (mut headers, peeked) = read_head(request).await?;
-        if attachments::follow(&peeked) {
+impl Serve for Forwarder {
+    async fn serve(&self, request: &mut Incoming<'_>) -> Result<Replied, Status> {
+        let (call, deadline) = (request.call, request.deadline);
+        let mut headers = std::mem::take(&mut request.headers);
+        if request.body.has_attachments() {
             return Err(attachments::not_over_grpc());
         }
         make_head(&mut headers);
@@ -125,11 +129,10 @@ impl Forwarder {
         *http.headers_mut() = headers;
         // A handle of its own lets the stream queue while the server is at its limit.
         let Ok((response, mut stream)) = self.sender.clone().send_request(http, false) else {
-            return give_up(request, ResetCause::Refused);
+            return give_up(call, ResetCause::Refused);
         };
         let upload = async {
-            let mut messages = Inbound::request(&request.call, peeked);
-            if let Stop::End(_) = relay(&mut messages, &mut stream).await {
+            if let Stop::End(_) = relay(&mut request.body, &mut stream).await {
                 let _ = stream.send_data(Bytes::new(), true);
             }
             // Whatever has stopped it ends the reply too, or the call.
@@ -138,23 +141,30 @@ impl Forwarder {
         tokio::select! {
             biased;
             outcome = upload => outcome,
-            outcome = self.download(request, response) => outcome,
+            outcome = self.download(call, deadline, response) => outcome,
         }
     }
+}
 
-    async fn download(&self, request: &Request, response: ResponseFuture) -> Result<Code, Status> {
+impl Forwarder {
+    async fn download(
+        &self,
+        call: &Call,
+        deadline: Option<Time>,
+        response: ResponseFuture,
+    ) -> Result<Replied, Status> {
         let response = response.await;
         // A server's own timer can be the first to be heard, and tonic's says `Cancelled`.
-        if request.has_expired() {
-            return give_up(request, ResetCause::DeadlineExceeded);
+        if deadline.is_some_and(|deadline| deadline <= call.now()) {
+            return give_up(call, ResetCause::DeadlineExceeded);
         }
         match response {
             Ok(response) => {
                 let response = response.map(|stream| Messages::body(stream, self.budget.clone()));
-                send_response(&request.call, response).await
+                send_response(call, response).await
             }
-            Err(error) if was_not_processed(&error) => give_up(request, ResetCause::Refused),
-            Err(error) if !error.is_reset() => give_up(request, ResetCause::Lost),
+            Err(error) if was_not_processed(&error) => give_up(call, ResetCause::Refused),
+            Err(error) if !error.is_reset() => give_up(call, ResetCause::Lost),
             Err(error) => Err(status_of(&error)),
         }
     }
@@ -168,17 +178,7 @@ fn was_not_processed(error: &h2::Error) -> bool {
 }
 
 /// Unlike a status, which is an answer, a reset lets the channel judge whether to try again.
-fn give_up(request: &Request, cause: ResetCause) -> Result<Code, Status> {
-    request.call.reset(cause);
-    Ok(Code::Unavailable)
-}
-
-impl Handler for Forwarder {
-    fn respond(self: Arc<Self>, request: Request) -> BoxFuture<'static, ()> {
-        respond!(request, self.forward(&request))
-    }
-
-    fn placement(&self) -> Placement {
-        Placement::Spawned
-    }
+fn give_up(call: &Call, cause: ResetCause) -> Result<Replied, Status> {
+    call.reset(cause);
+    Err(Status::unavailable("the call has been reset"))
 }

@@ -13,8 +13,9 @@ use tokio::time::{Sleep, sleep};
 use tonic::Status;
 use tonic::body::Body;
 
-use super::status_of;
-use crate::rpc::grpc::prefix::{PREFIX_BYTES, framed_size};
+use super::http2::status_of;
+use crate::protocol::PREFIX_BYTES;
+use crate::rpc::prefix::framed_size;
 
 /// The budget counts whole blocks, so a message smaller than one never depends on it.
 const BLOCK_BYTES: usize = 64 << 10;

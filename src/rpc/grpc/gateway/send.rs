@@ -8,9 +8,9 @@ use h2::SendStream;
 use http::HeaderMap;
 use tonic::Status;
 
-use crate::protocol::{Item, MAX_INLINE_BYTES};
-use crate::rpc::grpc::prefix::{PREFIX_BYTES, put_prefixed};
+use crate::protocol::{Item, ItemKind};
 use crate::rpc::inbound::{Inbound, Part};
+use crate::rpc::prefix::prefix;
 
 /// Why no more messages are sent.
 pub(super) enum Stop {
@@ -29,7 +29,7 @@ pub(super) async fn relay(inbound: &mut Inbound, stream: &mut SendStream<Bytes>)
             Poll::Pending => inbound.poll_part(cx, usize::MAX).map(Some),
         });
         match part.await {
-            Some(Ok(Part::Message(item))) => {
+            Some(Ok(Part::Messages(item))) => {
                 if !has_room(stream).await || write(stream, item).is_err() {
                     return Stop::Unwanted;
                 }
@@ -57,12 +57,8 @@ async fn has_room(stream: &mut SendStream<Bytes>) -> bool {
 }
 
 fn write(stream: &mut SendStream<Bytes>, Item { label, bytes }: Item) -> Result<(), h2::Error> {
-    let copied = if bytes.len() <= MAX_INLINE_BYTES { &bytes[..] } else { &[] };
-    let mut start = Vec::with_capacity(PREFIX_BYTES + copied.len());
-    put_prefixed(&mut start, label, bytes.len(), copied);
-    stream.send_data(start.into(), false)?;
-    if copied.len() < bytes.len() {
-        stream.send_data(bytes, false)?;
+    if label.kind != ItemKind::Batch {
+        stream.send_data(Bytes::copy_from_slice(&prefix(label.compressed, bytes.len())), false)?;
     }
-    Ok(())
+    stream.send_data(bytes, false)
 }

@@ -1,11 +1,10 @@
 //! Answers a gRPC client, by making each of its calls again on a connection to the server.
 
 use std::future::poll_fn;
-use std::task::Poll;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::FutureExt;
 use futures::future::BoxFuture;
 use h2::server::{Builder, Connection, SendResponse};
 use h2::{Reason, RecvStream};
@@ -14,18 +13,18 @@ use http::{HeaderMap, Method, Request, Response, StatusCode};
 use tokio::task::JoinSet;
 use tonic::{Code, Status};
 
+use super::http2::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, make_fit_for_http2, make_head};
 use super::receive::{Budget, Messages};
 use super::send::{Stop, relay};
-use super::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, make_fit_for_http2, make_head};
-use crate::endpoint::Entrance;
-use crate::endpoint::translator::{GrpcClient, Io};
-use crate::protocol::{Item, Label, MAX_PATH_BYTES, MethodId, MethodName, Role};
+use crate::connect::translator::{Entrance, GrpcClient, Io};
+use crate::protocol::{MAX_PATH_BYTES, MethodId, MethodName, Role};
 use crate::rpc::attachments;
 use crate::rpc::grpc::deframe::Deframed;
 use crate::rpc::inbound::{Inbound, Part};
 use crate::rpc::metadata::{self, MAX_METADATA_BYTES};
 use crate::rpc::outbound::Outbound;
-use crate::rpc::status::{never_sent, was_never_sent};
+use crate::rpc::outgoing::OutgoingRequest;
+use crate::rpc::status::{from_call_error, never_sent, was_never_sent};
 use crate::rpc::upload::Upload;
 
 /// At shutdown, how long a client with no calls left has to acknowledge the go-away.
@@ -130,15 +129,18 @@ fn start(
     }
     // Strangers choose these paths, so they must not use up the identifiers of the process.
     let method = MethodName { id: MethodId::SPARE, path: parts.uri.path().to_owned().into() };
-    let head = metadata::head(&parts.headers)?;
+    let mut request = OutgoingRequest::default();
+    request.set_head(&parts.headers, &parts.extensions)?;
     let messages = Deframed::new(Messages::body(stream, budget.clone()), Role::Client);
     let mut outbound = Outbound::new(messages);
-    let first = outbound.first().now_or_never().flatten().transpose()?;
-    let is_whole = first.as_ref().is_some_and(|item| item.label.end);
-    let first = first.or_else(|| head.is_none().then_some(Item::empty(Label::NOTHING)));
-    let call = entrance.start(&method, metadata::timeout(&parts.headers), [head, first]);
+    request.start.item = outbound.first(&mut Context::from_waker(Waker::noop())).transpose()?;
+    let call = entrance.start(&method, request.timeout, &request.start.items());
     let call = call.ok_or_else(|| never_sent(Status::unavailable("the connection is closing")))?;
-    Ok(if is_whole { Inbound::reply(call) } else { Box::new(Upload::new(outbound)).start(call).0 })
+    let mut reply = Inbound::reply(Some(call));
+    if request.has_more() {
+        drop(Upload::new(outbound.boxed()).start(&mut reply));
+    }
+    Ok(reply)
 }
 
 /// Returning lets go of the call, which cancels it if it is not over.
@@ -147,17 +149,16 @@ async fn answer(reply: Result<Inbound, Status>, mut respond: SendResponse<Bytes>
         Ok(reply) => reply,
         Err(status) => return fail(respond, &status),
     };
-    let head = poll_fn(|cx| match respond.poll_reset(cx) {
+    let begun = poll_fn(|cx| match respond.poll_reset(cx) {
         Poll::Ready(_) => Poll::Ready(None),
-        Poll::Pending => reply.poll_head(cx).map(Some),
+        Poll::Pending => reply.poll_begun(cx).map(Some),
     });
-    let headers = match head.await {
-        Some(Ok(headers)) => headers,
-        Some(Err(status)) => return fail(respond, &status),
+    match begun.await {
+        Some(Ok(())) => {}
+        Some(Err(error)) => {
+            return fail(respond, &reply.fail(from_call_error(&error, Role::Client)));
+        }
         None => return,
-    };
-    if reply.has_attachments() {
-        return fail(respond, &attachments::not_over_grpc());
     }
     if reply.is_trailers_only() {
         return match poll_fn(|cx| reply.poll_part(cx, 0)).await {
@@ -165,6 +166,12 @@ async fn answer(reply: Result<Inbound, Status>, mut respond: SendResponse<Bytes>
             Ok(_) => unreachable!("a tail has been seen"),
             Err(status) => fail(respond, &status),
         };
+    }
+    let mut headers = HeaderMap::new();
+    match poll_fn(|cx| reply.poll_head(cx, &mut headers)).await {
+        Ok(()) if reply.has_attachments() => return fail(respond, &attachments::not_over_grpc()),
+        Ok(()) => {}
+        Err(status) => return fail(respond, &status),
     }
     let Ok(mut stream) = respond.send_response(response(headers), false) else { return };
     let mut trailers = match relay(&mut reply, &mut stream).await {

@@ -1,0 +1,265 @@
+//! Admits a client on the link that it has asked for, and joins that link's two ends.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+use tokio::sync::oneshot;
+
+use crate::congestion::PeerGroup;
+use crate::connect::connection::Connection;
+use crate::connect::custom;
+use crate::connect::handshake::{self, Answer, Hello};
+use crate::connect::medium::Medium;
+use crate::connect::peer::Peer;
+use crate::connect::routes::Service;
+use crate::connect::shards::Shards;
+use crate::connect::tls::{ServerSecurity, Socket};
+use crate::connect::tunnel::Expectation;
+#[cfg(feature = "fault-injection")]
+use crate::link::network;
+use crate::link::shm::blocks::Audience;
+use crate::link::{LinkKind, Stream, Token, shm, verbs};
+use crate::protocol::Role;
+
+/// What one server offers to the clients that have said hello.
+pub(super) struct Offers {
+    shards: Shards,
+    service: Service,
+    link: LinkKind,
+    security: ServerSecurity,
+    /// `tcp` connections that are waiting for their second socket.
+    joins: Mutex<HashMap<Token, oneshot::Sender<Stream>>>,
+    /// The clients on `rdma`, each of which may have several connections.
+    groups: Mutex<HashMap<(IpAddr, u64), PeerGroup>>,
+}
+
+impl Offers {
+    pub(super) fn new(
+        shards: Shards,
+        service: Service,
+        link: LinkKind,
+        security: ServerSecurity,
+    ) -> Self {
+        Self { shards, service, link, security, joins: Mutex::default(), groups: Mutex::default() }
+    }
+
+    pub(super) fn shards(&self) -> &Shards {
+        &self.shards
+    }
+
+    pub(super) fn service(&self) -> &Service {
+        &self.service
+    }
+
+    pub(super) fn link(&self) -> LinkKind {
+        self.link
+    }
+
+    pub(super) fn security(&self) -> &ServerSecurity {
+        &self.security
+    }
+
+    /// Makes `socket` the bulk lane of the `tcp` connection that was given `token`.
+    pub(super) fn join(&self, token: &[u8], socket: Stream) -> Result<(), String> {
+        let waiting = Token::from_slice(token).and_then(|token| self.joins.lock().remove(&token));
+        let joined = waiting.and_then(|waiting| waiting.send(socket).ok());
+        joined.ok_or_else(|| "its bulk socket matches no connection".into())
+    }
+
+    fn group(&self, client: IpAddr, id: u64) -> PeerGroup {
+        let mut groups = self.groups.lock();
+        groups.retain(|_, group| !group.is_unused());
+        groups.entry((client, id)).or_default().clone()
+    }
+
+    pub(super) async fn prepare(
+        &self,
+        socket: &Socket,
+        client: SocketAddr,
+        hello: &Hello,
+    ) -> Result<Offer<'_>, String> {
+        let link = hello.link.parse::<LinkKind>().map_err(|error| error.to_string())?;
+        if self.link != LinkKind::Auto && link != LinkKind::Auto && self.link != link {
+            return Err(format!("it serves only over {}", self.link));
+        }
+        let endpoint = self.shards.emptiest();
+        if hello.is_extra && !endpoint.has_connections_to_spare() {
+            return Err("it keeps its remaining connections for other clients".into());
+        }
+        let local_addr = socket.stream().local_addr().map_err(|error| error.to_string())?;
+        let features = hello.features & self.security.features(link);
+        let seal = socket.seal(features)?;
+        let (is_encrypted, identity) = (seal.is_some(), socket.identity());
+        let audience = if link == LinkKind::Shm { Audience::new() } else { Audience::NOBODY };
+        let peer = Peer { remote_addr: client, local_addr, link, is_encrypted, identity, audience };
+        let admit_only = |medium| {
+            Connection::admit_anywhere(&endpoint, medium, Role::Server, client.to_string())
+        };
+        let admit = |medium| {
+            let connection = admit_only(medium)?;
+            connection.serve(&self.service, peer.clone());
+            if let Some(seal) = seal {
+                connection.encrypt(seal);
+            }
+            connection.agree(&hello.congestion, hello.needs).map(|()| connection)
+        };
+        let (connection, address, rest) = match link {
+            LinkKind::Auto => {
+                let connection = admit_only(Medium::Multiplexer)?;
+                let (expectation, invitation) = Expectation::new(&connection).await?;
+                (connection, invitation, Rest::Multiplexer(expectation))
+            }
+            LinkKind::Shm => {
+                let connection = admit(Medium::Shm)?;
+                let invitation = shm::Invitation::new().map_err(|error| error.to_string())?;
+                (connection, invitation.encode(), Rest::Shm(invitation))
+            }
+            LinkKind::Tcp => {
+                let connection = admit(Medium::Tcp)?;
+                let token = Token::random().map_err(|error| error.to_string())?;
+                let (sender, socket) = oneshot::channel();
+                self.joins.lock().insert(token, sender);
+                let join = PendingJoin { offers: self, token, socket };
+                (connection, token.to_bytes().into(), Rest::Tcp(join))
+            }
+            LinkKind::Rdma => {
+                let route = verbs::Route::select(&endpoint.config().verbs, local_addr.ip());
+                let route = route.map_err(|error| error.to_string())?;
+                let connection = admit(Medium::Rdma(&route))?;
+                connection.join_group(self.group(client.ip(), hello.group));
+                let own = connection.create_queue_pairs(&route)?;
+                connection.connect_queue_pairs(&hello.address).await?;
+                (connection, own.encode(), Rest::Rdma)
+            }
+            #[cfg(feature = "fault-injection")]
+            LinkKind::Memory => {
+                let lanes = endpoint.config().host.process()?.listen("localhost", 0);
+                let lanes = lanes.map_err(|error| error.to_string())?;
+                (
+                    admit(Medium::Piped(LinkKind::Memory, &network::SHAPE))?,
+                    lanes.invitation(),
+                    Rest::Memory(lanes),
+                )
+            }
+            LinkKind::Custom(name) => {
+                let link = custom::find(name)?;
+                (
+                    admit(Medium::Piped(LinkKind::Custom(name), &link.shape))?,
+                    Vec::new(),
+                    Rest::Custom(link),
+                )
+            }
+            _ => return Err(format!("it has no {link} link to offer")),
+        };
+        Ok(Offer { connection, address, features, peer, rest })
+    }
+
+    pub(super) async fn complete(
+        &self,
+        mut socket: Socket,
+        offer: Offer<'_>,
+    ) -> Result<Connection, String> {
+        let Offer { mut connection, address, features, peer, rest } = offer;
+        let endpoint = self.shards.whole();
+        let answer = Answer {
+            address,
+            features,
+            congestion: handshake::shorten(&endpoint.config().congestion),
+            needs: endpoint.controller().needs().bits(),
+            max_calls: endpoint.config().limits.max_calls.into(),
+            ..Answer::default()
+        };
+        handshake::write(&mut socket, &answer).await.map_err(|error| error.to_string())?;
+        let left = || "the client left during the handshake".to_owned();
+        if let Rest::Custom(link) = rest {
+            // Its part of the handshake is still inside TLS.
+            let (pipes, socket) =
+                link.open(socket, false).await.map_err(|error| error.to_string())?;
+            connection.attach_pipes(pipes);
+            connection.watch(socket);
+            return Ok(connection);
+        }
+        let mut socket = socket.into_stream();
+        match rest {
+            Rest::Rdma | Rest::Custom(_) => {}
+            #[cfg(feature = "fault-injection")]
+            Rest::Memory(mut lanes) => tokio::select! {
+                biased;
+                pipes = lanes.accept_lanes() => connection.attach_pipes(pipes),
+                _ = socket.read_u8() => return Err(left()),
+            },
+            Rest::Multiplexer(expectation) => {
+                let session = tokio::select! {
+                    session = expectation.arrival() => session?,
+                    _ = socket.read_u8() => return Err(left()),
+                };
+                let (link, is_encrypted) = (session.link, session.is_encrypted);
+                connection.serve(&self.service, Peer { link, is_encrypted, ..peer });
+                // The multiplexer tells when the client has gone, so the socket is not kept.
+                session.carry(
+                    &connection,
+                    self.link,
+                    self.security.needs_encryption(session.link),
+                )?;
+                return Ok(connection);
+            }
+            Rest::Shm(invitation) => tokio::select! {
+                meeting = invitation.host() => {
+                    connection.attach_shm(meeting.map_err(|e| e.to_string())?, peer.audience);
+                }
+                _ = socket.read_u8() => return Err(left()),
+            },
+            Rest::Tcp(mut join) => {
+                let bulk = tokio::select! {
+                    bulk = &mut join.socket => bulk.map_err(|_| left())?,
+                    () = has_ended(&mut socket) => return Err(left()),
+                };
+                connection.attach_tcp(socket.into_tcp()?, bulk.into_tcp()?);
+                return Ok(connection);
+            }
+        }
+        connection.watch(socket);
+        Ok(connection)
+    }
+}
+
+/// A connection that is admitted, and what the client is told of it.
+pub(super) struct Offer<'a> {
+    connection: Connection,
+    address: Vec<u8>,
+    features: u64,
+    pub(super) peer: Peer,
+    rest: Rest<'a>,
+}
+
+/// What is left to do once the client has been answered.
+enum Rest<'a> {
+    Rdma,
+    Multiplexer(Expectation),
+    Shm(shm::Invitation),
+    #[cfg(feature = "fault-injection")]
+    Memory(network::Listener),
+    Tcp(PendingJoin<'a>),
+    Custom(&'static custom::Registered),
+}
+
+struct PendingJoin<'a> {
+    offers: &'a Offers,
+    token: Token,
+    socket: oneshot::Receiver<Stream>,
+}
+
+impl Drop for PendingJoin<'_> {
+    fn drop(&mut self) {
+        self.offers.joins.lock().remove(&self.token);
+    }
+}
+
+/// Leaves any bytes in the socket, since the client's first packet may already be among them.
+async fn has_ended(socket: &mut Stream) {
+    if matches!(socket.peek(&mut [0]).await, Ok(1..)) {
+        std::future::pending().await
+    }
+}

@@ -1,0 +1,116 @@
+//! A server's address, and how people write it.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use http::Uri;
+
+use crate::connect::tls::{ClientSecurity, ServerSecurity};
+use crate::link::Listener;
+use crate::settings::Host;
+use crate::{Error, ErrorKind};
+
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
+
+/// A host name or an IP address, without brackets, a port, and the credentials to use there.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    pub(crate) host: String,
+    pub(crate) port: u16,
+    pub(crate) security: ClientSecurity,
+    /// Which of the name's addresses is meant, if not the first that answers.
+    pub(crate) resolved: Option<SocketAddr>,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port, resolved, .. } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }?;
+        resolved.map_or(Ok(()), |resolved| write!(f, " at {}", resolved.ip()))
+    }
+}
+
+impl Address {
+    pub(crate) async fn listen(&self, host: &Host) -> Result<Listener, Error> {
+        let listening = host.listen(&self.host, self.port).await;
+        listening
+            .map_err(|it| Error::new(ErrorKind::Bind, format!("cannot listen on {self}: {it}")))
+    }
+
+    pub(crate) fn parse(text: &str) -> Result<Self, Error> {
+        let invalid = |cause: &str| Error::config(format!("invalid address {text:?}: {cause}"));
+        let expected = "write host:port, [::1]:port or http://host:port";
+        let uri: Uri = text.trim().parse().map_err(|_| invalid(expected))?;
+        let (default_port, security) = match uri.scheme_str() {
+            None => (None, ClientSecurity::Plaintext),
+            Some("http") => (Some(HTTP_PORT), ClientSecurity::Plaintext),
+            Some("https") => (Some(HTTPS_PORT), ClientSecurity::Unconfigured),
+            Some(_) => return Err(invalid(expected)),
+        };
+        let authority = uri.authority().ok_or_else(|| invalid(expected))?;
+        if authority.as_str().contains('@')
+            || !matches!(uri.path(), "" | "/")
+            || uri.query().is_some()
+        {
+            return Err(invalid("it may have only a host and a port"));
+        }
+        let port = match authority.as_str()[authority.host().len()..].strip_prefix(':') {
+            Some(port) => port.parse().map_err(|_| invalid("the port must be from 0 to 65535"))?,
+            None => default_port.ok_or_else(|| invalid("the port is missing"))?,
+        };
+        match authority.host().trim_matches(['[', ']']) {
+            "" => Err(invalid("the host is missing")),
+            host => Ok(Self { host: host.to_ascii_lowercase(), port, security, resolved: None }),
+        }
+    }
+
+    /// The same for an address to listen on.
+    pub(crate) fn parse_own(text: &str, server: &ServerSecurity) -> Result<Self, Error> {
+        let address = Self::parse(text)?;
+        match (&address.security, server) {
+            (ClientSecurity::Unconfigured, ServerSecurity::Plaintext) => {
+                Err(Error::config("https asks for TLS: give the server a tls_config"))
+            }
+            _ => Ok(address),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_usual_forms() {
+        for (text, expected) in [
+            ("127.0.0.1:50051", "127.0.0.1:50051"),
+            ("http://127.0.0.1:50051/", "127.0.0.1:50051"),
+            (" Storage-7.example:9 ", "storage-7.example:9"),
+            ("http://[::1]:7", "[::1]:7"),
+            ("[::1]:7", "[::1]:7"),
+            ("http://localhost", "localhost:80"),
+            ("https://localhost", "localhost:443"),
+        ] {
+            assert_eq!(Address::parse(text).unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn names_what_is_wrong_with_the_rest() {
+        for (text, cause) in [
+            ("localhost", "port is missing"),
+            ("localhost:65536", "65535"),
+            ("http://localhost:http", "65535"),
+            (":80", "host is missing"),
+            ("http://user@localhost:1", "only a host"),
+            ("http://localhost:1/prefix", "only a host"),
+            ("unix:///run/socket", "host:port"),
+            ("::1:7", "host:port"),
+            ("", "host:port"),
+        ] {
+            let error = Address::parse(text).unwrap_err().to_string();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! A connection as the task that owns it sees it: its link is set up, probed, and watched to its end.
+
+use std::future::poll_fn;
+use std::io;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+use super::agreement::agree;
+use super::endpoint::Endpoint;
+use super::medium::{Medium, worker_count};
+use super::peer::Peer;
+use super::routes::{PeerRoutes, Service};
+use super::sockets::{self, is_path_failure};
+use crate::congestion::PeerGroup;
+use crate::link::pipe::Pipes;
+use crate::link::piped::PipedLink;
+use crate::link::sealing::Seal;
+use crate::link::shm::blocks::Audience;
+use crate::link::shm::{Meeting, ShmLink};
+use crate::link::tcp::TcpLink;
+use crate::link::verbs::{self, QueuePairAddress, VerbsLink};
+use crate::link::{Link, Stream};
+use crate::protocol::{CloseReason, Role};
+use crate::units::ConnectionId;
+use crate::worker::{self, ConnectionKey, Lifecycle, Transport, Worker};
+
+/// A peer's last packets, and its reason for leaving, can be behind the end of its socket.
+const CLOSE_GRACE: Duration = Duration::from_millis(20);
+
+/// Dropping it closes the connection.
+pub(super) struct Connection {
+    inner: worker::Connection,
+    endpoint: Arc<Endpoint>,
+    /// The handshake's socket, whose end tells that the peer has gone.
+    liveness: Option<Stream>,
+    /// Who sees the attachments that are lent on it.
+    audience: Audience,
+    /// How many calls the server lets it have open.
+    max_calls: u16,
+    /// The server shares this host's cores.
+    is_on_this_host: bool,
+}
+
+impl Connection {
+    /// Reserves a connection's least quota on one worker, or says why there is no room for it.
+    pub(super) fn admit(
+        (endpoint, worker): (&Arc<Endpoint>, usize),
+        medium: Medium<'_>,
+        role: Role,
+        peer_address: String,
+    ) -> Result<Self, String> {
+        let permit = endpoint.connection_permit()?;
+        let place = (endpoint.workers().get(worker), medium.transport(endpoint, worker)?);
+        let inner = worker::Connection::admit(place, role, (peer_address, medium.kind()), permit)?;
+        let (endpoint, audience) = (endpoint.clone(), Audience::NOBODY);
+        Ok(Self { inner, endpoint, liveness: None, audience, max_calls: 0, is_on_this_host: false })
+    }
+
+    /// The same on the worker that has the fewest connections, or failing that on the first.
+    pub(super) fn admit_anywhere(
+        endpoint: &Arc<Endpoint>,
+        medium: Medium<'_>,
+        role: Role,
+        peer_address: String,
+    ) -> Result<Self, String> {
+        let admit = |worker| Self::admit((endpoint, worker), medium, role, peer_address.clone());
+        match endpoint.workers().emptiest(worker_count(endpoint, medium.kind())) {
+            0 => admit(0),
+            worker => admit(worker).or_else(|_| admit(0)),
+        }
+    }
+
+    pub(super) fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+
+    pub(super) fn worker(&self) -> &Arc<Worker> {
+        self.inner.worker()
+    }
+
+    pub(super) fn audience(&self) -> Audience {
+        self.audience
+    }
+
+    pub(super) fn max_calls(&self) -> u16 {
+        self.max_calls
+    }
+
+    pub(super) fn is_on_this_host(&self) -> bool {
+        self.is_on_this_host
+    }
+
+    pub(super) fn set_on_this_host(&mut self, is_on_this_host: bool) {
+        self.is_on_this_host = is_on_this_host;
+    }
+
+    /// Has the client's calls go to `service`. This must come before the link can carry any.
+    pub(super) fn serve(&self, service: &Service, peer: Peer) {
+        self.inner.serve(Box::new(PeerRoutes(service.routes.clone(), peer)), service.timeout);
+    }
+
+    /// Lets a client's calls start, once it is ready.
+    pub(super) fn open_for_calls(&mut self) -> ConnectionKey {
+        self.inner.open_for_calls()
+    }
+
+    /// Works on the connection's transport, and has the driver look at the result.
+    pub(super) fn update<T>(&self, work: impl FnOnce(&mut Transport, ConnectionId) -> T) -> T {
+        self.inner.update(work)
+    }
+
+    pub(super) fn with_link<L: Link, T>(&self, work: impl FnOnce(&mut L, ConnectionId) -> T) -> T {
+        self.update(|it, id| work(it.link_as().expect("the medium was chosen at admission"), id))
+    }
+
+    /// Has the worker's runtime watch a socket.
+    pub(super) fn adopt<S: sockets::Socket>(&self, socket: S) -> io::Result<S> {
+        sockets::adopt(socket, self.endpoint.runtime())
+    }
+
+    pub(super) fn attach_shm(&mut self, meeting: Meeting, audience: Audience) {
+        self.audience = audience;
+        match meeting.map_doorbell(|doorbell| self.adopt(doorbell)) {
+            Ok(meeting) => {
+                self.with_link(|link: &mut ShmLink, id| link.attach(id, meeting, audience))
+            }
+            Err(error) => self.fail_to_attach(&error),
+        }
+    }
+
+    pub(super) fn attach_tcp(&self, short: TcpStream, bulk: TcpStream) {
+        sockets::keep_alive(&short, self.endpoint.config().limits.keepalive);
+        match (self.adopt(short), self.adopt(bulk)) {
+            (Ok(short), Ok(bulk)) => {
+                self.with_link(|link: &mut TcpLink, id| link.attach(id, short, bulk));
+            }
+            (Err(error), _) | (_, Err(error)) => self.fail_to_attach(&error),
+        }
+    }
+
+    pub(super) fn attach_pipes(&self, pipes: Pipes) {
+        self.with_link(|link: &mut PipedLink, id| link.attach(id, pipes));
+    }
+
+    fn fail_to_attach(&self, error: &io::Error) {
+        self.fail(format!("the endpoint's runtime cannot watch the socket: {error}"));
+    }
+
+    fn fail(&self, cause: String) {
+        self.update(|it, id| it.protocol().close(id, CloseReason::Link(cause)));
+    }
+
+    pub(super) fn create_queue_pairs(
+        &self,
+        route: &verbs::Route,
+    ) -> Result<QueuePairAddress, String> {
+        self.with_link(|link: &mut VerbsLink, id| link.create(id, route)).map_err(|e| e.to_string())
+    }
+
+    pub(super) async fn connect_queue_pairs(
+        &self,
+        peer: &[u8],
+    ) -> Result<QueuePairAddress, String> {
+        let peer = QueuePairAddress::decode(peer).map_err(|error| error.to_string())?;
+        let joining = self.with_link(|link: &mut VerbsLink, id| link.begin_joining(id, &peer));
+        let joining = joining.map_err(|error| error.to_string())?;
+        let joined = tokio::task::spawn_blocking(|| joining.run()).await;
+        let connected = joined.map_err(|error| error.to_string())?.and_then(|joined| {
+            self.with_link(|link: &mut VerbsLink, id| link.end_joining(id, joined))
+        });
+        connected.map(|()| peer).map_err(|error| error.to_string())
+    }
+
+    /// Undertakes to supply what the peer's controller needs, or says why that cannot be done.
+    pub(super) fn agree(&self, spec: &str, needs: u64) -> Result<(), String> {
+        let own_spec = &self.endpoint.config().congestion;
+        self.update(|transport, id| {
+            let notices = agree(own_spec, spec, needs, transport.link().geometry().signals)?;
+            transport.protocol().set_notices(id, notices);
+            Ok(())
+        })
+    }
+
+    /// Has it share one peer's part of the port's quota with the group's other connections.
+    pub(super) fn join_group(&self, group: PeerGroup) {
+        self.inner.inspect(|it, id| it.protocol().set_peer_group(id, group));
+    }
+
+    /// Has every packet encrypted. This must come before the link can carry any.
+    pub(super) fn encrypt(&self, seal: Box<Seal>) {
+        self.inner.inspect(|transport, id| transport.encrypt(id, seal));
+    }
+
+    pub(super) fn watch(&mut self, socket: Stream) {
+        let keepalive = self.endpoint.config().limits.keepalive;
+        socket.as_tcp().inspect(|socket| sockets::keep_alive(socket, keepalive));
+        self.liveness = Some(socket);
+    }
+
+    pub(super) fn start_probing(&mut self, server_max_calls: u16) {
+        self.max_calls = server_max_calls;
+        self.update(|it, id| it.protocol().start_probing(id, server_max_calls));
+    }
+
+    pub(super) fn go_away(&self) {
+        self.update(|it, id| it.protocol().go_away(id));
+    }
+
+    /// How many calls it has ever carried, if it has none now.
+    pub(super) fn calls_if_idle(&self) -> Option<u32> {
+        self.inner.inspect(calls_if_idle)
+    }
+
+    /// Closes it if it is idle and has carried no more than `calls`. Calls start under the same
+    /// lock, so one either keeps the connection open, or finds it closed and connects again.
+    pub(super) fn close_if_idle(&self, calls: u32) {
+        self.update(|transport, id| {
+            if calls_if_idle(transport, id) == Some(calls) {
+                transport.protocol().close(id, CloseReason::Done("the connection was idle"));
+            }
+        });
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        let now = self.endpoint.now();
+        self.inner.inspect(|it, id| it.protocol().is_quiet(now, id))
+    }
+
+    /// Waits until the probes have crossed.
+    pub(super) async fn ready(&mut self) -> Result<(), Arc<CloseReason>> {
+        self.wait_for(|lifecycle| match &lifecycle.closed {
+            _ if lifecycle.is_ready => Some(Ok(())),
+            reason => reason.clone().map(Err),
+        })
+        .await
+    }
+
+    pub(super) async fn closed(&mut self) -> Arc<CloseReason> {
+        self.wait_for(|lifecycle| lifecycle.closed.clone()).await
+    }
+
+    /// `outcome` must have an answer once the connection has closed.
+    async fn wait_for<T>(&mut self, outcome: impl Fn(&Lifecycle) -> Option<T>) -> T {
+        let Self { inner, liveness, .. } = self;
+        let mut changed = poll_fn(|cx| {
+            let outcome = inner.inspect(|it, id| outcome(it.watch_connection(id, cx.waker())));
+            outcome.map_or(Poll::Pending, Poll::Ready)
+        });
+        let Some(socket) = liveness else { return changed.await };
+        let mut byte = [0];
+        let cause = tokio::select! {
+            biased;
+            outcome = &mut changed => return outcome,
+            read = socket.read(&mut byte) => match read {
+                Ok(0) => "the peer closed the handshake's socket".into(),
+                Ok(_) => "the peer wrote to the handshake's socket after the handshake".into(),
+                // The data may take another path, so it is for pings to tell whether the peer lives.
+                Err(error) if is_path_failure(&error) => {
+                    *liveness = None;
+                    inner.inspect(|it, id| it.protocol().watch_always(id));
+                    return changed.await;
+                }
+                Err(error) => format!("the handshake's socket failed: {error}"),
+            },
+        };
+        // The grace is for the calls under way. New ones must connect again.
+        inner.close_for_calls();
+        inner.update(|_, _| ());
+        if let Ok(outcome) = tokio::time::timeout(CLOSE_GRACE, &mut changed).await {
+            return outcome;
+        }
+        inner.update(|it, id| it.protocol().close(id, CloseReason::Link(cause)));
+        changed.await
+    }
+}
+
+fn calls_if_idle(transport: &mut Transport, id: ConnectionId) -> Option<u32> {
+    let protocol = transport.protocol();
+    (protocol.live_call_count(id) == 0).then(|| protocol.opened_call_count(id))
+}

@@ -1,0 +1,129 @@
+//! Under `auto`, takes a connection from a dead RDMA path to TCP, and back when the path heals.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::choice::LinkChoice;
+use super::connection::Connection;
+use super::dial::{Target, dial};
+use crate::link::LinkKind;
+use crate::link::verbs::{Route, VerbsError};
+use crate::protocol::CloseReason;
+use crate::settings::Backoff;
+use crate::units::Time;
+use crate::{Error, ErrorKind};
+
+/// Between looks at a path that has worked before.
+const AFTER_LOSS: Backoff =
+    Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(30) };
+/// A server that has never been reached over RDMA may well have none.
+const NEVER_WORKED: Backoff = Backoff { longest: Duration::from_secs(300), ..AFTER_LOSS };
+/// A path that fails again sooner than this is flapping, and is left alone for longer each time.
+const STEADY_AFTER: Duration = Duration::from_secs(30);
+
+/// What is known of the RDMA path to one server.
+#[derive(Debug, Default)]
+pub(super) struct Failover(Mutex<Path>);
+
+#[derive(Debug, Default)]
+struct Path {
+    /// When its latest connection opened.
+    opened: Option<Time>,
+    /// Why it has just been lost. The next attempt does not wait to find that out again.
+    loss: Option<String>,
+    /// Looks at it since it was last steady.
+    looks: u32,
+    /// The latest connection is over TCP, though this host has RDMA.
+    is_bypassed: bool,
+}
+
+impl Failover {
+    pub(super) fn is_bypassed(&self) -> bool {
+        self.0.lock().is_bypassed
+    }
+
+    /// Remembers it if a connection was over RDMA and has failed there.
+    pub(super) fn note_close(&self, choice: &LinkChoice, reason: &CloseReason) {
+        // A multiplexer does the same for its trunk.
+        let was_rdma = choice.kind == Some(LinkKind::Rdma) && !choice.is_multiplexed;
+        if was_rdma && matches!(reason, CloseReason::Link(_) | CloseReason::Silent(_)) {
+            self.0.lock().loss = Some(reason.to_string());
+        }
+    }
+
+    /// Dials, and says so if that has meant doing without RDMA.
+    pub(super) async fn dial(
+        &self,
+        target: &Target,
+        link: LinkKind,
+    ) -> Result<(Connection, LinkChoice), Error> {
+        let loss = self.0.lock().loss.take();
+        let dial_as_asked = || dial(target, 0, link, Vec::new());
+        let (connection, choice) = match loss {
+            _ if link != LinkKind::Auto => return dial_as_asked().await,
+            None => dial_as_asked().await?,
+            Some(loss) => {
+                let why = vec![format!("no rdma: the path has failed: {loss}")];
+                match dial(target, 0, LinkKind::Tcp, why).await {
+                    // The server may serve only over RDMA.
+                    Err(error) if error.kind() == ErrorKind::LinkUnavailable => {
+                        dial_as_asked().await?
+                    }
+                    dialed => dialed?,
+                }
+            }
+        };
+        let is_bypassed =
+            choice.kind == Some(LinkKind::Tcp) && !choice.is_multiplexed && has_rdma_device(target);
+        self.note_link(target, &choice, is_bypassed);
+        Ok((connection, choice))
+    }
+
+    /// Tries RDMA from time to time, until a connection is ready.
+    pub(super) async fn wait_for_rdma(&self, target: &Target) -> (Connection, LinkChoice) {
+        loop {
+            sleep(self.next_pause()).await;
+            match dial(target, 0, LinkKind::Rdma, vec!["returning from tcp".into()]).await {
+                Ok(healed) => return healed,
+                Err(error) => tracing::debug!(%error, "rdma is still out of reach"),
+            }
+        }
+    }
+
+    fn next_pause(&self) -> Duration {
+        let path = &mut *self.0.lock();
+        let pause = if path.opened.is_some() { AFTER_LOSS } else { NEVER_WORKED }.pause(path.looks);
+        path.looks = path.looks.saturating_add(1);
+        pause
+    }
+
+    /// Counts and logs a change between RDMA and TCP.
+    pub(super) fn note_link(&self, target: &Target, choice: &LinkChoice, is_bypassed: bool) {
+        let Target { endpoint, address, .. } = target;
+        let (is_rdma, now) = (choice.kind == Some(LinkKind::Rdma), endpoint.now());
+        let mut path = self.0.lock();
+        let was_bypassed = std::mem::replace(&mut path.is_bypassed, is_bypassed);
+        let (fails_over, returns) = (is_bypassed && !was_bypassed, is_rdma && was_bypassed);
+        if is_rdma {
+            path.opened = Some(now);
+        } else if fails_over && path.opened.is_some_and(|at| now.since(at) >= STEADY_AFTER) {
+            path.looks = 0;
+        }
+        drop(path);
+        if fails_over {
+            endpoint.recoveries().failovers += 1;
+            tracing::warn!(%address, reason = choice.reason, "fell back from rdma to tcp");
+        } else if returns {
+            endpoint.recoveries().failbacks += 1;
+            tracing::info!(%address, "returned from tcp to rdma");
+        }
+    }
+}
+
+fn has_rdma_device(target: &Target) -> bool {
+    let route = Route::select(&target.endpoint.config().verbs, Ipv4Addr::UNSPECIFIED.into());
+    !matches!(route, Err(VerbsError::NoLibrary(_) | VerbsError::NoDevice))
+}

@@ -1,0 +1,215 @@
+//! Gives each gRPC connection an ordinary one, to a second endpoint in this process.
+//!
+//! That endpoint, the *gateway*, stands in for the gRPC peer. A `Translator` turns its
+//! calls into HTTP/2, and back.
+
+use std::io::{self, Cursor};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use parking_lot::Mutex;
+use rustix::net::sockopt::set_tcp_user_timeout;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf, ReadHalf};
+use tokio::task::JoinSet;
+
+use super::address::Address;
+use super::connection::Connection;
+use super::endpoint::Endpoint;
+use super::handshake::{self, HTTP2_START, hang_up};
+use super::medium::Medium;
+use super::peer::Peer;
+use super::routes::Service;
+use super::sockets::keep_alive;
+use super::translator::{Entrance, GrpcClient};
+use crate::congestion::{Path, Rate, Signals};
+use crate::connect::tls::Socket;
+use crate::link::pipe::{Pipe, Pipes};
+use crate::link::piped::Shape;
+use crate::link::{Geometry, LinkKind};
+use crate::protocol::Role;
+
+static SHAPE: Shape = Shape {
+    geometry: || Geometry {
+        path: Path::new(Rate::from_gbps(400.0), Duration::from_micros(50), 8192),
+        signals: Signals::LIVE,
+        bulk_slot_bytes: 64 << 10,
+        connection_slots: [128, 16],
+        batch_frames: 32,
+    },
+    pool_slots: [u32::MAX; 2],
+};
+
+/// Leaves keepalive to the kernel, since gRPC servers disconnect clients that ping often.
+fn watch_over(socket: &Socket, endpoint: &Endpoint) {
+    let keepalive = endpoint.config().limits.keepalive;
+    let (Some(socket), Some(interval)) = (socket.stream().as_tcp(), keepalive.interval) else {
+        return;
+    };
+    keep_alive(socket, keepalive);
+    // The kernel's probes stop while data waits to be acknowledged, and this covers that time.
+    let limit = interval.saturating_add(keepalive.timeout).saturating_mul(2).as_millis();
+    let _ = set_tcp_user_timeout(socket, limit.min(i32::MAX as u128) as u32);
+}
+
+struct Direct(UnboundedSender<Vec<u8>>, UnboundedReceiver<Vec<u8>>);
+
+impl Pipe for Direct {
+    /// Both ends are this process's own, so quota bounds what it holds.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+
+    fn send(&mut self, packet: Vec<u8>) {
+        let _ = self.0.unbounded_send(packet);
+    }
+
+    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Vec<u8>>> {
+        let ended =
+            || io::Error::new(io::ErrorKind::UnexpectedEof, "the gRPC connection has ended");
+        self.1.poll_next_unpin(cx).map(|packet| packet.ok_or_else(ended))
+    }
+}
+
+fn pipe() -> Pipes {
+    let ((to_server, from_client), (to_client, from_server)) =
+        (mpsc::unbounded(), mpsc::unbounded());
+    [Box::new(Direct(to_server, from_server)), Box::new(Direct(to_client, from_client))]
+}
+
+const MEDIUM: Medium<'static> = Medium::Piped(LinkKind::Grpc, &SHAPE);
+
+/// Admits a connection to whichever of the endpoint's workers has the fewest.
+fn admit(endpoint: &Arc<Endpoint>, role: Role, peer: &Peer) -> Result<Connection, String> {
+    Connection::admit_anywhere(endpoint, MEDIUM, role, peer.remote_addr.to_string())
+}
+
+/// Does what a handshake would.
+async fn join(client: &mut Connection, server: &mut Connection) -> Result<(), String> {
+    for (own, peer) in [(&*client, server.endpoint()), (&*server, client.endpoint())] {
+        own.agree(&peer.config().congestion, peer.controller().needs().bits())?;
+    }
+    let ([client_short, server_short], [client_bulk, server_bulk]) = (pipe(), pipe());
+    client.attach_pipes([client_short, client_bulk]);
+    server.attach_pipes([server_short, server_bulk]);
+    client.start_probing(server.endpoint().config().limits.max_calls);
+    client.ready().await.and(server.ready().await).map_err(|reason| reason.to_string())
+}
+
+/// A gRPC client that has been let in.
+pub(super) struct Visitor {
+    client: Box<dyn GrpcClient>,
+    reader: SharedReader,
+    calling: Connection,
+    serving: Connection,
+}
+
+/// Outlives the HTTP/2 connection, which does not give its socket back.
+#[derive(Clone)]
+struct SharedReader(Arc<Mutex<ReadHalf<Socket>>>);
+
+impl AsyncRead for SharedReader {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.lock()).poll_read(cx, into)
+    }
+}
+
+impl Visitor {
+    /// [`HTTP2_START`] has been read from the socket.
+    pub(super) async fn admit(
+        endpoint: &Arc<Endpoint>,
+        mut socket: Socket,
+        service: &Service,
+        peer: Peer,
+    ) -> Result<Box<Self>, String> {
+        let mut serving = match admit(endpoint, Role::Server, &peer) {
+            Ok(serving) => serving,
+            Err(cause) => {
+                let _ = socket.write_all(&handshake::notice(HTTP2_START, &cause)).await;
+                hang_up(socket).await;
+                return Err(cause);
+            }
+        };
+        watch_over(&socket, endpoint);
+        let gateway = endpoint.gateway()?;
+        let mut calling = admit(&gateway.endpoint, Role::Client, &peer)?;
+        serving.serve(service, peer);
+        join(&mut calling, &mut serving).await?;
+        let (reader, writer) = tokio::io::split(socket);
+        let reader = SharedReader(Arc::new(Mutex::new(reader)));
+        let socket = tokio::io::join(Cursor::new(HTTP2_START).chain(reader.clone()), writer);
+        Ok(Box::new(Self {
+            client: gateway.translator.accept(Box::new(socket)).await?,
+            reader,
+            calling,
+            serving,
+        }))
+    }
+
+    /// Serves until the client leaves, or until `draining` and the end of its calls.
+    pub(super) async fn serve(
+        self: Box<Self>,
+        draining: impl Future<Output = ()> + Send + 'static,
+    ) {
+        // A task of its own puts the work on the connection's shard.
+        let (mut task, runtime) = (JoinSet::new(), self.calling.endpoint().runtime().clone());
+        let serving = async move {
+            let Self { client, reader, mut calling, serving } = *self;
+            let entrance = Entrance(calling.worker().clone(), calling.open_for_calls());
+            client.serve(&entrance, Box::pin(draining)).await;
+            drop((calling, serving));
+            // The client sends window updates while it reads the last reply.
+            hang_up(tokio::io::join(reader, tokio::io::sink())).await;
+        };
+        task.spawn_on(serving, &runtime);
+        task.join_next().await;
+    }
+}
+
+/// Makes a connection whose calls go to the gRPC server at the other end of `socket`.
+pub(super) async fn fall_back(
+    endpoint: &Arc<Endpoint>,
+    address: &Address,
+    socket: Socket,
+) -> Result<Connection, String> {
+    let mut calling = Connection::admit((endpoint, 0), MEDIUM, Role::Client, address.to_string())?;
+    let gateway = endpoint.gateway()?;
+    let origin = format!("{}://{address}", if socket.is_encrypted() { "https" } else { "http" });
+    let peer = peer_of(&socket)?;
+    watch_over(&socket, endpoint);
+    let mut upstream = gateway.translator.connect(Box::new(socket), origin).await?;
+    let mut serving = admit(&gateway.endpoint, Role::Server, &peer)?;
+    serving.serve(&Service { routes: upstream.routes(), timeout: None }, peer);
+    join(&mut calling, &mut serving).await?;
+    endpoint.runtime().spawn(async move {
+        tokio::select! {
+            biased;
+            _ = serving.closed() => return,
+            () = upstream.run_while_open() => serving.go_away(),
+        }
+        tokio::select! {
+            biased;
+            _ = serving.closed() => {}
+            () = upstream.run_out() => {}
+        }
+    });
+    Ok(calling)
+}
+
+pub(super) fn peer_of(socket: &Socket) -> Result<Peer, String> {
+    Ok(Peer {
+        remote_addr: socket.stream().peer_addr().map_err(|error| error.to_string())?,
+        local_addr: socket.stream().local_addr().map_err(|error| error.to_string())?,
+        link: LinkKind::Grpc,
+        is_encrypted: socket.is_encrypted(),
+        identity: socket.identity(),
+        audience: Default::default(),
+    })
+}

@@ -1,0 +1,189 @@
+//! The exchange that opens a connection, over TCP. `docs/wire-format.md` specifies its messages.
+
+mod notice;
+
+use std::fmt::Display;
+use std::io;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use prost::Message;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
+
+pub(super) use self::notice::{HTTP2_START, notice};
+
+/// For the TCP connection, and again for each step of the handshake. Channels can give up sooner.
+pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(20);
+const HANG_UP_TIMEOUT: Duration = Duration::from_millis(500);
+const MAGIC: [u8; 4] = *b"WEIR";
+const PREAMBLE_BYTES: usize = 8;
+const MAX_BODY_BYTES: usize = 4096;
+/// The wire versions that this build speaks.
+const VERSIONS: RangeInclusive<u8> = 2..=2;
+
+/// The first message on every socket.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Hello {
+    /// `rdma`, `shm` or `tcp`, or `auto` to leave it to the hosts' multiplexers. Empty when `join` is set.
+    #[prost(string, tag = "1")]
+    pub(super) link: String,
+    /// On `rdma`, the client's queue pairs.
+    #[prost(bytes = "vec", tag = "2")]
+    pub(super) address: Vec<u8>,
+    /// The optional features that the client offers.
+    #[prost(uint64, tag = "3")]
+    pub(super) features: u64,
+    /// The client's congestion controller.
+    #[prost(string, tag = "4")]
+    pub(super) congestion: String,
+    /// Why the client chose this link, for the server's log.
+    #[prost(string, tag = "5")]
+    pub(super) reason: String,
+    /// Makes this socket the bulk lane of the `tcp` connection that was given this token.
+    #[prost(bytes = "vec", tag = "6")]
+    pub(super) join: Vec<u8>,
+    /// What the client's controller needs: 1 for delay, 2 for marks, 4 for telemetry and 8 for grants.
+    #[prost(uint64, tag = "7")]
+    pub(super) needs: u64,
+    /// On `rdma`, the same for all of a client's connections that are to count as one peer.
+    #[prost(fixed64, tag = "8")]
+    pub(super) group: u64,
+    /// The client has a connection already, and can do without this one.
+    #[prost(bool, tag = "9")]
+    pub(super) is_extra: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Answer {
+    /// Why the connection is refused. Empty if it is accepted.
+    #[prost(string, tag = "1")]
+    pub(super) refusal: String,
+    /// The server's queue pairs, its invitation to shared memory, or the bulk socket's token.
+    #[prost(bytes = "vec", tag = "2")]
+    pub(super) address: Vec<u8>,
+    /// The offered features that will be used.
+    #[prost(uint64, tag = "3")]
+    pub(super) features: u64,
+    /// The server's congestion controller.
+    #[prost(string, tag = "4")]
+    pub(super) congestion: String,
+    /// How many calls the client may have open.
+    #[prost(uint32, tag = "5")]
+    pub(super) max_calls: u32,
+    /// What the server's controller needs, as in [`Hello::needs`].
+    #[prost(uint64, tag = "6")]
+    pub(super) needs: u64,
+    /// The refusal is for want of TLS, so no other link would do.
+    #[prost(bool, tag = "12")]
+    pub(super) requires_tls: bool,
+    /// The server uses a multiplexer. So if it refuses `auto`, no link of its own is to be tried.
+    #[prost(bool, tag = "18")]
+    pub(super) has_multiplexer: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum HandshakeError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("the peer closed the socket during the handshake")]
+    Closed,
+    #[error("the peer is not a Weir endpoint: {}", describe(.0))]
+    Stranger([u8; 4]),
+    #[error(
+        "the peer speaks Weir wire versions {0} to {1}, and this end {lowest} to {highest}",
+        lowest = VERSIONS.start(),
+        highest = VERSIONS.end()
+    )]
+    Version(u8, u8),
+    #[error("the handshake message is {0} bytes long, and the limit is {MAX_BODY_BYTES}")]
+    TooLong(usize),
+    #[error("the handshake message is malformed: {0}")]
+    Malformed(#[from] prost::DecodeError),
+}
+
+impl HandshakeError {
+    /// Whether a server has answered as one for gRPC does: with HTTP/2's settings, or, if it takes
+    /// HTTP/1 as well, with an error in that.
+    pub(super) fn is_http(&self) -> bool {
+        matches!(self, Self::Stranger([0, 0, _, 4] | [b'H', b'T', b'T', b'P']))
+    }
+}
+
+fn describe(start: &[u8; 4]) -> String {
+    match start {
+        &HTTP2_START | [0, 0, _, 4] => "it speaks HTTP/2, as stock gRPC does".into(),
+        b"HTTP" | b"GET " | b"POST" | b"HEAD" => "it speaks HTTP/1".into(),
+        [0x15 | 0x16, 3, ..] => "it speaks TLS".into(),
+        _ => format!("it began with \"{}\"", start.escape_ascii()),
+    }
+}
+
+pub(super) async fn write(
+    socket: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> io::Result<()> {
+    let mut bytes = [MAGIC, [*VERSIONS.start(), *VERSIONS.end(), 0, 0]].concat();
+    bytes[6..].copy_from_slice(&(message.encoded_len() as u16).to_le_bytes());
+    bytes.extend(message.encode_to_vec());
+    socket.write_all(&bytes).await?;
+    socket.flush().await
+}
+
+/// Reads one message, and not a byte more, since packets may follow on the same socket.
+pub(super) async fn read<M: Message + Default>(
+    socket: &mut (impl AsyncRead + Unpin),
+) -> Result<M, HandshakeError> {
+    let mut preamble = [0; PREAMBLE_BYTES];
+    read_exact(socket, &mut preamble[..MAGIC.len()]).await?;
+    if let Some(&start) = preamble.first_chunk().filter(|&&start| start != MAGIC) {
+        return Err(HandshakeError::Stranger(start));
+    }
+    read_exact(socket, &mut preamble[MAGIC.len()..]).await?;
+    let [.., lowest, highest, length_low, length_high] = preamble;
+    if lowest > *VERSIONS.end() || highest < *VERSIONS.start() {
+        return Err(HandshakeError::Version(lowest, highest));
+    }
+    let length = usize::from(u16::from_le_bytes([length_low, length_high]));
+    if length > MAX_BODY_BYTES {
+        return Err(HandshakeError::TooLong(length));
+    }
+    let mut body = vec![0; length];
+    read_exact(socket, &mut body).await?;
+    Ok(M::decode(&body[..])?)
+}
+
+async fn read_exact(
+    socket: &mut (impl AsyncRead + Unpin),
+    into: &mut [u8],
+) -> Result<(), HandshakeError> {
+    match socket.read_exact(into).await {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(HandshakeError::Closed),
+        read => Ok(read.map(drop)?),
+    }
+}
+
+/// Cuts a text so that a message which holds it stays within the limit.
+pub(super) fn shorten(text: &str) -> String {
+    text.chars().take(MAX_BODY_BYTES / 8).collect()
+}
+
+pub(super) async fn step<T, E: Display>(
+    what: &str,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, String> {
+    match timeout(STEP_TIMEOUT, work).await {
+        Ok(outcome) => outcome.map_err(|error| error.to_string()),
+        Err(_) => Err(format!("{what} took more than {STEP_TIMEOUT:?}")),
+    }
+}
+
+/// Closing with bytes unread would reset the socket, and the last answer could be lost.
+pub(super) async fn hang_up(mut socket: impl AsyncRead + AsyncWrite + Unpin) {
+    let _ = socket.shutdown().await;
+    let _ = timeout(
+        HANG_UP_TIMEOUT,
+        tokio::io::copy(&mut socket.take(64 << 10), &mut tokio::io::sink()),
+    )
+    .await;
+}

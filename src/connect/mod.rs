@@ -1,0 +1,53 @@
+//! Makes connections, and hands the finished ones to workers.
+//!
+//! | To follow | Start at |
+//! |---|---|
+//! | An endpoint and its settings | `local`, `endpoint` |
+//! | A client's connection | `subchannel`, `failover`, `dial` |
+//! | A server's connection | `accept` |
+//! | What both do with one | `connection`, `medium` |
+//! | A gRPC peer | `gateway`, `translator` |
+
+mod accept;
+mod address;
+mod agreement;
+mod backoff;
+mod choice;
+#[cfg(test)]
+mod congestion_tests;
+mod connection;
+pub(crate) mod custom;
+mod dial;
+mod endpoint;
+mod failover;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+#[cfg(feature = "grpc")]
+mod gateway;
+#[cfg(test)]
+mod golden_tests;
+mod handshake;
+mod local;
+mod medium;
+mod peer;
+mod routes;
+mod shards;
+mod sockets;
+mod subchannel;
+mod subflow;
+pub(crate) mod tls;
+#[cfg(all(test, feature = "tls"))]
+mod tls_tests;
+#[cfg(feature = "grpc")]
+pub(crate) mod translator;
+pub(crate) mod tunnel;
+
+pub(crate) use self::accept::Acceptor;
+pub(crate) use self::address::Address;
+pub(crate) use self::backoff::Patience;
+pub use self::choice::LinkChoice;
+pub use self::local::{EndpointBuilder, LocalEndpoint};
+pub use self::peer::Peer;
+pub(crate) use self::routes::{Routes, Service};
+pub(crate) use self::shards::Shards;
+pub(crate) use self::subchannel::Subchannel;

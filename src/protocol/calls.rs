@@ -1,0 +1,561 @@
+//! The life of calls: how they begin, receive items, are read, and end.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::batch::{self, JoinBuffers};
+use super::call::{CallTable, Stage};
+use super::connection::{Connection, Phase};
+use super::connections::Connections;
+use super::error::{CallError, Cause, CloseReason, ResetCause, Violation};
+use super::event::{AttachmentCounts, CallKey, Counters, Event, Role};
+use super::inbox::Stored;
+use super::item::{Item, ItemKind, ItemRef, Label, MAX_INLINE_BYTES, Payload, Read};
+use super::limits::{Limits, SharedBudgets};
+use super::method::MethodId;
+use super::outbox::Pending;
+use super::overload::Overload;
+use super::packet::PacketReader;
+use super::reassembly::{Origin, Passage, Reassembly};
+use super::wheel::TimingWheel;
+use super::window::queued_cost;
+use super::wire::{CallId, Content, Control, ItemFrame, Position};
+use crate::buffer::Arena;
+use crate::units::{ConnectionId, Time};
+
+/// The call table and the event queue keep this much room, so that light use does not allocate.
+const KEPT_ENTRIES: usize = 256;
+
+pub(super) struct Calls {
+    pub(super) table: CallTable,
+    pub(super) reassembly: Reassembly,
+    pub(super) events: VecDeque<Event>,
+    pub(super) attachments: AttachmentCounts,
+    deadlines: TimingWheel,
+    overload: Overload,
+    shed_calls: u64,
+    arena: Arena,
+    buffers: JoinBuffers,
+}
+
+impl Calls {
+    pub(super) fn new(limits: &Limits, shared: &SharedBudgets) -> Self {
+        Self {
+            table: CallTable::default(),
+            reassembly: Reassembly::new(limits.reassembly_bytes, shared),
+            events: VecDeque::new(),
+            attachments: AttachmentCounts::default(),
+            deadlines: TimingWheel::new(),
+            overload: Overload::new(limits, shared),
+            shed_calls: 0,
+            arena: Arena::default(),
+            buffers: JoinBuffers::default(),
+        }
+    }
+
+    /// The counters that are about calls.
+    pub(super) fn counters(&self) -> Counters {
+        let buffered_bytes = self.overload.unread.own() + self.reassembly.reserved_bytes();
+        let Self { shed_calls, attachments, .. } = *self;
+        Counters { shed_calls, buffered_bytes, attachments, ..Counters::default() }
+    }
+
+    /// Adds a client's call, which fails at once if too many are waiting.
+    #[inline(always)]
+    pub(super) fn start(
+        &mut self,
+        connections: &mut Connections,
+        id: ConnectionId,
+        deadline: Option<Time>,
+    ) -> CallKey {
+        let connection = connections.watch(id);
+        connection.live_calls += 1;
+        let (key, call) = self.table.insert(id, Role::Client);
+        call.deadline = deadline;
+        if let Some(deadline) = deadline {
+            self.deadlines.insert(key.index(), deadline);
+        }
+        let limit = self.overload.max_queued_calls();
+        if connection.live_calls.saturating_sub(connection.slots.limit().into()) > limit {
+            self.shed_calls += 1;
+            self.fail(connections, key, Cause::QueueFull(limit), false);
+        }
+        key
+    }
+
+    /// Adds a call that a client opens, unless it is ignored or refused.
+    #[inline(always)]
+    fn accept(
+        &mut self,
+        connections: &mut Connections,
+        id: ConnectionId,
+        call_id: CallId,
+        method: MethodId,
+        deadline: Option<Time>,
+    ) -> Result<Option<CallKey>, Violation> {
+        let connection = &mut connections[id];
+        match (connection.role(), connection.phase()) {
+            (Role::Server, Phase::Open) => {}
+            (Role::Server, Phase::Draining) => return Ok(None),
+            _ => return Err(Violation::OutOfTurn("a call")),
+        }
+        if !connection.methods.has(method) {
+            return Err(Violation::UnknownMethod(method.0));
+        }
+        connection.slots.check_vacant(call_id)?;
+        if !self.overload.start_serving() {
+            connection.slots.count_call();
+            connection.push_control(Control::Reset { call: call_id, cause: ResetCause::Busy });
+            self.shed_calls += 1;
+            return Ok(None);
+        }
+        let connection = connections.watch(id);
+        connection.live_calls += 1;
+        let (key, call) = self.table.insert(id, Role::Server);
+        call.stage = Stage::Open { id: call_id, ordinal: connection.slots.bind(call_id, key) };
+        call.deadline = deadline;
+        if let Some(deadline) = deadline {
+            self.deadlines.insert(key.index(), deadline);
+        }
+        self.events.push_back(Event::Incoming { connection: id, method, call: key });
+        Ok(Some(key))
+    }
+
+    /// Takes in an item.
+    #[inline(always)]
+    pub(super) fn handle_item(
+        &mut self,
+        connections: &mut Connections,
+        packet: &mut PacketReader<'_>,
+        item: ItemFrame<'_>,
+    ) -> Result<(), Violation> {
+        let ItemFrame { label, content, .. } = item;
+        let PacketReader { now, connection: id, opened_before, .. } = *packet;
+        let (found, sequence) = match item.position {
+            Position::Sequence(sequence) => {
+                (self.table.find(&connections[id].slots, item.call), sequence)
+            }
+            Position::Open { method, timeout_nanos } => {
+                let deadline = timeout_nanos
+                    .map(|nanos| Time::from_nanos(now.as_nanos().saturating_add(nanos)));
+                let key = self.accept(connections, id, item.call, method, deadline)?;
+                (key.map(|key| (key, &mut self.table[key])), 0)
+            }
+        };
+        let Some((key, call)) = found else { return Ok(()) };
+        // The reply has ended, and the client will stop when it learns that.
+        if call.role == Role::Server && call.outbox.has_ended() {
+            return Ok(());
+        }
+        let (size, largest) = match (content, label.kind) {
+            (Content::Inline(bytes), ItemKind::Batch) => (bytes.len(), batch::check(bytes)?),
+            (Content::Inline(bytes), _) => (bytes.len(), bytes.len()),
+            (Content::Large(size), _) if label.is_large(size as usize) => {
+                (size as usize, size as usize)
+            }
+            (Content::Large(_), _) => return Err(Violation::MisplacedItem),
+        };
+        if let Some(cause) = self.overload.refusal(label.kind, largest) {
+            self.reset(connections, key, cause);
+            return Ok(());
+        }
+        call.inbox.accept(sequence, label, size)?;
+        let connection = &mut connections[id];
+        if call.inbox.is_empty()
+            && (call.role == Role::Client
+                || !call.was_opened_since(opened_before, &connection.slots))
+        {
+            self.events.push_back(Event::Readable(key));
+        }
+        match content {
+            _ if label.kind == ItemKind::Nothing => {}
+            Content::Inline(bytes) => {
+                let cost =
+                    call.inbox.push(label, bytes, packet, &mut self.arena, &mut self.buffers);
+                connection.unread_bytes += cost;
+                self.overload.unread.add(cost);
+                if label.kind == ItemKind::Attachment {
+                    self.attachments.copied += 1;
+                }
+            }
+            Content::Large(_) => {
+                let is_offered = connection.may_lend(label, size);
+                let passage = if is_offered { Passage::Undecided } else { Passage::Chunks };
+                self.attachments.copied +=
+                    u64::from(label.kind == ItemKind::Attachment && !is_offered);
+                let origin =
+                    Origin { connection: id, role: call.role, key, call: item.call, sequence };
+                let transfer = self.reassembly.announce(origin, size, passage);
+                call.inbox.push_large(label, transfer, &mut self.buffers);
+            }
+        }
+        if call.role == Role::Server {
+            if self.overload.is_hoarding(connection.unread_bytes) {
+                self.reset(connections, key, ResetCause::Overloaded);
+            }
+        } else if label.end {
+            if !call.outbox.is_drained() {
+                self.stop_request(key);
+            }
+            self.complete_if_done(connections, key);
+        }
+        Ok(())
+    }
+
+    /// Drops the rest of a request whose reply has ended.
+    #[cold]
+    fn stop_request(&mut self, key: CallKey) {
+        if !self.table[key].outbox.is_closed() {
+            self.events.push_back(Event::Writable(key));
+        }
+        self.discard_outbox(key);
+    }
+
+    /// All of one of the call's large items has arrived.
+    pub(super) fn on_whole(&mut self, connections: &mut Connections, key: CallKey) {
+        self.table[key].inbox.on_whole();
+        self.events.push_back(Event::Readable(key));
+        self.complete_if_done(connections, key);
+    }
+
+    #[inline(always)]
+    pub(super) fn take_head(
+        &mut self,
+        connections: &mut Connections,
+        key: CallKey,
+    ) -> Option<Bytes> {
+        let call = &mut self.table[key];
+        let head = call.inbox.take_head()?;
+        if !call.is_over() {
+            uncount(&mut self.overload, &mut connections[call.connection], queued_cost(head.len()));
+        }
+        Some(head)
+    }
+
+    #[inline(always)]
+    pub(super) fn read(
+        &mut self,
+        connections: &mut Connections,
+        key: CallKey,
+        fetch_limit: usize,
+    ) -> Result<Read, CallError> {
+        let call = &mut self.table[key];
+        let (label, bytes) = match call.inbox.pop(&mut self.buffers) {
+            Some((label, Stored::Inline(bytes))) => {
+                if !call.is_over() {
+                    uncount(
+                        &mut self.overload,
+                        &mut connections[call.connection],
+                        queued_cost(bytes.len()),
+                    );
+                }
+                (label, bytes)
+            }
+            Some((label, Stored::Large(transfer))) => {
+                match self.reassembly.take_or_want(transfer, fetch_limit) {
+                    Ok(bytes) => (label, bytes),
+                    Err(size) => {
+                        call.inbox.put_back(label, transfer);
+                        return Ok(Read::Announced { label, size });
+                    }
+                }
+            }
+            // A call that has failed has no items.
+            None => {
+                return match &call.failure {
+                    Some(error) => Err(CallError::clone(error)),
+                    None if call.inbox.has_ended() => Ok(Read::End),
+                    None if call.role == Role::Server && call.outbox.has_ended() => {
+                        Err(CallError { cause: Cause::Answered, may_have_run: true })
+                    }
+                    None => Ok(Read::Pending),
+                };
+            }
+        };
+        if let Some(freed) = call.inbox.free(label.kind, bytes.len())
+            && let Some(id) = call.id()
+        {
+            connections.send_control(call.connection, Control::Window { call: id, bytes: freed });
+        }
+        // The end may have come in an item of its own, which is not queued.
+        let label = label.ending(call.inbox.has_ended() && call.inbox.is_empty());
+        Ok(Read::Item(Item { label, bytes }))
+    }
+
+    /// Copies or clones an item that has to wait, from `offset` on, and counts it.
+    pub(super) fn keep(
+        &mut self,
+        now: Time,
+        key: CallKey,
+        item: &ItemRef<'_>,
+        offset: usize,
+    ) -> Pending {
+        let bytes = match item.payload {
+            Payload::Shared(bytes) => bytes.slice(offset..),
+            Payload::Borrowed(bytes) if bytes.len() - offset <= MAX_INLINE_BYTES => {
+                self.arena.copy(&bytes[offset..])
+            }
+            Payload::Borrowed(bytes) => Bytes::copy_from_slice(&bytes[offset..]),
+        };
+        let call = &mut self.table[key];
+        call.timing.set_held(now, true);
+        let cost =
+            if call.role == Role::Server { self.overload.charge_reply(bytes.len()) } else { 0 };
+        Pending { label: item.label, bytes, cost, joins_next: false }
+    }
+
+    /// Lets go of an item that had to wait.
+    pub(super) fn spend(&mut self, item: Pending) {
+        self.overload.refund_reply(item.cost);
+        self.events.push_back(Event::Spent(item.bytes));
+    }
+
+    /// The peer has all of a large item, or will have once its chunks arrive.
+    pub(super) fn on_sent(
+        &mut self,
+        connections: &mut Connections,
+        now: Time,
+        key: CallKey,
+        sequence: u16,
+    ) {
+        if let Some(item) = self.table[key].outbox.take_announced(sequence) {
+            self.spend(item);
+            self.events.push_back(Event::Writable(key));
+            self.table[key].note_headway(now);
+            self.complete_if_done(connections, key);
+        }
+    }
+
+    /// An item has entered a packet, which may have ended a reply.
+    #[inline(always)]
+    pub(super) fn on_packed(&mut self, connections: &mut Connections, key: CallKey, label: Label) {
+        let call = &self.table[key];
+        if label.end && call.role == Role::Server {
+            // A client stops sending when it sees the reply end, so the rest would never come.
+            if !call.inbox.is_whole() {
+                self.discard_inbox(connections, key);
+                self.events.push_back(Event::Readable(key));
+            }
+            self.complete_if_done(connections, key);
+        }
+    }
+
+    /// Resets the calls whose clients leave too much of their replies unfetched.
+    pub(super) fn shed_replies(&mut self, connections: &mut Connections, is_tick: bool) {
+        for key in self.overload.unfetched_replies(&self.table, is_tick) {
+            self.reset(connections, key, ResetCause::Unfetched);
+        }
+    }
+
+    pub(super) fn limit_deadline(&mut self, key: CallKey, deadline: Time) {
+        let call = &mut self.table[key];
+        if !call.is_over() && call.deadline.is_none_or(|current| deadline < current) {
+            if call.deadline.replace(deadline).is_some() {
+                self.deadlines.remove(key.index());
+            }
+            self.deadlines.insert(key.index(), deadline);
+        }
+    }
+
+    #[inline]
+    pub(super) fn next_deadline(&self) -> Option<Time> {
+        self.deadlines.next_timeout()
+    }
+
+    #[inline]
+    pub(super) fn expire(&mut self, connections: &mut Connections, now: Time) {
+        while let Some(index) = self.deadlines.first_due(now) {
+            self.reset(connections, self.table.key_at(index), ResetCause::DeadlineExceeded);
+        }
+    }
+
+    /// Takes memory from peers that keep others from it, and frees what a burst has left.
+    pub(super) fn handle_tick(
+        &mut self,
+        connections: &mut Connections,
+        now: Time,
+        timeout: Duration,
+    ) {
+        if self.table.len() == 0 && self.events.is_empty() {
+            self.table.shrink_to(KEPT_ENTRIES);
+            self.deadlines.shrink_to(KEPT_ENTRIES);
+            self.events.shrink_to(KEPT_ENTRIES);
+        }
+        self.buffers.trim();
+        self.reassembly.has_news |= self.reassembly.has_waiters();
+        self.shed_replies(connections, true);
+        for key in self.reassembly.slow_holders(now, timeout) {
+            if self.table.get(key).is_some() {
+                self.reset(connections, key, ResetCause::TooSlow);
+            }
+        }
+    }
+
+    /// Gives the call up and tells the peer, unless it is over.
+    #[cold]
+    pub(super) fn reset(&mut self, connections: &mut Connections, key: CallKey, cause: ResetCause) {
+        let call = &self.table[key];
+        if call.is_over() {
+            return;
+        }
+        self.shed_calls += u64::from(cause.is_for_a_limit());
+        if let Some(id) = call.id() {
+            connections.send_control(call.connection, Control::Reset { call: id, cause });
+        }
+        self.fail(connections, key, Cause::Reset(cause), call.id().is_some());
+    }
+
+    /// Cancels the call, unless all that is left to do is to deliver its reply.
+    #[inline]
+    pub(super) fn abandon(&mut self, connections: &mut Connections, key: CallKey) {
+        let call = &self.table[key];
+        if !(call.is_over() || call.role == Role::Server && call.outbox.is_closed()) {
+            self.reset(connections, key, ResetCause::Cancelled);
+        }
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, connections: &mut Connections, key: CallKey) -> bool {
+        let call = &mut self.table[key];
+        call.holders -= 1;
+        let is_last = call.holders == 0;
+        if is_last && call.is_over() {
+            self.remove(connections, key);
+        } else if is_last {
+            self.abandon(connections, key);
+        }
+        is_last
+    }
+
+    /// Fails every call of the connection and ends it. The first reason stands.
+    #[cold]
+    pub(super) fn close(
+        &mut self,
+        connections: &mut Connections,
+        id: ConnectionId,
+        reason: CloseReason,
+    ) {
+        if connections[id].close_reason().is_none() {
+            let reason = Arc::new(reason);
+            connections.start_closing(id, reason.clone());
+            for key in self.live_on(&connections[id]) {
+                let may_have_run = self.table[key].id().is_some();
+                self.fail(connections, key, Cause::Closed(reason.clone()), may_have_run);
+            }
+        }
+    }
+
+    /// The connection's calls that are not over.
+    pub(super) fn live_on(&self, connection: &Connection) -> Vec<CallKey> {
+        let is_unopened = |key: &CallKey| {
+            self.table.get(*key).is_some_and(|call| matches!(call.stage, Stage::Unopened))
+        };
+        let open = connection.slots.occupants().map(|index| self.table.key_at(index));
+        open.chain(connection.queue.keys().filter(is_unopened)).collect()
+    }
+
+    #[cold]
+    pub(super) fn fail(
+        &mut self,
+        connections: &mut Connections,
+        key: CallKey,
+        cause: Cause,
+        may_have_run: bool,
+    ) {
+        self.discard_inbox(connections, key);
+        self.events.push_back(Event::Failed(key));
+        self.discard_outbox(key);
+        self.table[key].failure = Some(Box::new(CallError { cause, may_have_run }));
+        self.end(connections, key);
+    }
+
+    /// Ends the call if its reply has been wholly sent, or wholly received.
+    #[inline(always)]
+    fn complete_if_done(&mut self, connections: &mut Connections, key: CallKey) {
+        let call = &self.table[key];
+        if call.outbox.is_drained() && (call.role == Role::Server || call.inbox.is_whole()) {
+            self.end(connections, key);
+        }
+    }
+
+    /// The one way out of a connection, so that a call has one outcome.
+    #[inline(always)]
+    fn end(&mut self, connections: &mut Connections, key: CallKey) {
+        let call = &mut self.table[key];
+        debug_assert!(!call.is_over() && call.outbox.is_drained());
+        let (id, is_held) = (call.connection, call.holders > 0);
+        let connection = &mut connections[id];
+        connection.live_calls -= 1;
+        uncount(&mut self.overload, connection, call.inbox.inline_bytes());
+        if let Some(call_id) = call.id() {
+            connection.slots.unbind(call_id, call.role);
+        }
+        if call.deadline.take().is_some() {
+            self.deadlines.remove(key.index());
+        }
+        call.stage = Stage::Over;
+        if connection.queue.len() > 0 || matches!(connection.phase(), Phase::Draining) {
+            self.review_waiting(connections, id);
+        }
+        if !is_held {
+            self.remove(connections, key);
+        }
+    }
+
+    /// Follows the end of a call that others, or the connection's own end, may have waited for.
+    #[cold]
+    fn review_waiting(&self, connections: &mut Connections, id: ConnectionId) {
+        let connection = &mut connections[id];
+        // Calls that end while they queue leave their keys behind. That must not add up.
+        if connection.queue.len() > 2 * connection.live_calls as usize + 64 {
+            connection.queue.retain(|key| self.table.get(key).is_some_and(|call| !call.is_over()));
+        }
+        if connection.queue.has_unslotted() || matches!(connection.phase(), Phase::Draining) {
+            connections.touch(id);
+        }
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, connections: &mut Connections, key: CallKey) {
+        let call = &self.table[key];
+        if call.role == Role::Server {
+            self.overload.stop_serving();
+        }
+        if !call.inbox.is_empty() {
+            self.discard_inbox(connections, key);
+        }
+        self.table.remove(key);
+    }
+
+    #[cold]
+    fn discard_inbox(&mut self, connections: &mut Connections, key: CallKey) {
+        let call = &mut self.table[key];
+        let id = call.connection;
+        if !call.is_over() {
+            uncount(&mut self.overload, &mut connections[id], call.inbox.inline_bytes());
+        }
+        call.inbox.discard(&mut self.buffers, |transfer| {
+            if self.reassembly.cancel(transfer)
+                && let Some(borrower) = &mut connections.touch(id).borrower
+            {
+                borrower.on_cancel();
+            }
+        });
+    }
+
+    fn discard_outbox(&mut self, key: CallKey) {
+        let outbox = &mut self.table[key].outbox;
+        outbox.close();
+        outbox.take_all().for_each(|item| self.spend(item));
+    }
+}
+
+/// Takes bytes off the counts of what live calls have not read.
+#[inline(always)]
+fn uncount(overload: &mut Overload, connection: &mut Connection, bytes: usize) {
+    connection.unread_bytes -= bytes;
+    overload.unread.sub(bytes);
+}

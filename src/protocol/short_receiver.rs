@@ -1,0 +1,232 @@
+//! Parses the packets that arrive on the short lane. Nothing in them is trusted.
+
+use super::calls::Calls;
+use super::connection::{Phase, ProbeStep};
+use super::connections::Connections;
+use super::error::{Cause, CloseReason, Violation};
+use super::event::{Event, Role};
+use super::grantor::Grantor;
+use super::grants::{HeldGrant, MAX_HELD_GRANTS};
+use super::io::Inbound;
+use super::item::ItemKind;
+use super::packet::PacketReader;
+use super::wire::{Control, Frame, PacketHeader, RawFrame};
+use crate::congestion::Controller;
+use crate::units::{ConnectionId, Time};
+
+/// Takes in one packet.
+pub(super) struct ShortReceiver<'a> {
+    now: Time,
+    id: ConnectionId,
+    calls: &'a mut Calls,
+    connections: &'a mut Connections,
+    grantor: &'a mut Grantor,
+    controller: &'a dyn Controller,
+    /// A frame has shown that the peer is at work, and so needs more than the least quota.
+    serves_calls: bool,
+    /// A frame has shown that it is idle. A report that has waited to ride on that is old news.
+    winds_down: bool,
+}
+
+impl<'a> ShortReceiver<'a> {
+    #[inline]
+    pub(super) fn handle_packet(
+        now: Time,
+        packet: &Inbound<'_>,
+        calls: &'a mut Calls,
+        connections: &'a mut Connections,
+        grantor: &'a mut Grantor,
+        controller: &'a dyn Controller,
+    ) -> Result<(), Violation> {
+        let (id, mut frames) = (packet.connection, packet.bytes);
+        let header = PacketHeader::decode(&mut frames)?;
+        let connection = &mut connections[id];
+        connection.credit.handle_header(header)?;
+        if header.credit_only && !frames.is_empty() {
+            return Err(Violation::QuotaExceeded);
+        }
+        if header.has_data {
+            grantor.on_arrival(now, connection, packet, packet.bytes.len(), None);
+        }
+        let mut reader = PacketReader::new(now, id, connection.slots.opened(), packet.bytes);
+        let (mut serves_calls, mut winds_down) = (false, false);
+        while !frames.is_empty() {
+            let frame = RawFrame::take(&mut frames)?;
+            // Each of the two kinds that every call is made of gets code of its own.
+            if let Some(kind) = frame.plain_kind() {
+                serves_calls = true;
+                if kind == ItemKind::Head {
+                    calls.handle_item(
+                        connections,
+                        &mut reader,
+                        frame.decode_plain(ItemKind::Head)?,
+                    )?;
+                } else {
+                    calls.handle_item(
+                        connections,
+                        &mut reader,
+                        frame.decode_plain(ItemKind::Batch)?,
+                    )?;
+                }
+                continue;
+            }
+            let mut receiver = ShortReceiver {
+                now,
+                id,
+                calls,
+                connections,
+                grantor,
+                controller,
+                serves_calls,
+                winds_down,
+            };
+            receiver.handle_frame(frame, &mut reader)?;
+            (serves_calls, winds_down) = (receiver.serves_calls, receiver.winds_down);
+            if connections[id].close_reason().is_some() {
+                break;
+            }
+        }
+        if header.has_data || serves_calls && !winds_down {
+            connections.on_busy(now, id, header.exhausted, |active| grantor.allowance(now, active));
+        }
+        connections[id].check_control_backlog()
+    }
+
+    #[inline(never)]
+    fn handle_frame(
+        &mut self,
+        frame: RawFrame<'_>,
+        reader: &mut PacketReader<'_>,
+    ) -> Result<(), Violation> {
+        let (now, id) = (self.now, self.id);
+        let connection = &mut self.connections[id];
+        let is_client = connection.role() == Role::Client;
+        match frame.decode()? {
+            Frame::Item(item) => {
+                self.serves_calls = true;
+                return self.calls.handle_item(self.connections, reader, item);
+            }
+            Frame::Control(control) => {
+                self.serves_calls |= control.serves_calls();
+                self.winds_down |= matches!(
+                    control,
+                    Control::Recall | Control::Return { .. } | Control::Ping | Control::Pong
+                );
+                return self.handle_control(control);
+            }
+            Frame::Method { .. } if is_client => return Err(Violation::OutOfTurn("a method")),
+            Frame::Method { id: method, path } => {
+                connection.methods.define(method, path);
+                self.calls.events.push_back(Event::Method {
+                    connection: id,
+                    id: method,
+                    path: path.into(),
+                });
+            }
+            Frame::Stamp { stamp, urgent } => connection.reporter.on_stamp(now, stamp, urgent),
+            Frame::Report(report) => {
+                self.serves_calls = true;
+                connection.pacer.handle_report(now, report, self.controller);
+            }
+            Frame::Times { call, times } => {
+                if is_client && let Some((_, call)) = self.calls.table.find(&connection.slots, call)
+                {
+                    call.timing.set_server_times(times);
+                }
+            }
+            Frame::Close { reason } => {
+                self.calls.close(self.connections, id, CloseReason::Remote(reason.into()))
+            }
+            Frame::Skipped => {}
+        }
+        Ok(())
+    }
+
+    fn handle_control(&mut self, control: Control) -> Result<(), Violation> {
+        let (now, id, calls, connections) =
+            (self.now, self.id, &mut *self.calls, &mut *self.connections);
+        let connection = &mut connections[id];
+        match control {
+            Control::Reset { call, cause } => {
+                if let Some((key, _)) = calls.table.find(&connection.slots, call) {
+                    calls.fail(connections, key, Cause::Reset(cause), !cause.precedes_handler());
+                }
+            }
+            Control::Window { call, bytes } => {
+                if let Some((key, call)) = calls.table.find(&connection.slots, call) {
+                    call.outbox.on_window(bytes)?;
+                    call.note_headway(now);
+                    calls.events.push_back(Event::Writable(key));
+                }
+            }
+            Control::Grant { call, sequence, bytes } => {
+                if bytes == 0 || connection.held_grants.len() >= MAX_HELD_GRANTS {
+                    return Err(Violation::BadCredit);
+                }
+                connection.held_grants.push_back(HeldGrant {
+                    call,
+                    sequence,
+                    bytes,
+                    received: now,
+                });
+            }
+            // How many is settled when the frame is written.
+            Control::Recall => connection.push_control(Control::Return { credits: 0 }),
+            Control::Return { credits } => connections.on_return(id, credits)?,
+            Control::Ping => connection.push_control(Control::Pong),
+            Control::Pong => {}
+            Control::Probe => {
+                connection.advance_probes(ProbeStep::ShortArrived)?;
+                if connection.role() == Role::Server {
+                    connection.push_control(Control::Probe);
+                }
+                self.grantor.grant_probe(id);
+            }
+            Control::Ready => {
+                if connection.advance_probes(ProbeStep::Confirmed)? {
+                    calls.events.push_back(Event::Ready(id));
+                }
+            }
+            Control::GoAway { accepted_calls } => self.handle_go_away(accepted_calls)?,
+            Control::Borrow { slot, call, sequence } => {
+                connection.lender.get_or_insert_default().on_borrow(now, slot, call, sequence)?;
+            }
+            Control::Loan { slot, terms } => {
+                self.grantor.handle_loan(now, id, calls, connections, (slot, terms))?
+            }
+            Control::Release { slot, was_read } => {
+                let (call, sequence) =
+                    connection.lender.get_or_insert_default().on_release(slot)?;
+                calls.attachments.direct += u64::from(was_read);
+                if was_read && let Some((key, _)) = calls.table.find(&connection.slots, call) {
+                    calls.on_sent(connections, now, key, sequence);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails the calls that are not among the `accepted` ones, which the server will finish.
+    fn handle_go_away(&mut self, accepted: u32) -> Result<(), Violation> {
+        let connection = &mut self.connections[self.id];
+        match (connection.role(), connection.phase()) {
+            (Role::Client, Phase::Open) => connection.start_draining(),
+            // It overtook the bulk lane's probe.
+            (Role::Client, Phase::Probing(_)) => {
+                let reason = CloseReason::Remote("the server is shutting down".into());
+                self.calls.close(self.connections, self.id, reason);
+                return Ok(());
+            }
+            _ => return Err(Violation::OutOfTurn("a go-away")),
+        }
+        for key in self.calls.live_on(connection) {
+            let call = &self.calls.table[key];
+            if call.id().is_none()
+                || call.was_opened_since(accepted, &self.connections[self.id].slots)
+            {
+                self.calls.fail(self.connections, key, Cause::GoingAway, false);
+            }
+        }
+        Ok(())
+    }
+}

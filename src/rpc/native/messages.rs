@@ -1,0 +1,222 @@
+//! Turns typed messages into a call's items, and back.
+
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use futures::{Stream, StreamExt};
+use http::HeaderMap;
+use tonic::{Code, Status};
+
+use crate::buffer::Scratch;
+use crate::protocol::{Item, ItemKind, Label, MAX_BATCHED_BYTES, MAX_ITEM_BYTES, PREFIX_BYTES};
+use crate::rpc::codec::Codec;
+use crate::rpc::inbound::{Inbound, Part};
+use crate::rpc::outbound::BATCH_BYTES;
+use crate::rpc::outgoing::Outgoing;
+use crate::rpc::prefix::{prefix, take_prefix};
+use crate::rpc::status;
+
+/// The sizes of message that a client or a service takes. The defaults are tonic's.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::rpc) struct MessageLimits {
+    pub(in crate::rpc) decoding: usize,
+    pub(in crate::rpc) encoding: usize,
+}
+
+impl Default for MessageLimits {
+    fn default() -> Self {
+        Self { decoding: 4 << 20, encoding: usize::MAX }
+    }
+}
+
+impl MessageLimits {
+    /// Appends a message to a batch, if it is small and the codec can encode it in place.
+    #[inline]
+    pub(super) fn encode_in_place<C: Codec<T>, T>(self, message: &T, batch: &mut Vec<u8>) -> bool {
+        let (start, limit) = (batch.len(), self.encoding.min(MAX_BATCHED_BYTES));
+        batch.extend_from_slice(&[0; PREFIX_BYTES]);
+        let is_encoded = C::encode_small(message, limit, batch);
+        match batch.len().checked_sub(start + PREFIX_BYTES) {
+            Some(size) if is_encoded && size <= limit => {
+                batch[start..start + PREFIX_BYTES].copy_from_slice(&prefix(false, size));
+                true
+            }
+            _ => {
+                batch.truncate(start);
+                false
+            }
+        }
+    }
+
+    /// Appends any other small message to a batch, and returns a large one as an item.
+    fn encode_apart<C: Codec<T>, T>(
+        self,
+        message: T,
+        batch: &mut Vec<u8>,
+    ) -> Result<Option<Item>, Status> {
+        let (bytes, limit) = (C::encode(message)?, self.encoding.min(MAX_ITEM_BYTES));
+        if bytes.len() > limit {
+            return Err(status::message_too_large(bytes.len(), limit));
+        }
+        if bytes.len() > MAX_BATCHED_BYTES {
+            return Ok(Some(Item { label: Label::MESSAGE, bytes }));
+        }
+        batch.extend_from_slice(&prefix(false, bytes.len()));
+        batch.extend_from_slice(&bytes);
+        Ok(None)
+    }
+
+    /// Makes `message` the only one of its direction, where it could not be encoded in place.
+    #[inline(never)]
+    pub(super) fn encode_only<C: Codec<T>, T>(
+        self,
+        message: T,
+        out: &mut Outgoing,
+    ) -> Result<(), Status> {
+        let large = self.encode_apart::<C, T>(message, out.buffer())?;
+        out.item = large.map(|item| Item { label: item.label.ending(true), ..item });
+        Ok(())
+    }
+}
+
+/// A stream of messages as items. The small ones that are ready together make one batch.
+pub(super) struct Batches<S, C> {
+    /// None once it has ended.
+    source: Option<S>,
+    limits: MessageLimits,
+    /// What a panic in the stream is reported as.
+    on_panic: &'static str,
+    /// A large message or an error, which follows the batch that has just been returned.
+    held: Option<Result<Item, Status>>,
+    codec: PhantomData<fn() -> C>,
+}
+
+impl<S, C> Batches<S, C> {
+    pub(super) fn new(source: S, limits: MessageLimits, on_panic: &'static str) -> Self {
+        Self { source: Some(source), limits, on_panic, held: None, codec: PhantomData }
+    }
+}
+
+impl<S, C, T> Stream for Batches<S, C>
+where
+    S: Stream<Item = Result<T, Status>> + Unpin,
+    C: Codec<T>,
+{
+    type Item = Result<Item, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { source, limits, on_panic, held, .. } = &mut *self;
+        // The messages that are whole when a panic comes are still sent.
+        let (mut batch, mut whole_bytes) = (Scratch::default(), 0);
+        let gather = AssertUnwindSafe(|| {
+            while let Some(messages) = source.as_mut().filter(|_| held.is_none())
+                && batch.len() < BATCH_BYTES
+            {
+                match messages.poll_next_unpin(cx) {
+                    Poll::Ready(Some(Ok(message))) => {
+                        if !limits.encode_in_place::<C, T>(&message, batch.get()) {
+                            *held = limits.encode_apart::<C, T>(message, batch.get()).transpose();
+                        }
+                        whole_bytes = batch.len();
+                    }
+                    Poll::Ready(Some(Err(status))) => *held = Some(Err(status)),
+                    Poll::Ready(None) => *source = None,
+                    Poll::Pending => return Poll::Pending,
+                }
+            }
+            Poll::Ready(())
+        });
+        match catch_unwind(gather) {
+            Ok(Poll::Pending) if batch.is_empty() => return Poll::Pending,
+            Ok(_) => {}
+            Err(_) => {
+                batch.get().truncate(whole_bytes);
+                *held = Some(Err(Status::internal(*on_panic)));
+            }
+        }
+        Poll::Ready(match batch.is_empty() {
+            true => held.take(),
+            false => Some(Ok(Item { label: Label::BATCH, bytes: batch.freeze() })),
+        })
+    }
+}
+
+/// What a reader of messages finds next.
+pub(super) enum Next {
+    /// A message of this size, which must be taken before the next.
+    Message(usize),
+    /// The end, with trailers unless they would say only that all is well.
+    End(Option<Box<(Code, HeaderMap)>>),
+}
+
+/// Takes one message after another out of the batches of a direction.
+#[derive(Default)]
+pub(super) struct Unbatcher(Bytes);
+
+impl Unbatcher {
+    /// A message above `limit` is an error, and a large one is then never fetched.
+    #[inline]
+    pub(super) fn poll_next(
+        &mut self,
+        inbound: &mut Inbound,
+        cx: &mut Context<'_>,
+        limit: usize,
+    ) -> Poll<Result<Next, Status>> {
+        let (is_compressed, size) = loop {
+            if let Some(prefix) = take_prefix(&mut self.0) {
+                break prefix;
+            }
+            match ready!(inbound.poll_part(cx, limit))? {
+                Part::Messages(Item { label, bytes }) => {
+                    self.0 = bytes;
+                    if label.kind != ItemKind::Batch {
+                        break (label.compressed, self.0.len());
+                    }
+                }
+                Part::Announced { size, .. } => {
+                    return Poll::Ready(Err(
+                        self.fail(inbound, status::message_too_large(size, limit))
+                    ));
+                }
+                Part::End(tail) => return Poll::Ready(Ok(Next::End(tail))),
+            }
+        };
+        Poll::Ready(match size {
+            _ if is_compressed => Err(self.fail(inbound, no_compression())),
+            size if size > limit => Err(self.fail(inbound, status::message_too_large(size, limit))),
+            size => Ok(Next::Message(size)),
+        })
+    }
+
+    pub(super) fn take(&mut self, size: usize) -> Bytes {
+        self.0.split_to(size)
+    }
+
+    /// Takes a message by decoding it where it lies.
+    #[inline]
+    pub(super) fn decode<C: Codec<T>, T>(&mut self, size: usize) -> Result<T, Status> {
+        if size == self.0.len() {
+            return C::decode(std::mem::take(&mut self.0));
+        }
+        let mut bytes = (&mut self.0).take(size);
+        let message = C::decode_buf(&mut bytes);
+        bytes.advance(bytes.remaining());
+        message
+    }
+
+    /// Stops reading because of `status`, and returns what to report.
+    #[cold]
+    pub(super) fn fail(&mut self, inbound: &mut Inbound, status: Status) -> Status {
+        self.0.clear();
+        inbound.fail(status)
+    }
+}
+
+pub(super) fn no_compression() -> Status {
+    Status::unimplemented(
+        "native stubs do not take compressed messages; use tonic's, or do not compress",
+    )
+}

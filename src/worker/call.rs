@@ -1,0 +1,436 @@
+//! A task's handle on one call, at either end.
+
+use std::num::NonZeroU128;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tonic::Code;
+
+use super::ids::{CallHandle, ConnectionKey};
+use super::leader;
+use super::route::Route;
+use super::shared::Worker;
+use super::spin::yield_to_runtime;
+use super::state::State;
+use super::transport::Waiters;
+use crate::protocol::{
+    CallError, Item, ItemKind, ItemRef, MAX_INLINE_BYTES, MethodName, Payload, Read, ResetCause,
+    ServerSpan, Writable,
+};
+use crate::settings::Wait;
+use crate::units::Time;
+
+/// Links that were left borrowed for this long may have news of a closed connection.
+const STALE_AFTER: Duration = Duration::from_millis(1);
+
+/// All that it takes to start a call.
+#[derive(Clone, Copy)]
+pub(crate) struct NewCall<'a> {
+    pub(crate) method: &'a MethodName,
+    pub(crate) timeout: Option<Duration>,
+    /// The request as far as it is ready, which is at least one item.
+    pub(crate) items: &'a [ItemRef<'a>],
+    /// Is woken when the call is worth polling. Without one, the call is to be polled at once.
+    pub(crate) waker: Option<&'a Waker>,
+    /// The peer may have gone while the runtime was not running, so that has to catch up first.
+    pub(crate) has_remote_peer: bool,
+}
+
+/// How one direction of a call begins.
+pub(crate) struct Opening {
+    /// Its metadata, unless it has none, or that is large or has attachments and so comes `first`.
+    pub(crate) head: Option<Bytes>,
+    pub(crate) first: Read,
+}
+
+/// What a handle stands for.
+enum Stake {
+    /// The call, at its client. When this goes, the call is cancelled for other handles too.
+    Client { stats_row: usize, started: Time, polls_links: bool },
+    /// The same at its server.
+    Server { route: Arc<Route>, span: ServerSpan, has_replied: AtomicBool },
+    /// One direction only.
+    Part,
+    /// Nothing any more: it has let go of the call.
+    Released,
+}
+
+/// Dropping it cancels the call, unless the reply is complete.
+pub(crate) struct Call {
+    worker: Arc<Worker>,
+    handle: CallHandle,
+    stake: Stake,
+}
+
+impl Call {
+    /// Writes a new call's frames in one critical section, unless the connection takes no calls.
+    /// Sets `is_contended` if several threads keep the worker busy.
+    #[inline]
+    pub(crate) fn start(
+        worker: &Arc<Worker>,
+        connection: ConnectionKey,
+        new: &NewCall<'_>,
+        is_contended: &mut bool,
+    ) -> Option<Self> {
+        let started = worker.now();
+        let mut polls_links = worker.config().wait != Wait::Event && leader::is_outside_tasks();
+        let (handle, stats_row) = worker.with(|state| {
+            let now = state.advance(started);
+            if new.has_remote_peer && state.ticks().has_stalled(now) {
+                return None;
+            }
+            if state.duty().is_borrowed() && state.is_unpolled_for(STALE_AFTER) {
+                catch_up(state);
+            }
+            let &(transport, id) = state.open_connections().get(connection)?;
+            let (protocol, mut wire) = state.transport(transport).wired();
+            if !protocol.accepts_calls(id) {
+                return None;
+            }
+            let deadline = new.timeout.map(|timeout| started + timeout);
+            let key = protocol.start_call(now, id, new.method, deadline, new.items, &mut wire);
+            drop(wire);
+            let handle = CallHandle { transport, key };
+            state.send_or_batch(handle);
+            *is_contended = state.count_caller();
+            polls_links = polls_links && state.lead_or_follow(handle, new.waker);
+            if polls_links {
+                state.leave_to_leader(transport, worker.is_single_threaded());
+            } else {
+                state.transport(transport).waiters(key).reader = new.waker.cloned();
+                state.expect_answer(transport);
+            }
+            Some((handle, state.meter(handle).0.client_row(new.method)))
+        })?;
+        if polls_links && let Some(waker) = new.waker {
+            waker.wake_by_ref();
+        }
+        let stake = Stake::Client { stats_row, started, polls_links };
+        Some(Self { worker: worker.clone(), handle, stake })
+    }
+
+    #[inline]
+    pub(super) fn incoming(
+        worker: Arc<Worker>,
+        handle: CallHandle,
+        route: Arc<Route>,
+        span: ServerSpan,
+    ) -> Self {
+        Self { worker, handle, stake: Stake::Server { route, span, has_replied: false.into() } }
+    }
+
+    /// The route of a server's call.
+    #[inline]
+    pub(super) fn route(&self) -> Option<&Arc<Route>> {
+        match &self.stake {
+            Stake::Server { route, .. } => Some(route),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn now(&self) -> Time {
+        self.worker.now()
+    }
+
+    /// How long ago a client's call started.
+    pub(crate) fn age(&self) -> Duration {
+        match self.stake {
+            Stake::Client { started, .. } => self.now().since(started),
+            _ => Duration::ZERO,
+        }
+    }
+
+    pub(crate) fn max_attachment_bytes(&self) -> usize {
+        self.worker.config().max_attachment_bytes
+    }
+
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.worker.runtime().spawn(task);
+    }
+
+    /// Names the call's trace, for the list of slow calls.
+    pub(crate) fn note_trace(&self, id: NonZeroU128) {
+        self.worker.with(|state| state.protocol(self.handle).note_trace(self.handle.key, id));
+    }
+
+    /// Another handle, for the direction that this one does not serve.
+    pub(crate) fn split(&self) -> Self {
+        self.worker.with(|state| state.protocol(self.handle).hold(self.handle.key));
+        Self { worker: self.worker.clone(), handle: self.handle, stake: Stake::Part }
+    }
+
+    /// Hands the call to a holder who works on the protocol directly, and who must release it there.
+    pub(crate) fn detach(mut self) -> CallHandle {
+        self.stake = Stake::Released;
+        self.worker.with(|state| state.leader().take_if(|leader| *leader == self.handle));
+        self.handle
+    }
+
+    /// Sends items. A message after the first needs `poll_writable` to have agreed.
+    pub(crate) fn write(&self, items: &[ItemRef<'_>]) {
+        let now = self.now();
+        self.worker.with(|state| {
+            state.advance(now);
+            state.count_streamed(items.iter().map(batched_bytes).sum());
+            write(state, self.handle, items);
+        });
+    }
+
+    /// Sends the last items of a server's reply, and lets go of the call. After that this does
+    /// nothing, and the handle is good for nothing else.
+    #[inline]
+    pub(crate) fn reply(&self, items: &[ItemRef<'_>], outcome: Code) {
+        let Stake::Server { span, has_replied, .. } = &self.stake else { return };
+        // Only the handler's own task comes here, so this need not be one atomic operation.
+        if has_replied.load(Ordering::Relaxed) {
+            return;
+        }
+        has_replied.store(true, Ordering::Relaxed);
+        let (now, call) = (self.now(), self.handle);
+        self.worker.with(|state| {
+            let now = state.advance(now);
+            let protocol = state.protocol(call);
+            // The clock may be past the deadline, with nobody having looked since.
+            protocol.handle_timeout(now);
+            if span.is_worth_noting(now) {
+                protocol.note_span(now, call.key, *span);
+            }
+            let is_lost = outcome == Code::Ok && protocol.failure(call.key).is_some();
+            write(state, call, items);
+            // The reply is on its way, so this delays nobody.
+            release(state, call, &self.stake, (!is_lost).then_some(outcome));
+        });
+    }
+
+    /// Waits for room for a message. False means that nobody would read it.
+    pub(crate) fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<bool> {
+        let call = self.handle;
+        let answer = self.worker.with(|state| match state.protocol(call).writable(call.key) {
+            Writable::Yes => (!state.stream_must_yield()).then_some(Poll::Ready(true)),
+            Writable::Never => Some(Poll::Ready(false)),
+            Writable::NotYet => {
+                let now = state.now();
+                state.protocol(call).note_held(now, call.key);
+                Some(wait(state, call, cx, |waiters| &mut waiters.writer))
+            }
+        });
+        answer.unwrap_or_else(|| yield_now(cx))
+    }
+
+    /// Waits until nobody would read what is written.
+    pub(crate) fn poll_unwanted(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let call = self.handle;
+        self.worker.with(|state| match state.protocol(call).writable(call.key) {
+            Writable::Never => Poll::Ready(()),
+            _ => wait(state, call, cx, |waiters| &mut waiters.writer),
+        })
+    }
+
+    pub(crate) fn poll_failed(&self, cx: &mut Context<'_>) -> Poll<CallError> {
+        let call = self.handle;
+        self.worker.with(|state| match state.protocol(call).failure(call.key) {
+            Some(error) => Poll::Ready(error.clone()),
+            None => wait(state, call, cx, |waiters| &mut waiters.watcher),
+        })
+    }
+
+    /// Waits for a reply to begin, and puts the parts of its [`Opening`] in place. A large first
+    /// item is only announced.
+    #[inline]
+    pub(crate) fn poll_opening(
+        &mut self,
+        cx: &mut Context<'_>,
+        head: &mut Option<Bytes>,
+        first: &mut Read,
+    ) -> Poll<Result<(), CallError>> {
+        let Self { worker, handle: call, stake } = self;
+        if let Stake::Client { polls_links: polls_links @ true, .. } = stake {
+            ready!(leader::poll_links(worker, *call, cx));
+            *polls_links = false;
+        }
+        worker.with(|state| {
+            Opening { head: *head, first: *first } = read_opening(state, *call)?;
+            if head.is_none() && matches!(first, Read::Pending) {
+                return wait(state, *call, cx, |waiters| &mut waiters.reader);
+            }
+            after_read(state, *call, stake, first);
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    /// Waits for the next item. A large one above `fetch_limit` is only announced.
+    pub(crate) fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        fetch_limit: usize,
+    ) -> Poll<Result<Read, CallError>> {
+        let Self { worker, handle, stake } = self;
+        let call = *handle;
+        if matches!(stake, Stake::Released) {
+            return Poll::Ready(Ok(Read::End));
+        }
+        let read = worker.with(|state| {
+            if state.protocol(call).has_unread(call.key) && state.stream_must_yield() {
+                return None;
+            }
+            let protocol = state.protocol(call);
+            let read = match protocol.read(call.key, fetch_limit) {
+                Ok(read) => read,
+                Err(error) => return Some(Poll::Ready(Err(error))),
+            };
+            let is_coming = matches!(read, Read::Announced { size, .. } if size <= fetch_limit);
+            protocol.note_fetching(call.key, is_coming, || worker.now());
+            if let Read::Item(item) = &read {
+                state.count_streamed(batched_bytes(&item.as_ref()));
+            }
+            after_read(state, call, stake, &read);
+            Some(match is_coming || matches!(read, Read::Pending) {
+                true => wait(state, call, cx, |waiters| &mut waiters.reader),
+                false => Poll::Ready(Ok(read)),
+            })
+        });
+        read.unwrap_or_else(|| yield_now(cx))
+    }
+
+    /// Gives the call up, for every handle.
+    pub(crate) fn reset(&self, cause: ResetCause) {
+        self.worker.with(|state| {
+            state.protocol(self.handle).reset(self.handle.key, cause);
+            state.flush(self.handle.transport);
+        });
+    }
+
+    /// Lets go of the call, and counts it under `outcome`.
+    #[inline]
+    pub(crate) fn finish(mut self, outcome: Code) {
+        self.let_go(Some(outcome));
+    }
+
+    #[inline]
+    fn let_go(&mut self, outcome: Option<Code>) {
+        match &self.stake {
+            Stake::Released => {}
+            Stake::Server { has_replied, .. } if has_replied.load(Ordering::Relaxed) => {}
+            _ => self.abandon(outcome),
+        }
+    }
+
+    fn abandon(&mut self, outcome: Option<Code>) {
+        let (now, call) = (self.now(), self.handle);
+        let stake = std::mem::replace(&mut self.stake, Stake::Released);
+        self.worker.with(|state| {
+            state.advance(now);
+            state.leader().take_if(|leader| *leader == call);
+            if !matches!(stake, Stake::Part) {
+                state.protocol(call).abandon(call.key);
+            }
+            release(state, call, &stake, outcome);
+            state.flush(call.transport);
+        });
+    }
+}
+
+impl Drop for Call {
+    #[inline]
+    fn drop(&mut self) {
+        self.let_go(None);
+    }
+}
+
+#[cold]
+fn catch_up(state: &mut State) {
+    state.progress(state.now());
+    state.transport_ids().for_each(|transport| state.flush_later(transport));
+}
+
+#[inline]
+fn write(state: &mut State, call: CallHandle, items: &[ItemRef<'_>]) {
+    let now = state.now();
+    let (protocol, mut wire) = state.transport(call.transport).wired();
+    protocol.write(now, call.key, items, &mut wire);
+    drop(wire);
+    state.send_or_batch(call);
+    state.expect_answer(call.transport);
+}
+
+/// Takes what has come of a direction that has not been read from.
+#[inline(always)]
+pub(super) fn read_opening(state: &mut State, call: CallHandle) -> Result<Opening, CallError> {
+    let protocol = state.protocol(call);
+    let head = protocol.take_head(call.key);
+    Ok(Opening { head, first: protocol.read(call.key, 0)? })
+}
+
+/// Lets go of a call whose last item has just been read, which spares its reader a visit for that.
+#[inline]
+fn after_read(state: &mut State, call: CallHandle, stake: &mut Stake, read: &Read) {
+    let outcome = match read {
+        Read::Item(Item { label, bytes }) if label.kind == ItemKind::Tail => code_of_tail(bytes),
+        Read::Item(item) if item.label.end => Code::Ok,
+        Read::End => Code::Ok,
+        Read::Item(_) | Read::Announced { .. } => return state.flush(call.transport),
+        Read::Pending => return,
+    };
+    release(state, call, stake, Some(outcome));
+    *stake = Stake::Released;
+    // Its memory is free again, which may allow a grant.
+    if matches!(read, Read::Item(item) if item.bytes.len() > MAX_INLINE_BYTES) {
+        state.flush(call.transport);
+    }
+}
+
+/// A tail starts with its status code.
+pub(crate) fn code_of_tail(bytes: &[u8]) -> Code {
+    bytes.first().map_or(Code::Unknown, |&code| Code::from_i32(code.into()))
+}
+
+/// Counts the call if the handle stands for it, and lets go.
+#[inline]
+fn release(state: &mut State, call: CallHandle, stake: &Stake, outcome: Option<Code>) {
+    let now = state.now();
+    let (meter, transport) = state.meter(call);
+    match stake {
+        Stake::Client { stats_row, started, .. } => {
+            let succeeded = outcome == Some(Code::Ok);
+            meter.count_call((transport, call.key), *stats_row, (*started, now), succeeded);
+        }
+        Stake::Server { route, span, .. } => {
+            meter.count_served((transport, call.key), (route, span), now, outcome);
+        }
+        Stake::Part | Stake::Released => {}
+    }
+    transport.release(call.key);
+}
+
+/// Has `cx` woken by the next news of the call that `slot` is for.
+#[inline]
+fn wait<T>(
+    state: &mut State,
+    call: CallHandle,
+    cx: &Context<'_>,
+    slot: impl FnOnce(&mut Waiters) -> &mut Option<Waker>,
+) -> Poll<T> {
+    match slot(state.transport(call.transport).waiters(call.key)) {
+        Some(waker) => waker.clone_from(cx.waker()),
+        empty => *empty = Some(cx.waker().clone()),
+    }
+    state.give_links_back();
+    Poll::Pending
+}
+
+fn yield_now<T>(cx: &mut Context<'_>) -> Poll<T> {
+    yield_to_runtime(cx);
+    Poll::Pending
+}
+
+/// Large messages wait for grants, so only batches can keep a task busy without end.
+fn batched_bytes(item: &ItemRef<'_>) -> usize {
+    match item.payload {
+        _ if item.label.kind != ItemKind::Batch => 0,
+        Payload::Borrowed(bytes) => bytes.len(),
+        Payload::Shared(bytes) => bytes.len(),
+    }
+}

@@ -1,0 +1,154 @@
+//! Counts a worker's calls, and takes snapshots of its statistics.
+
+use std::time::Duration;
+
+use tonic::Code;
+
+use super::route::Route;
+use super::transport::Transport;
+use crate::protocol::{CallKey, ConnectionLoad, MethodId, MethodName, ServerSpan};
+use crate::stats::{
+    ALWAYS_COUNTED, ConnectionStats, EndedCall, MAX_LISTED_CONNECTIONS, MethodTable, OTHER_METHODS,
+    Stats,
+};
+use crate::units::Time;
+
+#[derive(Default)]
+pub(super) struct Meter {
+    client: MethodTable,
+    /// The row of each method that this process has called, by its identifier.
+    client_rows: Vec<Option<usize>>,
+    server: MethodTable,
+}
+
+impl Meter {
+    #[inline]
+    pub(super) fn client_row(&mut self, method: &MethodName) -> usize {
+        match self.client_rows.get(method.id.index()) {
+            Some(&Some(row)) => row,
+            _ => self.add_client_row(method),
+        }
+    }
+
+    #[cold]
+    fn add_client_row(&mut self, method: &MethodName) -> usize {
+        let index = method.id.index();
+        self.client_rows.resize(self.client_rows.len().max(index + 1), None);
+        let path = if method.id == MethodId::SPARE { OTHER_METHODS } else { &method.path };
+        *self.client_rows[index].insert(self.client.row(path))
+    }
+
+    /// Counts a client's call that ends now. It must not have been released.
+    #[inline]
+    pub(super) fn count_call(
+        &mut self,
+        (transport, key): (&mut Transport, CallKey),
+        row: usize,
+        (started, now): (Time, Time),
+        succeeded: bool,
+    ) {
+        self.client.record(row, now.nanos_since(started), succeeded);
+        if now >= started + ALWAYS_COUNTED || !succeeded || transport.protocol().is_timed(key) {
+            count_stages(&mut self.client, (transport, key), row, (started, now), succeeded);
+        }
+    }
+
+    /// The same for a server's call.
+    #[inline]
+    pub(super) fn count_served(
+        &mut self,
+        (transport, key): (&mut Transport, CallKey),
+        (route, span): (&Route, &ServerSpan),
+        now: Time,
+        outcome: Option<Code>,
+    ) {
+        // Only a method that has proved to exist gets a histogram.
+        let row = match (route.stats_row.get(), outcome) {
+            (Some(&row), _) => row,
+            (None, Some(Code::Unimplemented)) => self.server.row(OTHER_METHODS),
+            (None, _) => *route.stats_row.get_or_init(|| self.server.row(&route.path)),
+        };
+        let succeeded = outcome == Some(Code::Ok);
+        self.server.record(row, now.nanos_since(span.arrived), succeeded);
+        if !succeeded || transport.protocol().is_timed(key) {
+            transport.protocol().note_span(now, key, *span);
+            count_stages(&mut self.server, (transport, key), row, (span.arrived, now), succeeded);
+        }
+    }
+
+    pub(super) fn snapshot(&self, now: Time, transports: &mut [Transport]) -> Stats {
+        let mut stats = Stats {
+            client: self.client.methods(now),
+            server: self.server.methods(now),
+            client_by_peer: self.client.peers(),
+            server_by_peer: self.server.peers(),
+            ..Stats::default()
+        };
+        for transport in transports {
+            stats.busiest_connections.extend(busiest_connections(transport));
+            let (usage, protocol) = (transport.link().usage(), transport.protocol());
+            let counters = protocol.counters();
+            stats.connections += protocol.connection_count() as u64;
+            stats.live_calls += protocol.call_count() as u64;
+            stats.queue_pairs += usage.queue_pairs;
+            stats.pinned_bytes += usage.pinned_bytes;
+            stats.buffered_bytes += counters.buffered_bytes as u64;
+            stats.lent_slots += counters.lent_slots.into_iter().map(u64::from).sum::<u64>();
+            stats.quota_stalls += counters.quota_stalls;
+            stats.packets_sent += counters.packets_sent;
+            stats.direct_attachments += counters.attachments.direct;
+            stats.copied_attachments += counters.attachments.copied;
+            stats.open_loans += protocol.loan_count() as u64;
+            stats.shed_calls += counters.shed_calls;
+            stats.unsent_reply_bytes += protocol.unsent_reply_bytes() as u64;
+        }
+        ConnectionStats::keep_busiest(&mut stats.busiest_connections);
+        stats
+    }
+}
+
+#[cold]
+fn count_stages(
+    table: &mut MethodTable,
+    (transport, key): (&mut Transport, CallKey),
+    row: usize,
+    (started, now): (Time, Time),
+    succeeded: bool,
+) {
+    let latency: Duration = now.since(started);
+    let split = transport.protocol().split(now, key, latency);
+    // The connection may have closed, and a later one may have its identifier.
+    let peer = transport.peer(split.connection).filter(|peer| peer.admitted <= started);
+    let ended = EndedCall {
+        at: now,
+        latency,
+        succeeded,
+        stages: [Some(split.quota), split.wire, split.queue, split.handler],
+        weight: split.weight,
+        peer: peer.map(|peer| &peer.address),
+        trace_id: split.trace_id,
+    };
+    table.record_stages(row, &ended);
+}
+
+fn busiest_connections(transport: &mut Transport) -> Vec<ConnectionStats> {
+    let mut loads: Vec<_> = transport.protocol().connection_loads().collect();
+    if loads.len() > MAX_LISTED_CONNECTIONS {
+        loads.select_nth_unstable_by(MAX_LISTED_CONNECTIONS, |a, b| b.cmp(a));
+        loads.truncate(MAX_LISTED_CONNECTIONS);
+    }
+    let describe = |load: ConnectionLoad| {
+        let peer = transport.peer(load.id)?;
+        Some(ConnectionStats {
+            peer: peer.address.to_string(),
+            link: peer.link,
+            is_serving: load.is_serving,
+            live_calls: load.live_calls.into(),
+            waiting_calls: load.waiting_calls.into(),
+            allowance: load.allowance.into(),
+            credit: load.credit.into(),
+            granted_bytes: load.granted_bytes,
+        })
+    };
+    loads.into_iter().filter_map(describe).collect()
+}

@@ -1,0 +1,53 @@
+//! Runs the protocol over links on a tokio runtime.
+//!
+//! A *worker* owns links, calls and statistics behind one lock, and shares none of them with other
+//! workers. A task that makes or answers a call writes it into a packet itself. The worker's
+//! *driver*, an ordinary task, polls the links and starts handlers. No user code but a congestion
+//! controller runs under the lock, and the worker wakes tasks only after releasing it.
+//!
+//! | To follow | Start at |
+//! |---|---|
+//! | A call, at either end | `call`, and then `state` |
+//! | A request on its way to its handler | `transport`, `admission`, `driver`, `handler` |
+//! | Who polls the links, and when packets leave | `duty`, `spin`, `leader`, `batching` |
+//! | A thread that blocks | `monitor` |
+//! | Several threads | `pool`, `affinity` |
+
+mod admission;
+mod affinity;
+mod alarm;
+mod backlog;
+mod batching;
+mod call;
+mod cancellation;
+mod connection;
+mod driver;
+mod duty;
+#[cfg(test)]
+mod duty_tests;
+mod handler;
+mod ids;
+mod leader;
+mod meter;
+mod monitor;
+mod pool;
+mod route;
+mod shared;
+mod spin;
+mod state;
+mod steering;
+mod ticks;
+mod transport;
+mod wiring;
+
+pub use self::affinity::PerWorker;
+pub(crate) use self::affinity::{prefer_worker, preferred_worker};
+pub(crate) use self::call::{Call, NewCall, Opening, code_of_tail};
+pub use self::cancellation::Cancellation;
+pub(crate) use self::connection::{Connection, Load, close_reason, find_transport};
+pub(crate) use self::handler::{Handler, HandlerFuture, Request, Resolver, new_handler_future};
+pub(crate) use self::ids::{CallHandle, ConnectionKey, TransportId};
+pub(crate) use self::pool::Pool;
+pub(crate) use self::shared::Worker;
+pub(crate) use self::steering::{Passenger, Steering, Transports};
+pub(crate) use self::transport::{Lifecycle, Transport};

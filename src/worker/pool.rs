@@ -1,0 +1,71 @@
+//! An endpoint's workers, which start as they are needed.
+
+use std::sync::{Arc, OnceLock};
+
+use tokio::runtime::Handle;
+
+use super::driver::Driver;
+use super::duty::Epoch;
+use super::monitor;
+use super::shared::Worker;
+use crate::settings::{Config, Wait};
+use crate::stats::Stats;
+
+pub(crate) struct Pool {
+    config: Arc<Config>,
+    runtime: Handle,
+    workers: Box<[OnceLock<Arc<Worker>>]>,
+}
+
+impl Pool {
+    /// Makes room for a worker for each of the runtime's threads, and starts the first.
+    pub(crate) fn start(config: Arc<Config>, runtime: Handle) -> Self {
+        // A worker that spins takes a core whether or not it has work.
+        let is_one =
+            config.has_one_worker || config.wait == Wait::Spin || config.host.is_simulated();
+        let count = if is_one { 1 } else { runtime.metrics().num_workers() };
+        let pool = Self { config, runtime, workers: (0..count).map(|_| OnceLock::new()).collect() };
+        pool.get(0);
+        pool
+    }
+
+    /// The most workers that there can be.
+    pub(crate) fn capacity(&self) -> usize {
+        self.workers.len()
+    }
+
+    /// The worker with this index, which starts if it has not yet.
+    pub(crate) fn get(&self, index: usize) -> &Arc<Worker> {
+        self.workers[index].get_or_init(|| {
+            let worker = Arc::new(Worker::new(index, self.config.clone(), self.runtime.clone()));
+            monitor::enlist(&worker);
+            Driver::spawn(&worker, Epoch::default());
+            worker
+        })
+    }
+
+    /// The index of the worker that has the fewest connections, among the first `count`.
+    pub(crate) fn emptiest(&self, count: usize) -> usize {
+        let indexes = 0..count.min(self.capacity());
+        indexes.min_by_key(|&index| self.connections_of(index)).unwrap_or(0)
+    }
+
+    pub(crate) fn connection_count(&self) -> usize {
+        (0..self.capacity()).map(|index| self.connections_of(index)).sum()
+    }
+
+    fn connections_of(&self, index: usize) -> usize {
+        self.workers[index].get().map_or(0, |worker| worker.with(|state| state.connection_count()))
+    }
+
+    /// The sum over all workers.
+    pub(crate) fn stats(&self) -> Stats {
+        let mut stats = self.get(0).stats();
+        for worker in self.workers[1..].iter().filter_map(OnceLock::get) {
+            let own = worker.stats();
+            stats.add_history(&own);
+            stats.add_holdings(&own);
+        }
+        stats
+    }
+}

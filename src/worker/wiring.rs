@@ -1,0 +1,97 @@
+//! Joins a protocol to its link, and seals and opens the packets of encrypted connections between.
+
+use super::backlog::Backlog;
+use crate::link::sealing::Seals;
+use crate::link::{Lending, Link, Loan, Sink, Unread};
+use crate::protocol::{CloseReason, Inbound, Protocol, Wire};
+use crate::units::{ConnectionId, Lane, Time};
+
+/// The way from the protocol to the link.
+pub(super) struct Sealing<'a> {
+    pub(super) link: &'a mut dyn Link,
+    pub(super) seals: &'a mut Seals,
+}
+
+impl Wire for Sealing<'_> {
+    #[inline]
+    fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool {
+        self.link.can_send(connection, lane)
+    }
+
+    #[inline]
+    fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
+        match self.seals.seal(connection, lane, head, body) {
+            Some(sealed) => self.link.send(connection, lane, sealed, &[]),
+            None => self.link.send(connection, lane, head, body),
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self, connection: ConnectionId) {
+        self.link.flush(connection);
+    }
+
+    fn lending(&mut self) -> Option<&mut dyn Lending> {
+        self.link.lending()
+    }
+}
+
+/// The way from the link to the protocol.
+pub(super) struct Delivery<'a> {
+    pub(super) now: Time,
+    pub(super) protocol: &'a mut Protocol,
+    pub(super) seals: &'a mut Seals,
+    pub(super) backlog: &'a mut Backlog,
+    pub(super) released: &'a mut Vec<ConnectionId>,
+}
+
+impl Sink for Delivery<'_> {
+    fn packet(&mut self, connection: ConnectionId, lane: Lane, bytes: &[u8]) {
+        let bytes = match self.seals.open(connection, lane, bytes, &&[][..]) {
+            None => bytes,
+            Some(Ok(opened)) => opened,
+            Some(Err(forged)) => return self.malformed(connection, forged.to_string()),
+        };
+        let (marked, backlog_bytes) = self.backlog.on_packet(lane, bytes.len());
+        let packet = Inbound { connection, lane, bytes, marked, backlog_bytes };
+        self.protocol.handle_packet(self.now, packet);
+    }
+
+    fn bulk_packet(&mut self, connection: ConnectionId, head: &[u8], rest: &dyn Unread) {
+        let (marked, backlog_bytes) = self.backlog.on_packet(Lane::Bulk, head.len() + rest.len());
+        let packet = Inbound { connection, lane: Lane::Bulk, bytes: head, marked, backlog_bytes };
+        match self.seals.open(connection, Lane::Bulk, head, rest) {
+            None => self.protocol.handle_split_packet(self.now, packet, rest),
+            Some(Ok(bytes)) => self.protocol.handle_packet(self.now, Inbound { bytes, ..packet }),
+            Some(Err(forged)) => self.malformed(connection, forged.to_string()),
+        }
+    }
+
+    fn left_behind(&mut self, lane: Lane) {
+        self.backlog.on_left_behind(lane);
+    }
+
+    fn lent(&mut self, connection: ConnectionId, loan: Loan) {
+        self.protocol.handle_lent(self.now, connection, loan);
+    }
+
+    fn fetched(&mut self, connection: ConnectionId) {
+        self.protocol.handle_fetched(self.now, connection);
+    }
+
+    fn writable(&mut self, connection: ConnectionId) {
+        self.protocol.handle_writable(connection);
+    }
+
+    fn failed(&mut self, connection: ConnectionId, cause: String) {
+        self.protocol.close(connection, CloseReason::Link(cause));
+    }
+
+    fn malformed(&mut self, connection: ConnectionId, cause: String) {
+        self.protocol.close(connection, CloseReason::Malformed(cause));
+    }
+
+    fn released(&mut self, connection: ConnectionId) {
+        self.released.push(connection);
+    }
+}
