@@ -36,6 +36,12 @@ use crate::units::{ConnectionId, Lane};
 pub(crate) trait Link: Any + Send {
     fn geometry(&self) -> Geometry;
 
+    /// Up to this many writes that are ready together leave one by one. Where a packet costs less
+    /// than a call, that lets the peer start on the first while this end writes the next.
+    fn unbatched_writes(&self) -> u32 {
+        1
+    }
+
     /// Tries to have `slots` receive buffers posted on a lane, over all connections, and returns
     /// how many there are. The figure never falls. The protocol hands out no more quota than this.
     fn provision(&mut self, lane: Lane, slots: u32) -> u32;

@@ -7,48 +7,50 @@
 
 #[derive(Debug, Default)]
 pub(super) struct Batching {
-    /// Writes in this round.
+    /// Writes in this round, and in the last that had any.
     writes: u32,
-    last_round_had_several: bool,
+    last_writes: u32,
+    is_gathering: bool,
 }
 
 impl Batching {
-    /// Counts a write, and returns whether it is likely to be the only one of its round.
+    /// Counts a write, which `replies_due` others are known to follow. Returns whether it leaves at
+    /// once, as it does if its round is likely to have no more than `few`.
     #[inline]
-    pub(super) fn on_write(&mut self) -> bool {
+    pub(super) fn on_write(&mut self, few: u32, replies_due: usize) -> bool {
         self.writes = self.writes.saturating_add(1);
-        self.writes == 1 && !self.last_round_had_several
+        let expected = (self.writes as usize + replies_due).max(self.last_writes as usize);
+        self.is_gathering |= expected > few as usize;
+        !self.is_gathering
     }
 
     /// Whether no write is waiting for others, so that sending now would split no batch.
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        self.writes <= u32::from(!self.last_round_had_several)
+        !self.is_gathering
     }
 
     /// Ends the round, and returns whether it had any writes.
     #[inline]
     pub(super) fn end_round(&mut self) -> bool {
-        let writes = std::mem::take(&mut self.writes);
-        if writes > 0 {
-            self.last_round_had_several = writes > 1;
+        let had_writes = self.writes > 0;
+        if had_writes {
+            *self = Self { last_writes: self.writes, ..Self::default() };
         }
-        writes > 0
+        had_writes
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_write_waits_only_after_a_round_of_several() {
+#[test]
+fn a_write_waits_only_in_or_after_a_round_of_more_than_a_few() {
+    for (few, at_once) in [(1, [1, 1, 1, 0, 0, 0, 0, 1]), (4, [1, 1, 3, 0, 3, 4, 0, 1])] {
         let mut batching = Batching::default();
-        let mut round = |writes: usize| {
-            let leave_at_once = (0..writes).filter(|_| batching.on_write()).count();
+        let round = |writes: usize| {
+            let leave_at_once = (0..writes).filter(|_| batching.on_write(few, 0)).count();
             assert_eq!(batching.end_round(), writes > 0);
             leave_at_once
         };
-        assert_eq!([1, 1, 3, 0, 3, 1, 1].map(&mut round), [1, 1, 1, 0, 0, 0, 1]);
+        assert_eq!([1, 1, 3, 0, 3, 9, 1, 1].map(round), at_once);
     }
+    assert!(!Batching::default().on_write(1, 1));
 }

@@ -58,6 +58,12 @@ enum Stake {
     Released,
 }
 
+impl Stake {
+    fn polls_links(&self) -> bool {
+        matches!(self, Self::Client { polls_links: true, .. })
+    }
+}
+
 /// Dropping it cancels the call, unless the reply is complete.
 pub(crate) struct Call {
     worker: Arc<Worker>,
@@ -96,7 +102,7 @@ impl Call {
             let handle = CallHandle { transport, key };
             state.send_or_batch(handle);
             *is_contended = state.count_caller();
-            polls_links = polls_links && state.lead_or_follow(handle, new.waker);
+            polls_links = polls_links && state.leaders().try_join(new.waker);
             if polls_links {
                 state.leave_to_leader(transport, worker.is_single_threaded());
             } else {
@@ -164,8 +170,9 @@ impl Call {
 
     /// Hands the call to a holder who works on the protocol directly, and who must release it there.
     pub(crate) fn detach(mut self) -> CallHandle {
-        self.stake = Stake::Released;
-        self.worker.with(|state| state.leader().take_if(|leader| *leader == self.handle));
+        if std::mem::replace(&mut self.stake, Stake::Released).polls_links() {
+            self.worker.with(|state| state.leaders().leave());
+        }
         self.handle
     }
 
@@ -323,7 +330,9 @@ impl Call {
         let stake = std::mem::replace(&mut self.stake, Stake::Released);
         self.worker.with(|state| {
             state.advance(now);
-            state.leader().take_if(|leader| *leader == call);
+            if stake.polls_links() {
+                state.leaders().leave();
+            }
             if !matches!(stake, Stake::Part) {
                 state.protocol(call).abandon(call.key);
             }

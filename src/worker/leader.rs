@@ -1,8 +1,8 @@
 //! Lets a caller outside the runtime's tasks poll the links itself.
 //!
 //! What `block_on` runs is in no run queue, so each exchange with the driver would cost it a system
-//! call or a sleep. One such caller at a time is the *leader*, and polls for everyone. It never does
-//! so in the poll that starts its call, so its siblings in a `join!` send theirs first.
+//! call or a sleep. One such caller at a time *leads*, and polls for everyone. It never does so in
+//! the poll that starts a call, so that call's siblings in a `join!` are sent first.
 
 use std::task::{Context, Poll};
 
@@ -44,26 +44,31 @@ fn step(
     // On one thread, polling would only hold up a driver that has work of its own.
     let is_in_the_way =
         worker.is_single_threaded() && state.duty().is_running() && state.tasks_are_active();
-    let leads = *state.leader().get_or_insert(call) == call && !is_in_the_way;
     let mut outcome = Some(Poll::Ready(()));
-    if leads && state.protocol(call).is_unanswered(call.key) {
+    if !is_in_the_way && state.protocol(call).is_unanswered(call.key) {
         let has_links = state.duty().borrow();
         if has_links {
             state.stay_awake();
         }
         let watches = has_links && !state.wants_transmit();
         let now = if watches { worker.watch_links(state) } else { worker.now() };
-        state.progress(now);
+        let has_received = state.progress(now).has_received;
         outcome = judge(worker, state, call, slice.get_or_insert(Slice::new(now)), now);
+        // A sibling may have been answered.
+        if has_received && state.leaders().count() > 1 {
+            state.leaders().spinner().on_arrival(now);
+            outcome.get_or_insert(Poll::Pending);
+        }
     }
-    if outcome == Some(Poll::Ready(())) {
-        state.leader().take_if(|leader| *leader == call);
+    let has_left = outcome == Some(Poll::Ready(()));
+    if has_left {
+        state.leaders().leave();
     }
     if outcome.is_some() {
         state.flush(call.transport);
         // Nothing says that this future will be polled again, so others cannot depend on it.
         let is_uploading = state.transport(call.transport).waiters(call.key).writer.is_some();
-        if is_uploading || state.has_other_waiters() {
+        if is_uploading || state.has_other_waiters(has_left.into()) {
             state.give_links_back();
         }
     }
@@ -78,10 +83,10 @@ fn judge(
     now: Time,
 ) -> Option<Poll<()>> {
     if !state.protocol(call).is_unanswered(call.key) {
-        state.leader_spinner().on_arrival(now);
+        state.leaders().spinner().on_arrival(now);
         return Some(Poll::Ready(()));
     }
-    if !state.leader_spinner().keeps_polling(worker.config().wait, now) {
+    if !state.leaders().spinner().keeps_polling(worker.config().wait, now) {
         return Some(Poll::Ready(()));
     }
     slice.on_poll(now, false);

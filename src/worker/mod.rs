@@ -28,6 +28,7 @@ mod duty_tests;
 mod handler;
 mod ids;
 mod leader;
+mod leaders;
 mod meter;
 mod monitor;
 mod pool;

@@ -12,9 +12,10 @@ use super::affinity::Contention;
 use super::batching::Batching;
 use super::duty::Duty;
 use super::ids::{CallHandle, ConnectionKey, TransportId};
+use super::leaders::Leaders;
 use super::meter::Meter;
 use super::route::Route;
-use super::spin::{ReadyTasks, Spinner};
+use super::spin::ReadyTasks;
 use super::ticks::Ticks;
 use super::transport::{Arrival, Deferred, KEPT_CALLS, Transport};
 use crate::protocol::{NOTICEABLE, Protocol, ServerSpan};
@@ -50,11 +51,7 @@ pub(super) struct State {
     batching: Batching,
     /// When a task last wrote, and so counted on the driver to poll for the answer.
     task_wrote_at: Option<Time>,
-    /// The call whose caller polls the links itself.
-    leader: Option<CallHandle>,
-    /// Tells the waker that the leader started with from others.
-    leader_waker: usize,
-    leader_spinner: Spinner,
+    leaders: Leaders,
     contention: Contention,
     /// A task other than the driver polls the links in a loop.
     is_steered: bool,
@@ -81,9 +78,7 @@ impl State {
             ticks: Ticks::new(now),
             batching: Batching::default(),
             task_wrote_at: None,
-            leader: None,
-            leader_waker: 0,
-            leader_spinner: Spinner::default(),
+            leaders: Leaders::default(),
             contention: Contention::default(),
             is_steered: false,
             ready_tasks: ReadyTasks::None,
@@ -240,9 +235,9 @@ impl State {
     /// Otherwise it waits for the next poll of the links, by when the other ready tasks have run.
     #[inline]
     pub(super) fn send_or_batch(&mut self, call: CallHandle) {
-        let is_alone = self.batching.on_write() && self.requests.is_empty();
         let transport = &mut self.transports[call.transport.0];
-        if is_alone || transport.protocol().has_full_batch(call.key) {
+        let leaves_now = self.batching.on_write(transport.unbatched_writes(), self.requests.len());
+        if leaves_now || transport.protocol().has_full_batch(call.key) {
             transport.flush(self.now);
         }
     }
@@ -358,26 +353,15 @@ impl State {
         }
     }
 
-    /// Whether anything but one call is waiting for a packet.
+    /// Whether anything may be waiting for a packet but the leaders, and `others` more calls.
     #[inline]
-    pub(super) fn has_other_waiters(&mut self) -> bool {
-        self.listening > 0 || self.call_count() > 1
+    pub(super) fn has_other_waiters(&mut self, others: usize) -> bool {
+        self.listening > 0 || self.call_count() > self.leaders.count() + others
     }
 
     #[inline]
-    pub(super) fn leader(&mut self) -> &mut Option<CallHandle> {
-        &mut self.leader
-    }
-
-    /// Makes a new call the leader if there is none. Returns whether it is polled along with the
-    /// leader, as its siblings in a `join!` are, and so does not need the driver.
-    #[inline]
-    pub(super) fn lead_or_follow(&mut self, call: CallHandle, waker: Option<&Waker>) -> bool {
-        let waker = waker.map_or(0, |waker| waker.data().addr());
-        if self.leader.is_none() {
-            (self.leader, self.leader_waker) = (Some(call), waker);
-        }
-        self.leader_waker == waker
+    pub(super) fn leaders(&mut self) -> &mut Leaders {
+        &mut self.leaders
     }
 
     /// Counts a call from this thread, and returns whether several threads keep the worker busy.
@@ -387,11 +371,6 @@ impl State {
         contention.on_call(*now, || transports.iter_mut().any(|it| it.protocol().call_count() > 1))
     }
 
-    #[inline]
-    pub(super) fn leader_spinner(&mut self) -> &mut Spinner {
-        &mut self.leader_spinner
-    }
-
     pub(super) fn set_steered(&mut self, is_steered: bool) {
         self.is_steered = is_steered;
     }
@@ -399,7 +378,7 @@ impl State {
     /// Whether the driver should leave polling to another, who is doing so anyway.
     #[inline]
     pub(super) fn has_other_poller(&self) -> bool {
-        self.is_steered || self.leader.is_some() && !self.tasks_are_active()
+        self.is_steered || self.leaders.count() > 0 && !self.tasks_are_active()
     }
 
     #[inline]
@@ -441,7 +420,7 @@ impl State {
             self.handle_events(id);
         }
         // A caller that has been left unpolled must not keep the driver from polling.
-        self.leader = None;
+        self.leaders.forget();
         self.requests.shrink_to(KEPT_CALLS);
         let (has_connections, has_calls) = (self.connection_count() > 0, self.call_count() > 0);
         self.ticks.on_tick(now, has_connections, has_calls);

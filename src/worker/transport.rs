@@ -83,14 +83,15 @@ pub(crate) struct Transport {
     /// By the index of the call.
     waiters: Vec<Waiters>,
     backlog: Backlog,
+    unbatched_writes: u32,
     released: Vec<ConnectionId>,
 }
 
 impl Transport {
     pub(crate) fn new(link: Box<dyn Link>, protocol: Protocol) -> Self {
         let (seals, connections, waiters, released) = Default::default();
-        let backlog = Backlog::new(&link.geometry());
-        Self { link, protocol, seals, connections, waiters, backlog, released }
+        let (backlog, unbatched_writes) = (Backlog::new(&link.geometry()), link.unbatched_writes());
+        Self { link, protocol, seals, connections, waiters, backlog, unbatched_writes, released }
     }
 
     #[inline]
@@ -101,6 +102,11 @@ impl Transport {
     #[inline]
     pub(crate) fn link(&mut self) -> &mut dyn Link {
         &mut *self.link
+    }
+
+    #[inline]
+    pub(super) fn unbatched_writes(&self) -> u32 {
+        self.unbatched_writes
     }
 
     #[cfg(all(test, feature = "tls"))]

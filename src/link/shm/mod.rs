@@ -195,6 +195,10 @@ impl Link for ShmLink {
         }
     }
 
+    fn unbatched_writes(&self) -> u32 {
+        4
+    }
+
     /// Each connection has rings of its own.
     fn provision(&mut self, _: Lane, _: u32) -> u32 {
         u32::MAX
