@@ -1,6 +1,6 @@
 //! Keeps a user's controller from stopping a live endpoint.
 //!
-//! Controllers run under the endpoint's lock, on whichever task holds it. A half that panics, or
+//! Controllers run under the worker's lock, on whichever task holds it. A half that panics, or
 //! that would hold traffic back for good, is logged, counted and retired. Quota still binds.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

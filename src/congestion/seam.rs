@@ -16,7 +16,7 @@ pub trait Controller: Debug + Send + Sync + 'static {
         Box::new(Unrestrained)
     }
 
-    /// Makes the receiving half, which all of an endpoint's connections on one link share.
+    /// Makes the receiving half, which all of a worker's connections on one link share.
     fn receiver(&self, path: &Path) -> Box<dyn Receiver> {
         let _ = path;
         Box::new(Unrestrained)

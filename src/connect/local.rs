@@ -135,7 +135,7 @@ impl EndpointBuilder {
     }
 
     /// Limits the calls that each client may have open here. Further ones wait at the client.
-    /// The default is 65,535. Each can hold up to 128 KiB of unread small messages.
+    /// The default is 65,535. Each can hold up to 256 KiB of unread small messages.
     pub fn max_concurrent_calls(mut self, calls: u16) -> Self {
         self.0.limits.max_calls = calls;
         self

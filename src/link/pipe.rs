@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 
 /// One end of a lane. It delivers whole packets, in order, and loses none while it lasts.
 ///
-/// Weir calls it under an endpoint's lock, from any thread, and at times outside any runtime. So no
+/// Weir calls it under a worker's lock, from any thread, and at times outside any runtime. So no
 /// method may block, or use a channel or a server. A panic closes the pipe's connection.
 ///
 /// Dropping it closes the lane. Packets that it has taken should still be delivered if they can,

@@ -47,7 +47,7 @@ impl<T: Copy + Ord + Send + Sync + 'static> ReadyList<T> {
         Arc::new(TokenWaker { token, list: self.0.clone() }).into()
     }
 
-    /// Lists a token without waking the sleeper, which is safe under the endpoint's lock. Whoever
+    /// Lists a token without waking the sleeper, which is safe under the worker's lock. Whoever
     /// holds that lock has to see that the link is polled.
     pub(crate) fn push(&self, token: T) {
         self.0.push(token);

@@ -3,7 +3,7 @@
 use super::item::ItemKind;
 
 /// How much of one direction of a call may be unread, in [`window_cost`]s. Both ends must agree.
-pub(super) const STREAM_WINDOW: u32 = 128 << 10;
+pub(super) const STREAM_WINDOW: u32 = 256 << 10;
 
 /// What an item takes of its stream's window. Large items are bounded by the reassembly budget,
 /// so they count for little. A batch counts as its bytes, however it is cut or joined.

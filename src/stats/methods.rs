@@ -1,4 +1,4 @@
-//! Statistics by method, and the table in which one side of an endpoint fills them.
+//! Statistics by method, and the table in which one side of a worker fills them.
 
 use std::collections::HashMap;
 use std::fmt;

@@ -22,7 +22,7 @@ use crate::units::Time;
 /// A call's time counts from when it is read, so a queue inside a link would hide an overload. The
 /// links are therefore polled this often while there are handlers to run, which also sends the
 /// replies that have not filled a batch.
-const POLL_INTERVAL: Duration = Duration::from_micros(200);
+const POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// A pace that is finer than this is not worth sleeping for, except under [`Wait::Event`].
 const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
 

@@ -15,6 +15,10 @@ const LOST_CORE_AFTER: Duration = Duration::from_micros(500);
 const MAX_MISSES: u32 = 7;
 /// How long a task that polls links keeps its thread while it has work.
 const BUSY_SLICE: Duration = Duration::from_micros(50);
+/// A yield costs about as much as a small call, so on a slow processor it stays on for a least number
+/// of steps, within a longer limit.
+const BUSY_SLICE_STEPS: u32 = 8;
+const LONGEST_SLICE: Duration = Duration::from_micros(250);
 /// How long it polls in vain between yields. Each yield costs a system call, so where polls are
 /// slow too it makes a least number of them.
 const IDLE_SLICE: Duration = Duration::from_micros(5);
@@ -53,19 +57,20 @@ impl ReadyTasks {
 pub(super) struct Slice {
     started: Time,
     busy_at: Time,
+    busy_steps: u32,
     idle_polls: u32,
 }
 
 impl Slice {
     #[inline]
     pub(super) fn new(now: Time) -> Self {
-        Self { started: now, busy_at: now, idle_polls: 0 }
+        Self { started: now, busy_at: now, busy_steps: 0, idle_polls: 0 }
     }
 
     #[inline]
     pub(super) fn on_poll(&mut self, now: Time, was_busy: bool) {
         if was_busy {
-            (self.busy_at, self.idle_polls) = (now, 0);
+            (self.busy_at, self.busy_steps, self.idle_polls) = (now, self.busy_steps + 1, 0);
         } else {
             self.idle_polls += 1;
         }
@@ -80,7 +85,8 @@ impl Slice {
     /// Whether it is over because of work.
     #[inline]
     pub(super) fn is_used_up(&self) -> bool {
-        self.busy_at >= self.started + BUSY_SLICE
+        let limit = if self.busy_steps < BUSY_SLICE_STEPS { LONGEST_SLICE } else { BUSY_SLICE };
+        self.busy_at >= self.started + limit
     }
 }
 

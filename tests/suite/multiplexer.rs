@@ -137,13 +137,13 @@ async fn streams_that_nobody_reads_hold_up_no_other_process() {
     let orders = [endless("small", 4 * KIB), endless("large", 200 * KIB)];
     let _unread =
         join_all(orders.iter().cycle().take(20).map(|it| idle.download(it.clone()))).await;
-    server.until_tag("small", |progress| progress.replies >= 10 * 31).await;
+    server.until_tag("small", |progress| progress.replies >= 10 * 63).await;
     busy.assert_echoes(MIB).await;
     // The windows are from end to end, so the backlog is with the server, and not on the way.
     for host in [&near, &far] {
         until(async || host.stats().await, |stats| stats.buffered_bytes == 0).await;
     }
-    assert!(server.progress("small").await.replies <= 10 * 64);
+    assert!(server.progress("small").await.replies <= 10 * 96);
     idle.assert_echoes(MIB).await;
 }
 

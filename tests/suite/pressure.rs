@@ -24,7 +24,7 @@ on_every_link![
 ];
 
 /// How much of a stream may be unread.
-const WINDOW: usize = 128 * KIB;
+const WINDOW: usize = 256 * KIB;
 const LEAST_PINNED_BYTES: u64 = 256 << 10;
 const LEAST_REASSEMBLY_BYTES: usize = 64 * KIB;
 

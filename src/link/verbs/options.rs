@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::dimensions::DEFAULT_CAP_BYTES;
 use super::{address, memlock};
 
+const DEFAULT_ACK_TIMEOUT: Duration = Duration::from_millis(134);
 const DEFAULT_ATTACHMENT_CAP_BYTES: u64 = 64 << 20;
 
 /// Overrides of what the link would choose by itself.
@@ -41,6 +42,10 @@ pub(crate) struct Priority {
 }
 
 impl VerbsOptions {
+    pub(super) fn ack_timeout(&self) -> Duration {
+        self.ack_timeout.unwrap_or(DEFAULT_ACK_TIMEOUT)
+    }
+
     pub(super) fn attachment_cap(&self) -> u64 {
         self.attachment_pinned_bytes.unwrap_or(DEFAULT_ATTACHMENT_CAP_BYTES)
     }

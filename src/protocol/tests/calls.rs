@@ -150,7 +150,7 @@ fn calls_that_hoard_unread_messages_are_shed_and_others_go_on() {
     let limits = Limits { reassembly_bytes: 64 << 20, ..Limits::default() };
     let mut fabric = Fabric::new(&Setup { clients: 2, limits, ..Setup::default() });
     let mut shed = 0;
-    for _ in 0..300 {
+    for _ in 0..150 {
         let call = fabric.call(1, Item::empty(Label::NOTHING), None);
         while fabric.at(1).writable(call) == Writable::Yes {
             fabric.write(1, call, message(pattern(0, 4000), false));
@@ -161,7 +161,7 @@ fn calls_that_hoard_unread_messages_are_shed_and_others_go_on() {
             failure.is_some_and(|error| error.cause == Cause::Reset(ResetCause::Overloaded)),
         );
     }
-    assert!((1..100).contains(&shed), "{shed}");
+    assert!((1..50).contains(&shed), "{shed}");
     assert!(fabric.at(SERVER).counters().buffered_bytes <= 32 << 20);
 
     let call = fabric.call(2, message(pattern(0, 4000), true), None);

@@ -16,6 +16,13 @@ use crate::link::shm::blocks::{Audience, Block, Frozen};
 use crate::link::verbs::sys::{OneSided, Registration, Window};
 use crate::link::{Landing, Loan};
 
+pub(super) const READ_BYTES: u32 = 256 << 10;
+/// As many as the protocol has unfinished on a connection.
+pub(super) const MAX_READS: u8 = 8;
+/// Twice the protocol's loans, since each window outlasts its loan by an invalidation.
+pub(super) const WINDOWS_PER_CONNECTION: usize = 8;
+/// The longest window that mlx5 binds.
+pub(super) const MAX_WINDOW_BYTES: usize = 1 << 31;
 const MAX_SPARE_WINDOWS: usize = 64;
 
 /// What a link keeps for the loans of all its connections.

@@ -17,7 +17,9 @@ use std::time::{Duration, Instant};
 use std::{mem, slice};
 
 use connection::{Closing, Connection, Joined, Joining, Operation};
-use loans::{VerbsLanding, Windows};
+use loans::{
+    MAX_READS, MAX_WINDOW_BYTES, READ_BYTES, VerbsLanding, WINDOWS_PER_CONNECTION, Windows,
+};
 use resources::Resources;
 use sending::Burst;
 use wakeups::Wakeups;
@@ -38,21 +40,10 @@ const BATCH_FRAMES: u32 = 16;
 /// otherwise keep its part of the shared send pool for ever.
 const STUCK_SENDER_CHECKS: u32 = 200;
 
-const DEFAULT_ACK_TIMEOUT: Duration = Duration::from_millis(134);
-
-/// As many as the protocol has unfinished on a connection.
-const MAX_READS: u8 = 8;
-
 /// An estimate for a few switches.
 const BASE_ROUND_TRIP: Duration = Duration::from_micros(10);
 
-const READ_BYTES: u32 = 256 << 10;
-/// Twice the protocol's loans, since each window outlasts its loan by an invalidation.
-const WINDOWS_PER_CONNECTION: usize = 8;
-/// The longest window that mlx5 binds.
-const MAX_WINDOW_BYTES: usize = 1 << 31;
-
-/// All of an endpoint's connections on one RDMA device.
+/// All of a worker's connections on one RDMA device.
 pub(crate) struct VerbsLink {
     // Fields drop in order: queue pairs before their buffers.
     connections: Vec<Option<Connection>>,
@@ -103,7 +94,7 @@ impl VerbsLink {
             device,
             device_name: route.device.clone(),
             path: Path::new(route.rate, BASE_ROUND_TRIP, route.address.mtu),
-            ack_timeout: options.ack_timeout.unwrap_or(DEFAULT_ACK_TIMEOUT),
+            ack_timeout: options.ack_timeout(),
             priorities: options.priorities,
             reads: if can_lend { reads.min(MAX_READS) } else { 0 },
             tracker,
@@ -313,9 +304,8 @@ impl Link for VerbsLink {
         }
         self.post_burst();
         self.notices.retain(|notice| {
-            let (Notice::Writable(about) | Notice::Failed(about, _) | Notice::Released(about)) =
-                notice;
-            *about != id
+            let (Notice::Writable(it) | Notice::Failed(it, _) | Notice::Released(it)) = notice;
+            *it != id
         });
         let Some(Some(connection)) = self.connections.get(id.index()) else {
             return self.notify(Notice::Released(id));
