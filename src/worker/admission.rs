@@ -9,6 +9,8 @@ use crate::units::Time;
 
 /// The pace of the queue is averaged over about this many starts.
 const REMEMBERED_STARTS: u64 = 64;
+/// Fewer than this show no pace: the first calls of a cold server are all slow.
+const TELLING_STARTS: u64 = 8;
 
 #[derive(Debug, Default)]
 pub(super) struct Admission {
@@ -38,7 +40,7 @@ impl Gaps {
 
     /// The mean without the longest, which may have been a stall.
     fn typical(&self) -> u64 {
-        (self.sum - self.longest).checked_div(self.count.saturating_sub(1)).unwrap_or(0)
+        if self.count < TELLING_STARTS { 0 } else { (self.sum - self.longest) / (self.count - 1) }
     }
 }
 
@@ -125,6 +127,11 @@ mod tests {
     fn one_stall_refuses_nothing() {
         let stalls_once = |call| if call == 3 { 80 * MS } else { MS / 100 };
         assert_eq!(serve(std::iter::repeat_n(0, 1000), stalls_once), (1000, 0));
+    }
+
+    #[test]
+    fn a_few_slow_calls_refuse_nothing() {
+        assert_eq!(serve(std::iter::repeat_n(0, 4), |_| 30 * MS), (3, 0));
     }
 
     #[test]

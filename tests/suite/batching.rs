@@ -56,8 +56,9 @@ async fn assert_packets(link: LinkKind, most: [usize; 2], work: impl AsyncFn(&Cl
 /// A server holds replies back only while its handlers are quick, which depends on the machine. So
 /// replies are counted on a paused clock, in `the_replies_to_a_burst_share_packets`.
 fn rounds_and_most_packets(link: LinkKind) -> (usize, [usize; 2]) {
-    let rounds = if is_rdma(link) { 3 } else { 8 };
-    (rounds, [rounds * CALLS / 4, usize::MAX])
+    // On an emulated CPU few replies share a packet, so few tasks are ready to call again together.
+    let (rounds, packets_per_round) = if is_rdma(link) { (3, CALLS - 8) } else { (8, CALLS / 4) };
+    (rounds, [rounds * packets_per_round, usize::MAX])
 }
 
 async fn the_replies_to_a_burst_share_packets() {

@@ -183,8 +183,8 @@ async fn streams_that_nobody_reads_take_bounded_memory(link: LinkKind) {
         join_all([8, 200 * KIB, MIB].map(|size| client.assert_echoes(size))).await;
     }
     assert!(endpoint.stats().buffered_bytes as usize <= 50 * (WINDOW + 5 * KIB) + BUDGET);
-    assert!(server.progress("small").await.replies <= 50 * 64);
-    assert!(server.progress("large").await.replies <= 50 * 20);
+    assert!(server.progress("small").await.replies <= 50 * 2 * WINDOW / (4 * KIB));
+    assert!(server.progress("large").await.replies <= 50 * (WINDOW / (8 * KIB) + 4));
 
     drop(unread);
     server.until(|report| report.live_calls == 0).await;
