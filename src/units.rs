@@ -11,6 +11,8 @@ pub(crate) const SHORT_SLOT_BYTES: usize = 4608;
 
 /// What encryption adds to a packet.
 pub(crate) const TAG_BYTES: usize = 16;
+/// The same on the bulk lane, where a chunk and its header have a tag each.
+pub(crate) const BULK_TAG_BYTES: usize = 2 * TAG_BYTES;
 
 /// A moment on an endpoint's clock, or a simulator's. Only differences mean anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,10 +1,11 @@
 //! What is compared.
 
+use crate::grid;
 use crate::row::Contender::{self, Kv, Redis, RedisOnUnixSocket, Tarpc, Tonic, Weir};
 use crate::row::Figure::{self, Bandwidth, Cpu, Mean, P50, P99, Rate};
 use crate::row::Group::{
-    self, Bulk, FanOut, Idle, Latency, Pipelined, Real, Stream, Streams, Stubs, Threads, Ucx,
-    Verbs, Ycsb,
+    self, Bulk, Distance, FanOut, Idle, Latency, Pipelined, Real, Stream, Streams, Stubs, Threads,
+    Ucx, Verbs, Ycsb,
 };
 use crate::row::Target::{self, Ahead, Within};
 use crate::row::{Row, Side};
@@ -63,6 +64,11 @@ const SEND_BW: Side = Side(
 /// As many as `ib_send_bw` has outstanding.
 const VERBS_PIPELINED: Side = Side(Weir, &["--link rdma --size 64 --wait spin --in-flight 128"]);
 
+const READ_BW: Side = Side(Contender::ReadBw, &["--size 1048576 +stretch 2"]);
+const VERBS_BULK: Side = Side(Weir, &["--link rdma --stream client --size 1m +stretch 2"]);
+const VERBS_LENT: Side =
+    Side(Weir, &["--link rdma --stream client --size 1m +stretch 2 +memlock unlimited"]);
+
 const REDIS: Side = Side(Redis, &["b --connections=50"]);
 const REDIS_SHARED: Side = Side(Redis, &["b --pipeline=16", "b --pipeline=50"]);
 const REDIS_A: Side = Side(Redis, &["a --connections=50"]);
@@ -91,7 +97,9 @@ const EVENT_PIPELINED: Side = Side(Weir, &["--link tcp --wait event --in-flight 
 const EVENT_BULK: Side = Side(Weir, &["--link tcp --wait event --bulk 1m"]);
 
 pub(crate) fn rows() -> Vec<Row> {
-    [REAL_CALLS, BARE_CALLS, ONE_WAY_STREAMS.as_flattened(), OTHERS].concat()
+    let listed =
+        [REAL_CALLS, BARE_CALLS, ONE_WAY_STREAMS.as_flattened(), DISTANCES.as_flattened(), OTHERS];
+    listed.concat().into_iter().chain(grid::rows()).collect()
 }
 
 #[rustfmt::skip]
@@ -142,6 +150,28 @@ const ONE_WAY_STREAMS: &[[Row; 4]] = &[
     one_way!("client", "1500", "1500 B"),
     one_way!("client", "4k", "4 KiB"),
 ];
+
+/// The rows of one round trip. A run lasts `stretch` times as long as others.
+#[rustfmt::skip]
+macro_rules! distance {
+    ($millis:literal, $stretch:literal) => {[
+        distance!($millis, $stretch, "echo of 20 kB", P50, "--size 20kB"),
+        distance!($millis, $stretch, "echo of 1 MiB", P50, "--size 1m"),
+        distance!($millis, $stretch, "2,000 of 1 kB outstanding on a stream", Rate, "--stream both --size 1kB --in-flight 2000"),
+        distance!($millis, $stretch, "100 of 20 kB outstanding on a stream", Rate, "--stream both --size 20kB --in-flight 100"),
+    ]};
+    ($millis:literal, $stretch:literal, $title:literal, $figure:expr, $load:literal) => {
+        row(
+            Distance,
+            concat!("tcp, tonic stubs, ", $millis, " ms away, ", $title),
+            $figure,
+            Side(Weir, &[concat!($load, " --link tcp --api tonic +round-trip ", $millis, "ms +stretch ", $stretch)]),
+            Side(Tonic, &[concat!($load, " --window 8m --frame 1m +round-trip ", $millis, "ms +stretch ", $stretch)]),
+        ).aim(Within(1.25))
+    };
+}
+
+const DISTANCES: &[[Row; 4]] = &[distance!("1", "1"), distance!("20", "2"), distance!("100", "8")];
 
 #[rustfmt::skip]
 const BARE_CALLS: &[Row] = &[
@@ -215,6 +245,9 @@ const OTHERS: &[Row] = &[
     row(Verbs, "Soft-RoCE, native, adaptive", Mean, Side(Weir, &["--link rdma --size 64"]), PINGPONG),
     row(Verbs, "Soft-RoCE, native, event", Mean, Side(Weir, &["--link rdma --size 64 --wait event"]), Side(Contender::Pingpong, &["--size 64 --events"])),
     row(Verbs, "Soft-RoCE, raw, event", Mean, Side(Weir, &["--link rdma --size 64 --wait event --api raw"]), Side(Contender::AsyncRdma, &["--size 64"])),
+    row(Verbs, "Soft-RoCE, native, stream of 1 MiB", Bandwidth, VERBS_BULK, READ_BW).aim(Within(1.0 / 0.85)),
+    row(Verbs, "Soft-RoCE, native, stream of 1 MiB, no limit on memlock", Bandwidth, VERBS_LENT, READ_BW).aim(Within(1.0 / 0.85)),
+    row(Verbs, "Soft-RoCE, native, stream of 1 MiB", Bandwidth, VERBS_BULK, Side(Contender::SendBw, READ_BW.1)),
     row(Verbs, "Soft-RoCE, native, spin, 128 in flight", Rate, VERBS_PIPELINED, SEND_BW),
     row(Verbs, "Soft-RoCE, native, spin, 64 in flight", Rate, Side(Weir, &["--link rdma --size 64 --wait spin --in-flight 64"]), SEND_BW),
     row(Verbs, "Soft-RoCE, native, spin, 1,024 in flight", Rate, Side(Weir, &["--link rdma --size 64 --wait spin --in-flight 1024"]), SEND_BW),

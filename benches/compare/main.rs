@@ -4,11 +4,14 @@
 
 mod bench;
 mod cases;
+mod grid;
+mod grid_plot;
 mod guest;
 mod machine;
 mod measure;
 mod peers;
 mod programs;
+mod relay;
 mod resp;
 mod row;
 mod sample;
@@ -18,6 +21,9 @@ mod table;
 #[path = "../../crates/weir-cli/src/echo/mod.rs"]
 #[allow(dead_code)]
 mod echo;
+#[path = "../../crates/weir-cli/src/html/plot.rs"]
+#[allow(dead_code)]
+mod plot;
 #[path = "../../crates/weir-cli/src/quantity.rs"]
 #[allow(dead_code, unused_imports)]
 mod quantity;
@@ -25,6 +31,7 @@ mod quantity;
 mod ycsb;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -58,9 +65,12 @@ struct Arguments {
     /// How often to make each run
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
-    /// Of each run. Those in the guest take twice as long
+    /// Of each run. Those in the guest take twice as long, and most of the grid's a sixth
     #[arg(long, default_value = "0.5s", value_parser = quantity::duration)]
     duration: Duration,
+    /// Draws the grid's plots into this folder, such as docs/plots
+    #[arg(long, value_name = "FOLDER")]
+    plots: Option<PathBuf>,
     /// The CPUs count as threads of one core while a cache line's round trip takes less
     #[arg(long, default_value_t = 100.0, value_name = "NANOSECONDS")]
     one_core_below: f64,
@@ -147,7 +157,9 @@ fn compare(arguments: &Arguments) -> anyhow::Result<()> {
     }
     let setup = setup::describe(&rows, &programs);
     writeln!(out, "Measured on {setup}.\nRounds: {rounds}, with runs of {duration:?}.\n")?;
-    write!(out, "{}", Tables { rows: &rows, results: &results, one_core_below_ns })?;
+    let tables = Tables { rows: &rows, results: &results, one_core_below_ns };
+    write!(out, "{tables}")?;
+    arguments.plots.iter().try_for_each(|folder| grid_plot::draw(&tables, folder))?;
     let failures: Vec<_> = results.failures().collect();
     ensure!(failures.is_empty(), "these runs failed:\n{}", failures.join("\n"));
     Ok(())

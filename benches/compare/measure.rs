@@ -7,6 +7,8 @@ use anyhow::Context;
 
 use crate::machine::{self, Cpus, PATIENCE, Server};
 use crate::programs::Programs;
+use crate::quantity;
+use crate::relay::Relay;
 use crate::row::{Contender, Group, Row, Run};
 use crate::sample::{Results, Sample};
 
@@ -44,14 +46,21 @@ impl Bench<'_> {
         results
     }
 
-    /// Measures a run, and the state of the machine around it.
+    /// Measures a run for as long as it needs. The grid's many runs are shorter than the others.
     fn observe(&self, group: Group, run: Run) -> anyhow::Result<Sample> {
+        let stretch = run.option("+stretch").map_or(Ok(1), str::parse)?;
+        let duration = self.duration * stretch / if group == Group::Grid { 6 } else { 1 };
+        Bench { duration, ..*self }.observe_for_its_duration(group, run)
+    }
+
+    /// Measures a run, and the state of the machine around it.
+    fn observe_for_its_duration(&self, group: Group, run: Run) -> anyhow::Result<Sample> {
         match (group, run.contender) {
             (Group::Verbs, Contender::Weir) => {
                 let (before, sample) = (machine::rnr_events()?, self.measure(run)?);
                 Ok(Sample { rnr_events: Some(machine::rnr_events()? - before), ..sample })
             }
-            (Group::Verbs, _) => self.measure(run),
+            (Group::Verbs | Group::Grid, _) => self.measure(run),
             _ => {
                 let (before, sample) = (self.cpus.cache_line_ns(), self.measure(run)?);
                 Ok(Sample { cache_line_ns: Some(before.min(self.cpus.cache_line_ns())), ..sample })
@@ -68,7 +77,7 @@ impl Bench<'_> {
             Contender::Bare => self.in_rust("bare", run),
             Contender::Ucx => self.ucx(run),
             Contender::Pingpong => self.pingpong(run),
-            Contender::SendBw => self.send_bw(run),
+            Contender::SendBw | Contender::ReadBw => self.send_bw(run),
             Contender::AsyncRdma | Contender::Iceoryx2 => self.own_loop(run),
             Contender::Kv | Contender::Redis | Contender::RedisOnUnixSocket => self.ycsb(run),
         }
@@ -76,8 +85,25 @@ impl Bench<'_> {
 
     fn command(&self, run: Run, first: &[&str]) -> Command {
         let mut command = self.programs.command(run.contender);
-        command.args(first).args(run.options.split_whitespace());
+        if let Some(limit) = run.option("+memlock") {
+            command = Command::new("prlimit");
+            command.arg(format!("--memlock={limit}")).arg(self.programs.path(run.contender));
+        }
+        command.args(first).args(run.arguments());
+        // Windows take round trips to open, and large buffers take time to be faulted in.
+        if run.option("+stretch").is_some()
+            && matches!(run.contender, Contender::Weir | Contender::Tonic)
+        {
+            command.arg(format!("--warm-up={}us", self.duration.as_micros() / 2));
+        }
         command
+    }
+
+    /// A far server is called through a relay.
+    fn relay(run: Run, server: &Server) -> anyhow::Result<Option<Relay>> {
+        let Some(round_trip) = run.option("+round-trip") else { return Ok(None) };
+        Relay::start(server.port, quantity::duration(round_trip).map_err(anyhow::Error::msg)? / 2)
+            .map(Some)
     }
 
     fn duration_option(&self) -> String {
@@ -97,10 +123,22 @@ impl Bench<'_> {
         4 * self.duration + PATIENCE
     }
 
-    /// It starts its own server, and pins both.
+    /// It starts its own server, and pins both, unless that is to be far away.
     fn weir(&self, run: Run) -> anyhow::Result<Sample> {
         let mut command = self.command(run, &["bench", "--json", &self.duration_option()]);
-        Sample::of_echoes(&self.output(&mut command, None)?)
+        if run.option("+round-trip").is_none() {
+            return Sample::of_echoes(&self.output(&mut command, None)?);
+        }
+        let server = Server::start(Some(self.cpus.server), |port| {
+            let mut command = self.programs.command(run.contender);
+            command.args(["serve", &format!("--listen=127.0.0.1:{port}")]);
+            command
+        })?;
+        let relay = Self::relay(run, &server)?.context("it has a round trip")?;
+        Sample::of_echoes(
+            &self
+                .output(command.arg(format!("127.0.0.1:{}", relay.port)), Some(self.cpus.client))?,
+        )
     }
 
     fn in_rust(&self, peer: &str, run: Run) -> anyhow::Result<Sample> {
@@ -115,10 +153,15 @@ impl Bench<'_> {
             .then(|| Server::start(pins.then_some(self.cpus.server), serve))
             .transpose()?;
         let mut client = command(&[]);
+        let mut relay = None;
         if let Some(server) = &server {
-            client.args([format!("--port={}", server.port), format!("--pid={}", server.pid())]);
+            relay = Self::relay(run, server)?;
+            let port = relay.as_ref().map_or(server.port, |relay| relay.port);
+            client.args([format!("--port={port}"), format!("--pid={}", server.pid())]);
         }
-        Sample::of_echoes(&self.output(&mut client, pins.then_some(self.cpus.client))?)
+        let output = self.output(&mut client, pins.then_some(self.cpus.client));
+        drop(relay);
+        Sample::of_echoes(&output?)
     }
 
     /// Runs a program whose server and client differ only in that the client names a host.
@@ -150,7 +193,11 @@ impl Bench<'_> {
     }
 
     fn send_bw(&self, run: Run) -> anyhow::Result<Sample> {
-        let iterations = format!("--iters={}", self.iterations(Duration::from_micros(40)));
+        let iterations = match run.option("--size") {
+            Some("64") => self.iterations(Duration::from_micros(40)),
+            _ => (self.duration.as_millis() as u64 / 25).max(5),
+        };
+        let iterations = format!("--iters={iterations}");
         let first = ["--gid-index=1", "--mtu=4096", "--CPU-freq", "--noPeak", &iterations];
         let once = || Sample::of_send_bw(&self.pair(|| self.command(run, &first))?);
         // It prints a rate of zero if a stall of the emulator spoils the calibration of its clock.

@@ -38,6 +38,7 @@ impl Programs {
                 Contender::Ucx => (&["ucx_perftest"], "ucx-utils"),
                 Contender::Pingpong => (&["ibv_rc_pingpong"], "ibverbs-utils"),
                 Contender::SendBw => (&["ib_send_bw"], "perftest"),
+                Contender::ReadBw => (&["ib_read_bw"], "perftest"),
                 Contender::Redis | Contender::RedisOnUnixSocket => match &named.redis {
                     Some(path) => {
                         found.insert(peer.0, existing(path)?);

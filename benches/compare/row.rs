@@ -20,6 +20,7 @@ pub(crate) enum Contender {
     Iceoryx2,
     Pingpong,
     SendBw,
+    ReadBw,
     /// The `async-rdma-echo` example of `weir-async-rdma`.
     AsyncRdma,
     /// Redis or Valkey, under the workload of `kv ycsb`.
@@ -40,6 +41,7 @@ impl fmt::Display for Contender {
             Self::Iceoryx2 => "iceoryx2",
             Self::Pingpong => "ibv_rc_pingpong",
             Self::SendBw => "ib_send_bw",
+            Self::ReadBw => "ib_read_bw",
             Self::AsyncRdma => "Weir on async-rdma",
             Self::Redis => "Redis",
             Self::RedisOnUnixSocket => "Redis, Unix socket",
@@ -60,6 +62,18 @@ pub(crate) struct Run {
 impl Side {
     pub(crate) fn runs(self) -> impl Iterator<Item = Run> {
         self.1.iter().map(move |&options| Run { contender: self.0, options })
+    }
+}
+
+impl Run {
+    /// The value that follows an option.
+    pub(crate) fn option(self, name: &str) -> Option<&'static str> {
+        self.options.split_whitespace().skip_while(|&word| word != name).nth(1)
+    }
+
+    /// Its program's own options. The others are for the comparison, and are written `+name value`.
+    pub(crate) fn arguments(self) -> impl Iterator<Item = &'static str> {
+        self.options.split('+').take(1).flat_map(str::split_whitespace)
     }
 }
 
@@ -121,7 +135,7 @@ impl fmt::Display for Target {
         match *self {
             Self::Ahead(1.0) => write!(f, "ahead"),
             Self::Ahead(factor) => write!(f, "{factor}× ahead"),
-            Self::Within(factor) => write!(f, "within {factor}×"),
+            Self::Within(factor) => write!(f, "within {}×", (factor * 100.0).round() / 100.0),
         }
     }
 }
@@ -143,6 +157,10 @@ pub(crate) enum Group {
     Stream,
     Threads,
     Bulk,
+    /// Through a relay that delays every byte.
+    Distance,
+    /// Every size and shape.
+    Grid,
     Ycsb,
     /// In the Soft-RoCE guest.
     Verbs,

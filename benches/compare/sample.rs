@@ -85,11 +85,13 @@ impl Sample {
         Self::polling(1e6 / mean)
     }
 
-    /// From `ib_send_bw`, whose last column is millions of messages a second.
+    /// From `ib_send_bw` or `ib_read_bw`, whose last columns are mebibytes and millions of messages a second.
     pub(crate) fn of_send_bw(output: &str) -> anyhow::Result<Self> {
         let mut lines = output.lines().skip_while(|line| !line.contains("MsgRate[Mpps]"));
-        let rate = numbers(lines.nth(1).unwrap_or_default()).pop();
-        Self::polling(1e6 * rate.context("it printed no rate")?)
+        let &[.., mebibytes, millions] = &numbers(lines.nth(1).unwrap_or_default())[..] else {
+            anyhow::bail!("it printed no rate");
+        };
+        Ok(Self { gb_per_s: Some(mebibytes * 1_048_576.0 / 1e9), ..Self::polling(1e6 * millions)? })
     }
 
     /// A program that polls keeps a CPU busy at each end.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::grid::{PATHS, SHAPES, size_in_words};
 use crate::row::{Figure, Group, Row, Side};
 use crate::sample::{Results, Sample};
 
@@ -138,8 +139,11 @@ impl Tables<'_> {
     }
 
     fn write_rows(&self, f: &mut fmt::Formatter<'_>, have_targets: bool) -> fmt::Result {
-        let mut rows =
-            self.rows.iter().filter(|row| row.target.is_some() == have_targets).peekable();
+        let mut rows = self
+            .rows
+            .iter()
+            .filter(|row| row.group != Group::Grid && row.target.is_some() == have_targets)
+            .peekable();
         if rows.peek().is_none() {
             return Ok(());
         }
@@ -150,6 +154,43 @@ impl Tables<'_> {
         heading(f, &columns[..if have_targets { 9 } else { 7 }])?;
         rows.try_for_each(|row| self.write_row(f, row))?;
         writeln!(f)
+    }
+
+    /// The lead in the grid's cell with this title, whether it meets its target, and Weir's figure.
+    pub(crate) fn grid_lead(&self, title: &str) -> Option<(f64, bool, f64)> {
+        let row = self.rows.iter().find(|row| row.group == Group::Grid && row.title == title)?;
+        let Contest { weir, lead, .. } = self.contest(row, &|_| true);
+        Some((lead?, row.target?.is_met_by(lead?), spread(&weir, row.figure)?.median))
+    }
+
+    fn write_grid(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for shape in &SHAPES {
+            let cells = |size| PATHS.map(|(path, _)| self.grid_lead(&shape.title(size, path)));
+            let mut lines: Vec<_> =
+                shape.sizes().into_iter().map(|size| (size, cells(size))).collect();
+            lines.retain(|(_, cells)| cells.iter().any(Option::is_some));
+            if lines.is_empty() {
+                continue;
+            }
+            writeln!(f, "### Grid: {}\n", shape.name)?;
+            writeln!(
+                f,
+                "Weir's lead over tonic, in bold if it misses, and its {}.\n",
+                shape.figure.label()
+            )?;
+            heading(f, &[&["Size"][..], &PATHS.map(|(path, _)| path)].concat())?;
+            for (size, cells) in lines {
+                let cells = cells.map(|lead| {
+                    cell(lead.map(|(lead, is_met, figure)| {
+                        let bold = if is_met { "" } else { "**" };
+                        format!("{bold}{}×{bold} ({})", three_figures(lead), three_figures(figure))
+                    }))
+                });
+                line(f, &[&[size_in_words(size)][..], &cells].concat())?;
+            }
+            writeln!(f)?;
+        }
+        Ok(())
     }
 
     fn write_probes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -165,6 +206,7 @@ impl fmt::Display for Tables<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_rows(f, true)?;
         self.write_rows(f, false)?;
+        self.write_grid(f)?;
         self.write_probes(f)?;
         let counts = self.results.samples().filter_map(|sample| sample.rnr_events);
         match counts.reduce(|sum, count| sum + count) {

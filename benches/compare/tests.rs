@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 mod cases;
+mod grid;
 mod resp;
 mod row;
 mod sample;
@@ -80,6 +81,14 @@ fn rows_are_chosen_by_whole_words() {
     let count = |text| cases::rows().iter().filter(|row| row.matches(text)).count();
     assert_eq!((count("UCX raw"), count("ucx"), count("uc")), (1, 3, 0));
     assert_eq!((count("streams target"), count("streams client 4 KiB")), (32, 4));
+}
+
+#[test]
+fn the_grid_has_every_power_of_two_for_every_shape_and_keeps_its_own_options_from_the_programs() {
+    let count = |text| cases::rows().iter().filter(|row| row.matches(text)).count();
+    assert_eq!((count("grid 16 MiB"), count("grid stream tcp native")), (5 * 4, 3 * 21));
+    let run = grid::rows().last().unwrap().weir.runs().next().unwrap();
+    assert_eq!((run.option("+stretch"), run.arguments().last()), (Some("8"), Some("tonic")));
 }
 
 #[test]

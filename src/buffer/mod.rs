@@ -1,68 +1,20 @@
 //! Heap memory for messages, arranged so that a steady stream of them does not allocate.
 
+mod recycling;
+mod socket;
+
 use std::cell::{Cell, RefCell};
-use std::collections::TryReserveError;
 use std::ops::Deref;
 
 use bytes::{Bytes, BytesMut};
-use parking_lot::Mutex;
 
-/// The allocator gives buffers of about this size back to the kernel, and faulting their pages in
-/// again costs several times more than filling them.
-const MIN_RECYCLED_BYTES: usize = 64 << 10;
-const MAX_SPARE_BYTES: usize = 32 << 20;
-const MAX_SPARE_BUFFERS: usize = 32;
+pub(crate) use self::recycling::{SpareList, free_idle, share, try_take};
+pub(crate) use self::socket::receive_into;
+
 /// What an application can keep alive by keeping one small message.
 const ARENA_PAGE_BYTES: usize = 8 << 10;
 /// What each thread keeps of the scratch buffers that it has used.
 const MAX_SCRATCH_BYTES: usize = 1 << 20;
-
-static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
-
-/// An empty buffer with room for `size` bytes.
-pub(crate) fn try_take(size: usize) -> Result<Vec<u8>, TryReserveError> {
-    if size >= MIN_RECYCLED_BYTES {
-        let mut spare = SPARE.lock();
-        let fits = |buffer: &Vec<u8>| (size..size + size / 4).contains(&buffer.capacity());
-        if let Some(newest) = spare.iter().rposition(fits) {
-            return Ok(spare.remove(newest));
-        }
-    }
-    let mut buffer = Vec::new();
-    // Rounded up, so that a request's buffer can serve a reply that is a few bytes longer.
-    buffer.try_reserve_exact((size + size / 64).next_multiple_of(64))?;
-    Ok(buffer)
-}
-
-/// Shares a buffer, which is recycled when its last user has done with it.
-pub(crate) fn share(buffer: Vec<u8>) -> Bytes {
-    if (MIN_RECYCLED_BYTES..=MAX_SPARE_BYTES / 2).contains(&buffer.capacity()) {
-        Bytes::from_owner(Recycled(buffer))
-    } else {
-        buffer.into()
-    }
-}
-
-struct Recycled(Vec<u8>);
-
-impl AsRef<[u8]> for Recycled {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Drop for Recycled {
-    fn drop(&mut self) {
-        self.0.clear();
-        let mut spare = SPARE.lock();
-        spare.push(std::mem::take(&mut self.0));
-        while spare.len() > MAX_SPARE_BUFFERS
-            || spare.iter().map(Vec::capacity).sum::<usize>() > MAX_SPARE_BYTES
-        {
-            spare.remove(0);
-        }
-    }
-}
 
 /// Cuts small messages from a page, which is used again once all of them have been dropped.
 #[derive(Debug, Default)]

@@ -31,12 +31,15 @@ pub(crate) struct Arbiter {
     bulk_senders: Total,
     /// Connections that hold more than the least allowance.
     active_senders: Total,
+    /// Connections that share the standing credit.
+    standing_senders: Total,
 }
 
 impl Arbiter {
     pub(crate) fn new(line_rate: Rate) -> Arc<Self> {
-        let (bulk_senders, active_senders) = (Total::exact(), Total::exact());
-        Arc::new(Self { line_rate, booked_until: AtomicU64::new(0), bulk_senders, active_senders })
+        let [bulk_senders, active_senders, standing_senders] = [(); 3].map(|()| Total::exact());
+        let booked_until = AtomicU64::new(0);
+        Arc::new(Self { line_rate, booked_until, bulk_senders, active_senders, standing_senders })
     }
 
     /// Books the line for `bytes`, and returns when their turn begins.
@@ -58,6 +61,7 @@ pub(crate) struct Lease {
     is_exact: bool,
     bulk_senders: Counter,
     active_senders: Counter,
+    standing_senders: Counter,
     /// Bytes that are booked and unspent. A grant may overdraw them, and later turns repay that.
     balance: i64,
     /// When the newest booking's turn begins.
@@ -68,12 +72,14 @@ impl Lease {
     pub(crate) fn new(arbiter: Arc<Arbiter>, limits_grants: bool, is_exact: bool) -> Self {
         let bulk_senders = arbiter.bulk_senders.counter();
         let active_senders = arbiter.active_senders.counter();
+        let standing_senders = arbiter.standing_senders.counter();
         Self {
             arbiter,
             limits_grants,
             is_exact,
             bulk_senders,
             active_senders,
+            standing_senders,
             balance: 0,
             begins: Time::ZERO,
         }
@@ -90,6 +96,12 @@ impl Lease {
     pub(crate) fn bulk_senders(&mut self, own: u32) -> u32 {
         self.bulk_senders.set(own as usize);
         self.bulk_senders.total() as u32
+    }
+
+    /// Publishes this protocol's holders of standing credit, and returns those of the whole port.
+    pub(crate) fn standing_senders(&mut self, own: u32) -> u32 {
+        self.standing_senders.set(own as usize);
+        self.standing_senders.total() as u32
     }
 
     /// Whether the port has yet to be told of this number of senders of large items.

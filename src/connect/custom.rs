@@ -66,6 +66,7 @@ fn geometry() -> Geometry {
         bulk_slot_bytes: BULK_PACKET_BYTES as u32,
         connection_slots: [64, 16],
         batch_frames: 32,
+        is_byte_stream: false,
     }
 }
 

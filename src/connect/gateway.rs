@@ -39,6 +39,7 @@ static SHAPE: Shape = Shape {
         bulk_slot_bytes: 64 << 10,
         connection_slots: [128, 16],
         batch_frames: 32,
+        is_byte_stream: false,
     },
     pool_slots: [u32::MAX; 2],
 };

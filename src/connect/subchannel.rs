@@ -154,6 +154,13 @@ impl Subchannel {
         own.or_else(|| self.subflows[0].audience()).unwrap_or_default()
     }
 
+    /// Whether a large message that was sent now would be worth encoding into a block.
+    pub(crate) fn lends_messages(&self) -> bool {
+        let own = self.subflows[self.preferred_subflow()].connection();
+        let connection = own.or_else(|| self.subflows[0].connection());
+        connection.is_some_and(|(worker, key)| crate::worker::lends_messages(worker, key))
+    }
+
     /// A place for a call that has to wait for a connection, or the limit that leaves none.
     pub(crate) fn queue_call(&self) -> Result<OwnedSemaphorePermit, u32> {
         let permit = self.waiting_calls.clone().try_acquire_owned();

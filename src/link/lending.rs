@@ -1,4 +1,4 @@
-//! What a link does to let a peer read an attachment where it lies.
+//! What a link does to let a peer read an attachment or a message where it lies.
 
 use std::any::Any;
 use std::ops::Range;
@@ -54,6 +54,18 @@ pub(crate) trait Lending {
         size: usize,
         can_wait: bool,
     ) -> Option<Box<dyn Landing>>;
+
+    /// Whether large messages are worth encoding into memory that it can lend. On `shm` that saves a
+    /// copy, but makes the encoding itself slower, and small calls wait for all of that.
+    fn lends_messages(&self) -> bool {
+        false
+    }
+
+    /// Memory for a message of `size` bytes, if there is some to be had cheaply.
+    fn prepare_for_message(&mut self, size: usize) -> Option<Box<dyn Landing>> {
+        let _ = size;
+        None
+    }
 
     /// Copies `range` of a loan to the same range of a landing that this link has prepared.
     /// [`Sink::fetched`](super::Sink::fetched) follows each read, in order.

@@ -27,7 +27,7 @@ pub(crate) use self::retired::Retired;
 pub(crate) use self::stream::{Listener, Stream};
 pub(crate) use self::token::Token;
 use crate::congestion::{Path, Signals};
-use crate::units::{ConnectionId, Lane};
+use crate::units::{ConnectionId, Lane, SHORT_SLOT_BYTES};
 
 /// All of one worker's connections over one medium: shared memory, TCP or one RDMA device.
 ///
@@ -85,6 +85,12 @@ pub(crate) trait Link: Any + Send {
         let _ = sink;
     }
 
+    /// Frees what it can of the buffers of a connection that is at rest. Its peer has quota for
+    /// `short_packets` and for no chunk.
+    fn rest(&mut self, connection: ConnectionId, short_packets: u32) {
+        let _ = (connection, short_packets);
+    }
+
     /// Starts to close a connection, failed or not, set up or not. From then on the link reports
     /// nothing for it except one [`Sink::released`].
     fn close(&mut self, connection: ConnectionId);
@@ -98,7 +104,7 @@ pub(crate) trait Link: Any + Send {
         Usage::default()
     }
 
-    /// Without this, attachments travel as chunks.
+    /// Without this, all large items travel as chunks or fragments.
     fn lending(&mut self) -> Option<&mut dyn Lending> {
         None
     }
@@ -106,6 +112,9 @@ pub(crate) trait Link: Any + Send {
 
 /// How much of a bulk packet its receiver needs to see before it knows where the rest goes.
 pub(crate) const BULK_HEAD_BYTES: usize = 24;
+
+/// The largest short packet on a byte stream: a slot's worth of frames, and a fragment.
+pub(crate) const STREAM_PACKET_BYTES: usize = SHORT_SLOT_BYTES + (64 << 10);
 
 /// Bytes that can only be copied, since the peer may still be able to write them.
 pub(crate) trait Unread {
@@ -123,8 +132,26 @@ impl Unread for &[u8] {
     }
 }
 
+/// This many bytes, which have already been appended to [`Sink::chunk_destination`].
+pub(crate) struct Placed(pub(crate) usize);
+
+impl Unread for Placed {
+    fn len(&self) -> usize {
+        self.0
+    }
+
+    fn append_to(&self, _: &mut Vec<u8>) {}
+}
+
 /// Takes what a link has to report.
 pub(crate) trait Sink {
+    /// Where the `size` bytes that follow the head of the connection's next bulk packet go. A link
+    /// may append them in several steps, and asks again for each.
+    fn chunk_destination(&mut self, connection: ConnectionId, size: usize) -> Option<&mut Vec<u8>> {
+        let _ = (connection, size);
+        None
+    }
+
     /// A bulk packet of which only the first [`BULK_HEAD_BYTES`] have been copied, so that the rest
     /// can go straight to its place.
     fn bulk_packet(&mut self, connection: ConnectionId, head: &[u8], rest: &dyn Unread) {
@@ -179,6 +206,9 @@ pub(crate) struct Geometry {
     pub(crate) connection_slots: [u32; 2],
     /// How many frames are worth gathering into one packet under load.
     pub(crate) batch_frames: u32,
+    /// It has no slots, so `connection_slots` is only what a short path needs, and a short packet
+    /// may have [`STREAM_PACKET_BYTES`].
+    pub(crate) is_byte_stream: bool,
 }
 
 /// What a link holds of scarce resources.

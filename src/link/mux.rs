@@ -154,6 +154,7 @@ impl Link for MuxLink {
             bulk_slot_bytes: PACKET_BYTES[Lane::Bulk.index()] as u32,
             connection_slots: TUNNEL_SLOTS,
             batch_frames: 16,
+            is_byte_stream: false,
         }
     }
 

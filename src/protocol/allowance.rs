@@ -1,6 +1,8 @@
 //! Shares the short lane's posted buffers among connections.
 
-use super::credit::MIN_ALLOWANCE;
+use super::credit::{MAX_ALLOWANCE, MIN_ALLOWANCE};
+use crate::link::Geometry;
+use crate::units::SHORT_SLOT_BYTES;
 
 /// What every connection holds: its least allowance, and the slot for credit-only packets.
 pub(crate) const MIN_SLOTS: u32 = MIN_ALLOWANCE + 1;
@@ -39,6 +41,8 @@ pub(super) struct SlotPool {
     /// Buffers that the link has posted.
     capacity: u32,
     max_allowance: u32,
+    /// The link has no slots, so a long path may have more than `max_allowance`.
+    is_byte_stream: bool,
     connections: u32,
     active: u32,
     /// Sums over all connections of what exceeds the least allowance.
@@ -47,10 +51,11 @@ pub(super) struct SlotPool {
 }
 
 impl SlotPool {
-    pub(super) fn new(slots_per_connection: u32) -> Self {
+    pub(super) fn new(geometry: &Geometry) -> Self {
         Self {
             capacity: 0,
-            max_allowance: slots_per_connection.saturating_sub(1).max(MIN_ALLOWANCE),
+            max_allowance: geometry.connection_slots[0].saturating_sub(1).max(MIN_ALLOWANCE),
+            is_byte_stream: geometry.is_byte_stream,
             connections: 0,
             active: 0,
             extra_reserved: 0,
@@ -96,17 +101,44 @@ impl SlotPool {
         self.connections -= 1;
     }
 
-    /// The peer has sent data. It earns more if that left it `exhausted`, and keeps only what would
-    /// cross in good time at one packet in each `gap_nanos`.
+    pub(super) fn is_byte_stream(&self) -> bool {
+        self.is_byte_stream
+    }
+
+    /// The allowance that `bytes` in flight need. Where fragments fill slots it is twice their
+    /// number, since credit goes back in a packet of its own once half has been used.
     #[inline]
-    pub(super) fn earn(&mut self, share: &mut Share, exhausted: bool, gap_nanos: u64) {
-        let earned = if exhausted { share.allowance * 2 } else { 0 };
-        let mut earned = earned.max(share.earned);
-        if gap_nanos > SLOW_GAP_NANOS {
-            earned = earned.min((LONGEST_QUEUE_MILLIS / (gap_nanos / 1_000_000)) as u32);
+    fn packets_for(&self, bytes: u64) -> u32 {
+        let slots = bytes / SHORT_SLOT_BYTES as u64;
+        match self.is_byte_stream {
+            true => slots.min(MAX_ALLOWANCE.into()) as u32,
+            false => (2 * slots).min(self.max_allowance.into()) as u32,
         }
-        let earned = earned.max(FIRST_ALLOWANCE).min(self.max_allowance);
-        self.set_earned(share, earned);
+    }
+
+    /// The peer has sent data. It earns more if that left it `exhausted`, and keeps only what its
+    /// path has been seen to hold or what would cross in good time at one packet in each `gap_nanos`.
+    /// It always has enough for its `standing_bytes`.
+    #[inline]
+    pub(super) fn earn(
+        &mut self,
+        share: &mut Share,
+        (exhausted, gap_nanos): (bool, u64),
+        standing_bytes: u32,
+        path_bytes: impl Fn() -> u64,
+    ) {
+        let mut earned = share.earned;
+        if exhausted {
+            let most = self.max_allowance.max(self.packets_for(path_bytes()));
+            earned = earned.max((2 * share.allowance).min(most));
+        }
+        if gap_nanos > SLOW_GAP_NANOS {
+            let in_good_time = (LONGEST_QUEUE_MILLIS / (gap_nanos / 1_000_000)) as u32;
+            earned = earned.min(in_good_time.max(self.packets_for(path_bytes())));
+        }
+        let least =
+            FIRST_ALLOWANCE.min(self.max_allowance).max(self.packets_for(standing_bytes.into()));
+        self.set_earned(share, earned.max(least));
     }
 
     /// Moves a share towards what it has earned, within the controller's limit on data packets.

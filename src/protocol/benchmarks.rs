@@ -120,6 +120,7 @@ impl Pair {
             bulk_slot_bytes: BULK_SLOT_BYTES,
             connection_slots: [32, 8],
             batch_frames: 16,
+            is_byte_stream: false,
         };
         let [client, server] = [Role::Client, Role::Server].map(|role| {
             let controller = congestion::lookup("none").expect("it is built in");
@@ -153,12 +154,12 @@ impl Pair {
         let mut unanswered = requests.len();
         while unanswered > 0 {
             assert!(self.exchange(), "{unanswered} calls are stuck");
-            while let Some(call) = next_message(&mut self.server) {
+            for call in read_messages(&mut self.server) {
                 let reply = ItemRef { label: WHOLE, payload: Payload::Borrowed(b"done") };
                 self.server.write(self.now, call, &[reply], &mut NoWire);
                 self.server.release(call);
             }
-            while let Some(call) = next_message(&mut self.client) {
+            for call in read_messages(&mut self.client) {
                 self.client.release(call);
                 unanswered -= 1;
             }
@@ -166,13 +167,15 @@ impl Pair {
     }
 }
 
-/// Reads the next message that has arrived whole, and returns its call.
-fn next_message(protocol: &mut Protocol) -> Option<CallKey> {
-    loop {
-        if let Event::Incoming { call, .. } | Event::Readable(call) = protocol.poll_event()?
+/// Reads the messages that have arrived whole, and returns their calls.
+fn read_messages(protocol: &mut Protocol) -> Vec<CallKey> {
+    let mut calls = Vec::new();
+    while let Some(event) = protocol.poll_event() {
+        if let Event::Incoming { call, .. } | Event::Readable(call) = event
             && let Ok(Read::Item(_)) = protocol.read(call, usize::MAX)
         {
-            return Some(call);
+            calls.push(call);
         }
     }
+    calls
 }

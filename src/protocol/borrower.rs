@@ -1,4 +1,4 @@
-//! Attachments that this end reads from the peer's memory.
+//! Attachments and messages that this end reads from the peer's memory.
 //!
 //! One whose memory is reserved gets a landing from the link, and then a loan from the peer. Its
 //! reads are granted as chunks are, by the same controller and in the same order. Without a landing
@@ -11,7 +11,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::error::Violation;
-use super::reassembly::{Reassembly, TransferKey};
+use super::item::ItemKind;
+use super::reassembly::Reassembly;
+use super::transfer::{Transfer, TransferKey};
 use super::wire::{Control, LOAN_SLOTS, LoanSlot, Terms};
 use crate::link::{Landing, Lending, Loan};
 use crate::units::{ConnectionId, Time};
@@ -80,6 +82,16 @@ impl Borrower {
         self.waiting.push_back(key);
     }
 
+    /// Empties the line.
+    pub(super) fn take_waiting(&mut self) -> impl Iterator<Item = TransferKey> {
+        self.waiting.drain(..)
+    }
+
+    /// When the answer to its oldest unanswered request is due.
+    pub(super) fn answer_due(&self) -> Option<Time> {
+        self.slots.iter().flatten().filter(|it| it.loan.is_none()).map(|it| it.due).min()
+    }
+
     pub(super) fn on_cancel(&mut self) {
         self.has_cancelled = true;
     }
@@ -97,20 +109,20 @@ impl Borrower {
     }
 
     /// Returns `None` if the next attachment has to wait, or there is none. `prepare` makes a
-    /// landing of a size, and is told whether it will be asked again. The peer must answer by `due`.
+    /// landing for a kind and size, and is told whether it will be asked again. The peer must answer by `due`.
     pub(super) fn fetch_next(
         &mut self,
         due: Time,
         reassembly: &Reassembly,
-        prepare: impl FnOnce(usize, bool) -> Option<Box<dyn Landing>>,
+        prepare: impl FnOnce(ItemKind, usize, bool) -> Option<Box<dyn Landing>>,
     ) -> Option<Fetch> {
         let (slot, key) = (self.next_slot()?, *self.waiting.front()?);
-        let Some((origin, size)) = reassembly.get(key).map(|it| (it.origin, it.size)) else {
+        let Some(&Transfer { origin, kind, size, .. }) = reassembly.get(key) else {
             return self.waiting.pop_front().map(Fetch::InChunks);
         };
         // It waits only for this peer's own loans, so that one which stalls holds up nobody else.
         let can_wait = self.loans() > 0;
-        let landing = prepare(size, can_wait);
+        let landing = prepare(kind, size, can_wait);
         if landing.is_none() && can_wait {
             return None;
         }
@@ -201,8 +213,7 @@ impl Borrower {
     /// Whether the peer has left a request or a read unanswered for too long.
     pub(super) fn is_overdue(&self, now: Time, timeout: Duration) -> bool {
         let oldest = self.reads.front().map(|read| read.issued + timeout);
-        let unanswered = self.slots.iter().flatten().filter(|it| it.loan.is_none());
-        unanswered.map(|it| it.due).chain(oldest).any(|due| now > due)
+        self.answer_due().into_iter().chain(oldest).any(|due| now > due)
     }
 
     /// Stops reading the loans that are taking too long.

@@ -7,6 +7,7 @@ use super::connection::Obstacle;
 use super::connections::Connections;
 use super::grants::HeldGrant;
 use super::io::Wire;
+use super::item::ItemKind;
 use super::wire::{CHUNK_HEADER_BYTES, CallId, ChunkHeader, LoanSlot, PROBE_PADDING, Stamp};
 use crate::link::Lent;
 use crate::units::{ConnectionId, Lane, Time};
@@ -71,7 +72,9 @@ impl<'a> BulkSender<'a> {
         else {
             return send(0, if call == CallId::PROBE { &PROBE_PADDING } else { &[] });
         };
-        self.calls.attachments.copied += u64::from(std::mem::take(&mut large.is_offered));
+        let was_offered = std::mem::take(&mut large.is_offered);
+        self.calls.attachments.copied +=
+            u64::from(was_offered && large.item.label.kind == ItemKind::Attachment);
         let rest = &large.item.bytes[large.offset..];
         let length = send(large.offset, &rest[..rest.len().min(most)]);
         large.offset += length;

@@ -1,4 +1,4 @@
-//! The life of calls: how they begin, receive items, are read, and end.
+//! The life of calls: how they begin, are read, wait to send, and end.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,28 +6,32 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::batch::{self, JoinBuffers};
+use super::batch;
 use super::call::{CallTable, Stage};
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
 use super::error::{CallError, Cause, CloseReason, ResetCause, Violation};
 use super::event::{AttachmentCounts, CallKey, Counters, Event, Role};
-use super::inbox::Stored;
+use super::inbox::{Stored, TRANSFER_COST};
 use super::item::{Item, ItemKind, ItemRef, Label, MAX_INLINE_BYTES, Payload, Read};
 use super::limits::{Limits, SharedBudgets};
 use super::method::MethodId;
 use super::outbox::Pending;
 use super::overload::Overload;
-use super::packet::PacketReader;
-use super::reassembly::{Origin, Passage, Reassembly};
+use super::reassembly::Reassembly;
+use super::transfer::TransferKey;
 use super::wheel::TimingWheel;
 use super::window::queued_cost;
-use super::wire::{CallId, Content, Control, ItemFrame, Position};
+use super::wire::{CallId, Control};
 use crate::buffer::Arena;
 use crate::units::{ConnectionId, Time};
 
 /// The call table and the event queue keep this much room, so that light use does not allocate.
 const KEPT_ENTRIES: usize = 256;
+/// A reader that reaches a large item has this many of the next fetched too, if there is room.
+const READ_AHEAD_ITEMS: usize = 8;
+/// A client that fetches none of its replies for this long, or for 8 round trips, has stopped.
+const STOPPED_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Calls {
     pub(super) table: CallTable,
@@ -35,10 +39,9 @@ pub(super) struct Calls {
     pub(super) events: VecDeque<Event>,
     pub(super) attachments: AttachmentCounts,
     deadlines: TimingWheel,
-    overload: Overload,
+    pub(super) overload: Overload,
+    pub(super) arena: Arena,
     shed_calls: u64,
-    arena: Arena,
-    buffers: JoinBuffers,
 }
 
 impl Calls {
@@ -52,13 +55,14 @@ impl Calls {
             overload: Overload::new(limits, shared),
             shed_calls: 0,
             arena: Arena::default(),
-            buffers: JoinBuffers::default(),
         }
     }
 
     /// The counters that are about calls.
     pub(super) fn counters(&self) -> Counters {
-        let buffered_bytes = self.overload.unread.own() + self.reassembly.reserved_bytes();
+        let counted = self.reassembly.calls().filter(|&key| !self.table[key].is_over()).count();
+        let unread_bytes = self.overload.unread.own() - counted * TRANSFER_COST;
+        let buffered_bytes = unread_bytes + self.reassembly.reserved_bytes();
         let Self { shed_calls, attachments, .. } = *self;
         Counters { shed_calls, buffered_bytes, attachments, ..Counters::default() }
     }
@@ -88,7 +92,7 @@ impl Calls {
 
     /// Adds a call that a client opens, unless it is ignored or refused.
     #[inline(always)]
-    fn accept(
+    pub(super) fn accept(
         &mut self,
         connections: &mut Connections,
         id: ConnectionId,
@@ -124,101 +128,43 @@ impl Calls {
         Ok(Some(key))
     }
 
-    /// Takes in an item.
+    /// The last item of a client's reply has come, or has been announced.
     #[inline(always)]
-    pub(super) fn handle_item(
-        &mut self,
-        connections: &mut Connections,
-        packet: &mut PacketReader<'_>,
-        item: ItemFrame<'_>,
-    ) -> Result<(), Violation> {
-        let ItemFrame { label, content, .. } = item;
-        let PacketReader { now, connection: id, opened_before, .. } = *packet;
-        let (found, sequence) = match item.position {
-            Position::Sequence(sequence) => {
-                (self.table.find(&connections[id].slots, item.call), sequence)
-            }
-            Position::Open { method, timeout_nanos } => {
-                let deadline = timeout_nanos
-                    .map(|nanos| Time::from_nanos(now.as_nanos().saturating_add(nanos)));
-                let key = self.accept(connections, id, item.call, method, deadline)?;
-                (key.map(|key| (key, &mut self.table[key])), 0)
-            }
-        };
-        let Some((key, call)) = found else { return Ok(()) };
-        // The reply has ended, and the client will stop when it learns that.
-        if call.role == Role::Server && call.outbox.has_ended() {
-            return Ok(());
+    pub(super) fn on_reply_ended(&mut self, connections: &mut Connections, key: CallKey) {
+        if !self.table[key].outbox.is_drained() {
+            self.stop_request(connections, key);
         }
-        let (size, largest) = match (content, label.kind) {
-            (Content::Inline(bytes), ItemKind::Batch) => (bytes.len(), batch::check(bytes)?),
-            (Content::Inline(bytes), _) => (bytes.len(), bytes.len()),
-            (Content::Large(size), _) if label.is_large(size as usize) => {
-                (size as usize, size as usize)
-            }
-            (Content::Large(_), _) => return Err(Violation::MisplacedItem),
-        };
-        if let Some(cause) = self.overload.refusal(label.kind, largest) {
-            self.reset(connections, key, cause);
-            return Ok(());
-        }
-        call.inbox.accept(sequence, label, size)?;
-        let connection = &mut connections[id];
-        if call.inbox.is_empty()
-            && (call.role == Role::Client
-                || !call.was_opened_since(opened_before, &connection.slots))
-        {
-            self.events.push_back(Event::Readable(key));
-        }
-        match content {
-            _ if label.kind == ItemKind::Nothing => {}
-            Content::Inline(bytes) => {
-                let cost =
-                    call.inbox.push(label, bytes, packet, &mut self.arena, &mut self.buffers);
-                connection.unread_bytes += cost;
-                self.overload.unread.add(cost);
-                if label.kind == ItemKind::Attachment {
-                    self.attachments.copied += 1;
-                }
-            }
-            Content::Large(_) => {
-                let is_offered = connection.may_lend(label, size);
-                let passage = if is_offered { Passage::Undecided } else { Passage::Chunks };
-                self.attachments.copied +=
-                    u64::from(label.kind == ItemKind::Attachment && !is_offered);
-                let origin =
-                    Origin { connection: id, role: call.role, key, call: item.call, sequence };
-                let transfer = self.reassembly.announce(origin, size, passage);
-                call.inbox.push_large(label, transfer, &mut self.buffers);
-            }
-        }
-        if call.role == Role::Server {
-            if self.overload.is_hoarding(connection.unread_bytes) {
-                self.reset(connections, key, ResetCause::Overloaded);
-            }
-        } else if label.end {
-            if !call.outbox.is_drained() {
-                self.stop_request(key);
-            }
-            self.complete_if_done(connections, key);
-        }
-        Ok(())
+        self.complete_if_done(connections, key);
     }
 
     /// Drops the rest of a request whose reply has ended.
     #[cold]
-    fn stop_request(&mut self, key: CallKey) {
+    fn stop_request(&mut self, connections: &mut Connections, key: CallKey) {
         if !self.table[key].outbox.is_closed() {
             self.events.push_back(Event::Writable(key));
         }
-        self.discard_outbox(key);
+        self.discard_outbox(connections, key);
     }
 
-    /// All of one of the call's large items has arrived.
-    pub(super) fn on_whole(&mut self, connections: &mut Connections, key: CallKey) {
+    /// All of a large item has arrived.
+    pub(super) fn on_whole(
+        &mut self,
+        connections: &mut Connections,
+        transfer: TransferKey,
+    ) -> Result<(), Violation> {
+        let transfer = self.reassembly.get(transfer).expect("it has just been added to");
+        let key = transfer.origin.key;
+        if transfer.kind == ItemKind::Batch
+            && let Some(cause) =
+                self.overload.refusal(ItemKind::Batch, batch::check(&transfer.buffer)?)
+        {
+            self.reset(connections, key, cause);
+            return Ok(());
+        }
         self.table[key].inbox.on_whole();
         self.events.push_back(Event::Readable(key));
         self.complete_if_done(connections, key);
+        Ok(())
     }
 
     #[inline(always)]
@@ -243,7 +189,7 @@ impl Calls {
         fetch_limit: usize,
     ) -> Result<Read, CallError> {
         let call = &mut self.table[key];
-        let (label, bytes) = match call.inbox.pop(&mut self.buffers) {
+        let (label, bytes) = match call.inbox.pop() {
             Some((label, Stored::Inline(bytes))) => {
                 if !call.is_over() {
                     uncount(
@@ -254,11 +200,21 @@ impl Calls {
                 }
                 (label, bytes)
             }
-            Some((label, Stored::Large(transfer))) => {
-                match self.reassembly.take_or_want(transfer, fetch_limit) {
-                    Ok(bytes) => (label, bytes),
+            Some((label, stored @ Stored::Large(transfer, _))) => {
+                let taken = self.reassembly.take_or_want(transfer, fetch_limit);
+                self.reassembly.prefetch_all(call.inbox.next_large(READ_AHEAD_ITEMS));
+                match taken {
+                    Ok(bytes) if call.is_over() => (label, bytes),
+                    Ok(bytes) => {
+                        uncount(
+                            &mut self.overload,
+                            &mut connections[call.connection],
+                            stored.cost(),
+                        );
+                        (label, bytes)
+                    }
                     Err(size) => {
-                        call.inbox.put_back(label, transfer);
+                        call.inbox.put_back(label, stored);
                         return Ok(Read::Announced { label, size });
                     }
                 }
@@ -288,6 +244,7 @@ impl Calls {
     /// Copies or clones an item that has to wait, from `offset` on, and counts it.
     pub(super) fn keep(
         &mut self,
+        connections: &mut Connections,
         now: Time,
         key: CallKey,
         item: &ItemRef<'_>,
@@ -304,13 +261,35 @@ impl Calls {
         call.timing.set_held(now, true);
         let cost =
             if call.role == Role::Server { self.overload.charge_reply(bytes.len()) } else { 0 };
-        Pending { label: item.label, bytes, cost, joins_next: false }
+        connections[call.connection].replies.add(now, cost);
+        Pending { label: item.label, bytes, cost, joins_next: false, is_begun: false }
     }
 
     /// Lets go of an item that had to wait.
-    pub(super) fn spend(&mut self, item: Pending) {
+    pub(super) fn spend(&mut self, connections: &mut Connections, key: CallKey, item: Pending) {
+        let replies = &mut connections[self.table[key].connection].replies;
+        let share = self.overload.reply_share(replies.bytes());
+        self.events.extend(replies.remove(item.cost, share).map(Event::Resumed));
         self.overload.refund_reply(item.cost);
         self.events.push_back(Event::Spent(item.bytes));
+    }
+
+    /// Whether a server's stream should wait for what it has written to leave before it adds more.
+    pub(super) fn is_crowded(&self, connections: &Connections, key: CallKey) -> bool {
+        let bytes = connections[self.table[key].connection].replies.bytes();
+        bytes > self.overload.reply_share(bytes) / 2
+    }
+
+    /// Lines a server's call up if its client has too many replies waiting, and returns whether it has.
+    #[cold]
+    pub(super) fn defer(&mut self, connections: &mut Connections, now: Time, key: CallKey) -> bool {
+        let call = &self.table[key];
+        if call.is_over() {
+            return false;
+        }
+        let Connection { replies, live_calls, .. } = connections.touch(call.connection);
+        replies.prune(*live_calls, |key| self.table.get(key).is_some_and(|call| !call.is_over()));
+        replies.defer(now, key, self.overload.reply_share(replies.bytes()))
     }
 
     /// The peer has all of a large item, or will have once its chunks arrive.
@@ -322,9 +301,13 @@ impl Calls {
         sequence: u16,
     ) {
         if let Some(item) = self.table[key].outbox.take_announced(sequence) {
-            self.spend(item);
+            self.spend(connections, key, item);
             self.events.push_back(Event::Writable(key));
-            self.table[key].note_headway(now);
+            let call = &mut self.table[key];
+            if call.outbox.set_parked(false) {
+                connections.touch(call.connection).queue.push_back(key, false);
+            }
+            call.note_headway(now);
             self.complete_if_done(connections, key);
         }
     }
@@ -344,9 +327,36 @@ impl Calls {
     }
 
     /// Resets the calls whose clients leave too much of their replies unfetched.
-    pub(super) fn shed_replies(&mut self, connections: &mut Connections, is_tick: bool) {
-        for key in self.overload.unfetched_replies(&self.table, is_tick) {
+    pub(super) fn shed_replies(&mut self, connections: &mut Connections, tick: Option<Time>) {
+        if let Some(now) = tick {
+            let has_stopped = |id| {
+                let Connection { replies, pacer, .. } = &connections[id];
+                replies.unfetched_for(now) >= STOPPED_AFTER.max(8 * pacer.round_trip())
+            };
+            for key in self.overload.abandoned_replies(&self.table, has_stopped) {
+                connections[self.table[key].connection].replies.on_shed();
+                self.reset(connections, key, ResetCause::Unfetched);
+            }
+        }
+        for key in self.overload.unfetched_replies(&self.table, tick.is_some()) {
             self.reset(connections, key, ResetCause::Unfetched);
+        }
+    }
+
+    /// Lets a peer that has been slowed go on, if it can.
+    pub(super) fn review_peer(
+        &mut self,
+        connections: &mut Connections,
+        now: Time,
+        id: ConnectionId,
+        timeout: Duration,
+    ) {
+        let connection = &mut connections[id];
+        self.events.extend(connection.replies.review(now, timeout).map(Event::Resumed));
+        if connection.lent_credit.ceiling().is_some()
+            && self.overload.may_resume(connection.unread_bytes)
+        {
+            connections.touch(id).lent_credit.set_ceiling(None);
         }
     }
 
@@ -383,10 +393,10 @@ impl Calls {
             self.table.shrink_to(KEPT_ENTRIES);
             self.deadlines.shrink_to(KEPT_ENTRIES);
             self.events.shrink_to(KEPT_ENTRIES);
+            self.reassembly.shrink();
         }
-        self.buffers.trim();
         self.reassembly.has_news |= self.reassembly.has_waiters();
-        self.shed_replies(connections, true);
+        self.shed_replies(connections, Some(now));
         for key in self.reassembly.slow_holders(now, timeout) {
             if self.table.get(key).is_some() {
                 self.reset(connections, key, ResetCause::TooSlow);
@@ -467,7 +477,7 @@ impl Calls {
     ) {
         self.discard_inbox(connections, key);
         self.events.push_back(Event::Failed(key));
-        self.discard_outbox(key);
+        self.discard_outbox(connections, key);
         self.table[key].failure = Some(Box::new(CallError { cause, may_have_run }));
         self.end(connections, key);
     }
@@ -489,7 +499,7 @@ impl Calls {
         let (id, is_held) = (call.connection, call.holders > 0);
         let connection = &mut connections[id];
         connection.live_calls -= 1;
-        uncount(&mut self.overload, connection, call.inbox.inline_bytes());
+        uncount(&mut self.overload, connection, call.inbox.unread_bytes());
         if let Some(call_id) = call.id() {
             connection.slots.unbind(call_id, call.role);
         }
@@ -535,9 +545,9 @@ impl Calls {
         let call = &mut self.table[key];
         let id = call.connection;
         if !call.is_over() {
-            uncount(&mut self.overload, &mut connections[id], call.inbox.inline_bytes());
+            uncount(&mut self.overload, &mut connections[id], call.inbox.unread_bytes());
         }
-        call.inbox.discard(&mut self.buffers, |transfer| {
+        call.inbox.discard(|transfer| {
             if self.reassembly.cancel(transfer)
                 && let Some(borrower) = &mut connections.touch(id).borrower
             {
@@ -546,10 +556,10 @@ impl Calls {
         });
     }
 
-    fn discard_outbox(&mut self, key: CallKey) {
+    fn discard_outbox(&mut self, connections: &mut Connections, key: CallKey) {
         let outbox = &mut self.table[key].outbox;
         outbox.close();
-        outbox.take_all().for_each(|item| self.spend(item));
+        outbox.take_all().for_each(|item| self.spend(connections, key, item));
     }
 }
 

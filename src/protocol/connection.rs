@@ -15,12 +15,17 @@ use super::keepalive::Keepalive;
 use super::lender::Lender;
 use super::method::DefinedMethods;
 use super::pacing::{Held, Pacer, Reporter};
-use super::packet::PacketBuilder;
+use super::packet::{FEEDBACK_BYTES, PACKET_ROOM, PacketBuilder};
+use super::replies::ReplyBacklog;
 use super::slots::{CallSlots, SendQueue};
+use super::standing::{HeldCredit, LentCredit, PeakDelivery};
+use super::window::StreamWindow;
 use super::wire::{
-    CHUNK_HEADER_BYTES, Control, Frame, ItemFrame, MAX_REASON_BYTES, PACKET_HEADER_BYTES,
+    CHUNK_HEADER_BYTES, Control, FRAGMENT_HEADER_BYTES, Frame, MAX_FRAGMENT_BYTES,
+    MAX_REASON_BYTES, PACKET_HEADER_BYTES,
 };
-use crate::units::{ConnectionId, Lane, TAG_BYTES, Time};
+use crate::link::Geometry;
+use crate::units::{BULK_TAG_BYTES, ConnectionId, Lane, Time};
 
 /// Far more than an honest peer can cause: a few frames for each of the calls that it may open.
 const MAX_CONTROL_BACKLOG: usize = 8 << u16::BITS;
@@ -53,6 +58,8 @@ pub(super) enum Obstacle {
     NoCredit,
     Paced(Held),
     NoCallSlot,
+    /// The peer has yet to fetch too many of the call's earlier messages.
+    Unfetched,
     Expired,
 }
 
@@ -66,6 +73,8 @@ pub(super) struct Connection {
     /// The most that one read of a loan takes. Zero if its attachments travel only as chunks.
     read_bytes: u32,
     bulk_slot_bytes: u32,
+    /// Its link has no slots, so a packet can end with a fragment of any size.
+    is_byte_stream: bool,
     control: VecDeque<Control>,
     /// The writes and the packets since `transmit` last visited it.
     writes: u32,
@@ -74,6 +83,10 @@ pub(super) struct Connection {
     last_chunk: Option<Time>,
 
     pub(super) credit: Credit,
+    pub(super) held_credit: HeldCredit,
+    pub(super) lent_credit: LentCredit,
+    pub(super) delivery: PeakDelivery,
+    pub(super) window: StreamWindow,
     pub(super) packet: PacketBuilder,
     pub(super) pacer: Pacer,
     pub(super) reporter: Reporter,
@@ -84,9 +97,10 @@ pub(super) struct Connection {
     pub(super) slots: CallSlots,
     pub(super) queue: SendQueue,
     pub(super) methods: DefinedMethods,
-    /// Calls that are not over, and the inline bytes that they have not read.
+    /// Calls that are not over, and the cost of what they have not read.
     pub(super) live_calls: u32,
     pub(super) unread_bytes: usize,
+    pub(super) replies: ReplyBacklog,
 
     pub(super) held_grants: VecDeque<HeldGrant>,
     pub(super) issued_grants: IssuedGrants,
@@ -102,7 +116,7 @@ impl Connection {
         role: Role,
         pacer: Pacer,
         max_calls: u16,
-        bulk_slot_bytes: u32,
+        geometry: &Geometry,
     ) -> Self {
         Self {
             id,
@@ -110,12 +124,17 @@ impl Connection {
             phase: Phase::Probing([false; 3]),
             is_encrypted: false,
             read_bytes: 0,
-            bulk_slot_bytes,
+            bulk_slot_bytes: geometry.bulk_slot_bytes,
+            is_byte_stream: geometry.is_byte_stream,
             control: VecDeque::new(),
             writes: 0,
             unflushed: 0,
             last_chunk: None,
             credit: Credit::new(),
+            held_credit: HeldCredit::default(),
+            lent_credit: LentCredit::default(),
+            delivery: PeakDelivery::default(),
+            window: StreamWindow::new(),
             packet: PacketBuilder::default(),
             pacer,
             reporter: Reporter::default(),
@@ -126,6 +145,7 @@ impl Connection {
             methods: DefinedMethods::default(),
             live_calls: 0,
             unread_bytes: 0,
+            replies: ReplyBacklog::default(),
             held_grants: VecDeque::new(),
             issued_grants: IssuedGrants::default(),
             granted_bytes: 0,
@@ -214,13 +234,39 @@ impl Connection {
     }
 
     pub(super) fn max_chunk_bytes(&self) -> usize {
-        let tag_bytes = if self.is_encrypted { TAG_BYTES } else { 0 };
+        let tag_bytes = if self.is_encrypted { BULK_TAG_BYTES } else { 0 };
         self.bulk_slot_bytes as usize - CHUNK_HEADER_BYTES - tag_bytes
     }
 
-    /// Whether an item could cross this connection as a loan.
-    pub(super) fn may_lend(&self, label: Label, size: usize) -> bool {
-        label.lendable && self.read_bytes > 0 && label.is_large(size)
+    /// Whether a large item could cross this connection as a loan.
+    pub(super) fn may_lend(&self, label: Label) -> bool {
+        label.lendable && self.read_bytes > 0
+    }
+
+    /// Whether all of a large item could leave now, in fragments.
+    pub(super) fn may_fragment(&self, size: usize) -> bool {
+        // One more is for the packet that is being filled, and one is kept for control.
+        let packets = size.div_ceil(self.fragment_room_in(PACKET_ROOM)) + 2;
+        self.held_credit.covers(size)
+            && packets <= self.credit.available() as usize
+            && size <= self.pacer.chunk_limit()
+    }
+
+    /// The largest fragment that can end the packet.
+    pub(super) fn fragment_room(&self) -> usize {
+        self.fragment_room_in(self.packet.room())
+    }
+
+    fn fragment_room_in(&self, packet_room: usize) -> usize {
+        match packet_room.saturating_sub(FRAGMENT_HEADER_BYTES + FEEDBACK_BYTES) {
+            1.. if self.is_byte_stream => MAX_FRAGMENT_BYTES,
+            room => room,
+        }
+    }
+
+    /// What the path from the peer has shown that it could hold, with room to show more.
+    pub(super) fn path_bytes(&self) -> u64 {
+        (2 * self.delivery.bytes()).min(self.pacer.line_bytes())
     }
 
     pub(super) fn loan_count(&self) -> usize {
@@ -238,10 +284,15 @@ impl Connection {
     #[inline]
     pub(super) fn may_have_output(&self) -> bool {
         self.control.len() + self.queue.len() + self.held_grants.len() > 0
-            || self.reporter.is_urgent()
+            || self.has_urgent_news()
             || self.credit.credit_only_is_due()
             || matches!(self.phase, Phase::Draining)
             || self.has_loan_work()
+    }
+
+    #[inline]
+    fn has_urgent_news(&self) -> bool {
+        self.reporter.is_urgent() || self.lent_credit.is_urgent()
     }
 
     /// Whether it has no calls, and no chunks that could still be on their way.
@@ -300,17 +351,13 @@ impl Connection {
     }
 
     /// Sends the packet. The bytes of a `last` frame go to the wire from where they lie, and the
-    /// packet must have room for that frame, a report and a stamp.
+    /// packet must have room for that frame and [`FEEDBACK_BYTES`].
     #[inline]
-    pub(super) fn send_packet(
-        &mut self,
-        now: Time,
-        last: Option<ItemFrame<'_>>,
-        wire: &mut dyn Wire,
-    ) {
+    pub(super) fn send_packet(&mut self, now: Time, last: Option<Frame<'_>>, wire: &mut dyn Wire) {
         let has_data = self.packet.has_items() || last.is_some();
         let packet = self.packet.frames();
         self.reporter.append_report(now, packet);
+        self.lent_credit.append_news(packet);
         if has_data && self.pacer.stamp_is_due(now) {
             self.pacer.append_stamp(now, packet);
         }
@@ -328,7 +375,9 @@ impl Connection {
     /// Sends the packet or else credit, if either is due and the wire takes it. Returns whether it did.
     #[inline]
     pub(super) fn send_if_due(&mut self, now: Time, wire: &mut dyn Wire) -> bool {
-        let has_frames = !self.packet.is_empty() || self.reporter.is_urgent();
+        let has_frames = !self.packet.is_empty()
+            || self.has_urgent_news()
+            || self.credit.credit_only_is_due() && self.lent_credit.has_news();
         let sends_frames = has_frames && self.credit.available() > 0;
         let sends = (sends_frames || self.credit.credit_only_is_due())
             && wire.can_send(self.id, Lane::Short);
@@ -344,7 +393,10 @@ impl Connection {
     /// Counts a chunk that has been sent, which is the probe or empty unless it `serves_call`.
     pub(super) fn on_chunk_sent(&mut self, now: Time, bytes: usize, serves_call: bool) {
         self.pacer.on_sent(now, Lane::Bulk, bytes);
-        self.last_chunk = serves_call.then_some(now).or(self.last_chunk);
+        if serves_call {
+            self.last_chunk = Some(now);
+            self.replies.on_fetch(now);
+        }
         self.unflushed += 1;
     }
 
@@ -376,5 +428,6 @@ impl Connection {
         self.control.shrink_to_fit();
         self.held_grants.shrink_to_fit();
         self.issued_grants.shrink();
+        self.replies.shrink();
     }
 }

@@ -20,11 +20,17 @@ use super::limits::Limits;
 use super::pacing::Held;
 use super::timing::nanos_between;
 use super::wire::Control;
-use crate::units::{ConnectionId, Time};
+use crate::link::Geometry;
+use crate::units::{ConnectionId, SHORT_SLOT_BYTES, Time};
 
 /// The most that one tick adds to a peer's silence. If ticks are further apart than this, then this
 /// end was not running, and was not listening either.
 const LONGEST_STEP: Duration = Duration::from_millis(500);
+
+/// Standing credit takes at most one in this many bytes of the reassembly budget.
+const STANDING_SHARE: usize = 8;
+/// A connection's buffers on the link are given back once it has rested for this long.
+const RELEASE_AFTER: Duration = Duration::from_secs(1);
 
 struct Entry {
     connection: Connection,
@@ -33,6 +39,8 @@ struct Entry {
     recalled: Option<Time>,
     is_dirty: bool,
     is_active: bool,
+    /// It is on the list of those that have gone to rest.
+    is_resting: bool,
     paced_until: Option<Time>,
 }
 
@@ -46,6 +54,13 @@ pub(super) struct Connections {
     /// Those whose peers have to show signs of life.
     watched: Vec<ConnectionId>,
     last_tick: Time,
+    /// Those that ticks have stopped visiting, and since when. Some may have been used again.
+    resting: VecDeque<(Time, ConnectionId)>,
+    /// Those whose peers have lately sent large items, and so share the standing credit.
+    large_senders: Vec<ConnectionId>,
+    /// Each of those has one of this many parts of it. A power of two, so that it seldom changes.
+    standing_parts: u32,
+    max_standing_bytes: u64,
     /// Those that wait for their pacers.
     paced: BTreeSet<(Time, ConnectionId)>,
     quota_stalls: u64,
@@ -53,14 +68,18 @@ pub(super) struct Connections {
 }
 
 impl Connections {
-    pub(super) fn new(slots_per_connection: u32) -> Self {
+    pub(super) fn new(geometry: &Geometry, limits: &Limits) -> Self {
         Self {
             entries: Slab::new(),
-            pool: SlotPool::new(slots_per_connection),
+            pool: SlotPool::new(geometry),
             dirty: VecDeque::new(),
             active: Vec::new(),
             watched: Vec::new(),
             last_tick: Time::ZERO,
+            resting: VecDeque::new(),
+            large_senders: Vec::new(),
+            standing_parts: 1,
+            max_standing_bytes: (limits.reassembly_bytes / STANDING_SHARE).min(1 << 30) as u64,
             paced: BTreeSet::new(),
             quota_stalls: 0,
             packets_sent: 0,
@@ -80,6 +99,7 @@ impl Connections {
             recalled: None,
             is_dirty: false,
             is_active: false,
+            is_resting: false,
             paced_until: None,
         });
         Some(id)
@@ -96,6 +116,8 @@ impl Connections {
         let Entry { connection, share, .. } = self.entries.remove(id.index());
         self.dirty.retain(|&dirty| dirty != id);
         self.watched.retain(|&watched| watched != id);
+        self.large_senders.retain(|&sender| sender != id);
+        self.resting.retain(|&(_, resting)| resting != id);
         self.pool.remove(share);
         connection
     }
@@ -220,10 +242,78 @@ impl Connections {
     ) {
         let entry = &mut self.entries[id.index()];
         entry.activate(id, &mut self.active);
-        let Entry { connection: Connection { credit, .. }, share, last_busy, .. } = entry;
-        self.pool.earn(share, exhausted, nanos_between(std::mem::replace(last_busy, now), now));
-        self.pool.rebalance(share, limit(self.pool.active()), credit.lent());
-        credit.set_allowance(share.allowance());
+        let Entry { connection, share, last_busy, .. } = entry;
+        let usage = (exhausted, nanos_between(std::mem::replace(last_busy, now), now));
+        self.pool.earn(share, usage, connection.lent_credit.bytes(), || connection.path_bytes());
+        let mut limit = limit(self.pool.active());
+        // A controller sizes that for the buffers of a data centre. A byte stream has congestion
+        // control of its own beneath, so on a longer path it may have as much for each millisecond.
+        if self.pool.is_byte_stream() {
+            limit = limit.saturating_mul((connection.pacer.round_trip().as_millis() as u32).max(1));
+        }
+        self.pool.rebalance(share, limit, connection.credit.lent());
+        connection.credit.set_allowance(share.allowance());
+    }
+
+    /// The peer has begun a large item, so it counts among those that share the standing credit.
+    pub(super) fn on_large_item(&mut self, now: Time, id: ConnectionId) {
+        if self[id].lent_credit.last_large.replace(now).is_none() {
+            self.large_senders.push(id);
+        }
+    }
+
+    pub(super) fn large_senders(&self) -> u32 {
+        self.large_senders.len() as u32
+    }
+
+    /// Shares the standing credit among the `senders` of the whole port. If they have grown in
+    /// number, that takes credit back at once from those that have it.
+    pub(super) fn share_standing(&mut self, senders: u32) {
+        let parts = senders.next_power_of_two();
+        if parts > std::mem::replace(&mut self.standing_parts, parts) {
+            (0..self.large_senders.len())
+                .for_each(|it| _ = self.review_standing(self.large_senders[it]));
+        }
+    }
+
+    /// Gives a peer the standing credit that its path and the fan-in allow. Returns whether that is more.
+    pub(super) fn review_standing(&mut self, id: ConnectionId) -> bool {
+        let (parts, most) = (u64::from(self.standing_parts), self.max_standing_bytes);
+        let connection = &mut self[id];
+        let bytes = connection.path_bytes().min(connection.pacer.line_bytes().min(most) / parts);
+        let is_useful =
+            bytes > SHORT_SLOT_BYTES as u64 && connection.lent_credit.last_large.is_some();
+        let (before, bytes) =
+            (connection.lent_credit.bytes(), if is_useful { bytes as u32 } else { 0 });
+        connection.lent_credit.set_bytes(bytes);
+        if connection.lent_credit.is_urgent() {
+            self.touch(id);
+        }
+        bytes > before
+    }
+
+    /// Takes the standing credit of the peers that have begun no large item for `idle_after`.
+    pub(super) fn retire_large_senders(&mut self, now: Time, idle_after: Duration) {
+        for id in std::mem::take(&mut self.large_senders) {
+            match self[id].lent_credit.last_large.take_if(|began| now.since(*began) >= idle_after) {
+                Some(_) => _ = self.review_standing(id),
+                None => self.large_senders.push(id),
+            }
+        }
+    }
+
+    /// A connection that has been at rest for a while, and how many short packets its peer could
+    /// still send. It can send no chunk.
+    pub(super) fn poll_rested(&mut self, now: Time) -> Option<(ConnectionId, u32)> {
+        while self.resting.front().is_some_and(|&(since, _)| now.since(since) >= RELEASE_AFTER) {
+            let (_, id) = self.resting.pop_front()?;
+            let Entry { connection, is_active, is_resting, .. } = &mut self.entries[id.index()];
+            *is_resting = false;
+            if !*is_active && connection.close_reason().is_none() {
+                return Some((id, connection.credit.lent() + 1));
+            }
+        }
+        None
     }
 
     /// The peer has answered a recall.
@@ -290,10 +380,15 @@ impl Connections {
                 || entry.connection.issued_grants.len() > 0
                 || entry.connection.loan_count() > 0
                 || entry.connection.has_loan_work()
+                || !entry.connection.replies.is_idle()
+                || entry.connection.lent_credit.ceiling().is_some()
                 || entry.is_dirty
                 || entry.recalled.is_some() && self.pool.is_shared();
             if !entry.is_active {
                 entry.connection.shrink();
+                if !std::mem::replace(&mut entry.is_resting, true) {
+                    self.resting.push_back((now, id));
+                }
             }
             entry.is_active
         });

@@ -11,7 +11,7 @@ use super::wire::PacketHeader;
 /// What even an idle peer may send: one packet of data, and one for which it has control frames.
 pub(super) const MIN_ALLOWANCE: u32 = 2;
 /// A limit further ahead than this has in fact moved backwards.
-const MAX_ALLOWANCE: u32 = 1 << 16;
+pub(super) const MAX_ALLOWANCE: u32 = 1 << 16;
 
 #[derive(Debug)]
 pub(super) struct Credit {
@@ -54,6 +54,11 @@ impl Credit {
     /// Packets that the peer may send, or has on their way.
     pub(super) fn lent(&self) -> u32 {
         self.receive_limit.wrapping_sub(self.received)
+    }
+
+    /// The most that the peer has, or is about to be topped up to.
+    pub(super) fn most_lent(&self) -> u32 {
+        self.allowance.max(self.lent())
     }
 
     /// The last credit is kept for control, unless the peer needs to hear from this end before it
@@ -124,7 +129,7 @@ impl Credit {
 
     #[inline]
     fn header(&mut self) -> PacketHeader {
-        self.receive_limit = self.received.wrapping_add(self.allowance.max(self.lent()));
+        self.receive_limit = self.received.wrapping_add(self.most_lent());
         self.owes_acknowledgement = false;
         PacketHeader {
             credits_seen: self.credits_seen,

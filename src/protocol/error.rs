@@ -57,6 +57,8 @@ pub(crate) enum CloseReason {
     Refused(String),
     #[error("the peer kept {0} past the progress timeout")]
     Stalled(&'static str),
+    #[error("the peer stopped sending while it held buffers that others were waiting for")]
+    Blocking,
     #[error("the peer did not answer a keepalive within {0:?}")]
     Silent(Duration),
     #[error("the peer closed the connection: {0:?}")]
@@ -70,7 +72,14 @@ pub(crate) enum CloseReason {
 
 impl CloseReason {
     pub(crate) fn blames_peer(&self) -> bool {
-        matches!(self, Self::Violation(_) | Self::Malformed(_) | Self::Stalled(_) | Self::Silent(_))
+        matches!(
+            self,
+            Self::Violation(_)
+                | Self::Malformed(_)
+                | Self::Stalled(_)
+                | Self::Blocking
+                | Self::Silent(_)
+        )
     }
 }
 

@@ -51,6 +51,8 @@ pub(crate) enum Event {
     /// `writable` may have a new answer.
     Writable(CallKey),
     Failed(CallKey),
+    /// A call that `defer` has held back is due again. It may have ended meanwhile.
+    Resumed(CallKey),
     /// Bytes that had to wait and are no longer needed. Dropping them can run the writer's code.
     Spent(bytes::Bytes),
 }

@@ -4,18 +4,22 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::borrower::{Borrower, Fetch, MAX_READS};
+use super::borrower::{Borrower, MAX_READS};
+use super::borrowing::release_if_done;
 use super::calls::Calls;
 use super::connection::{Connection, ProbeStep};
 use super::connections::Connections;
-use super::error::{CloseReason, ResetCause, Violation};
+use super::error::{ResetCause, Violation};
 use super::event::Event;
+use super::grant_order::Order;
 use super::grants::{IssuedGrant, MAX_HELD_GRANTS};
-use super::io::{Inbound, Wire};
-use super::reassembly::{Order, Passage, Reassembly, TransferKey};
-use super::wire::{CallId, ChunkHeader, Control, LoanSlot, PROBE_BYTES, Terms};
+use super::io::Inbound;
+use super::reassembly::Reassembly;
+use super::stalls::{STALLED_AFTER, Stalls};
+use super::transfer::{Passage, TransferKey};
+use super::wire::{CallId, ChunkHeader, Control, PROBE_BYTES};
 use crate::congestion::{Arrival, Demand, Grant, Lease, Receiver};
-use crate::link::Unread;
+use crate::link::{Geometry, Unread};
 use crate::units::{ConnectionId, Lane, Time};
 
 /// One grant in this many goes to the oldest item, so that no stream of shorter ones starves it.
@@ -28,6 +32,8 @@ pub(super) struct Grantor {
     lease: Option<Lease>,
     progress_timeout: Duration,
     slots_per_connection: u32,
+    /// The link has no slots, so only the bytes of a connection's grants count.
+    is_byte_stream: bool,
     /// Buffers that the link has posted, and how many of them are granted.
     capacity: u32,
     outstanding: u32,
@@ -41,19 +47,23 @@ pub(super) struct Grantor {
     resume: Option<Time>,
     /// When to look again for memory that other protocols hold.
     retry: Option<Time>,
+    stalls: Stalls,
+    /// When to look for peers that have stalled, because others are waiting.
+    review: Option<Time>,
 }
 
 impl Grantor {
     pub(super) fn new(
         controller: Box<dyn Receiver>,
-        slots_per_connection: u32,
+        geometry: &Geometry,
         progress_timeout: Duration,
     ) -> Self {
         Self {
             controller,
             lease: None,
             progress_timeout,
-            slots_per_connection,
+            slots_per_connection: geometry.connection_slots[Lane::Bulk.index()],
+            is_byte_stream: geometry.is_byte_stream,
             capacity: 0,
             outstanding: 0,
             granted_bytes: 0,
@@ -62,11 +72,17 @@ impl Grantor {
             due: false,
             resume: None,
             retry: None,
+            stalls: Stalls::default(),
+            review: None,
         }
     }
 
     pub(super) fn set_lease(&mut self, lease: Lease) {
         self.lease = Some(lease);
+    }
+
+    pub(super) fn progress_timeout(&self) -> Duration {
+        self.progress_timeout
     }
 
     pub(super) fn outstanding(&self) -> u32 {
@@ -104,6 +120,22 @@ impl Grantor {
         self.controller.allowance(now, fan_in)
     }
 
+    /// Updates a peer's standing credit, and everyone's if the fan-in has grown. Returns whether the
+    /// peer has more.
+    pub(super) fn review_standing(
+        &mut self,
+        connections: &mut Connections,
+        id: ConnectionId,
+    ) -> bool {
+        self.share_standing(connections);
+        connections.review_standing(id)
+    }
+
+    pub(super) fn share_standing(&mut self, connections: &mut Connections) {
+        let own = connections.large_senders();
+        connections.share_standing(self.lease.as_mut().map_or(own, |it| it.standing_senders(own)));
+    }
+
     /// Shows data to the controller's receiving half, and notes it for the sender's.
     #[inline]
     pub(super) fn on_arrival(
@@ -124,6 +156,7 @@ impl Grantor {
             backlog_bytes,
             is_read: false,
         };
+        connection.delivery.on_data(now, arrival.bytes, || connection.pacer.round_trip());
         connection.reporter.on_data(&arrival, self.controller.on_arrival(now, &arrival));
         self.due = true;
     }
@@ -136,6 +169,7 @@ impl Grantor {
     /// Takes back the quota of a connection that can fill no more buffers.
     pub(super) fn on_released(&mut self, id: ConnectionId, connection: &Connection) {
         self.probes.retain(|&probing| probing != id);
+        self.stalls.forget(id);
         self.outstanding -= connection.issued_grants.len();
         self.granted_bytes -= connection.granted_bytes;
         self.due = true;
@@ -147,15 +181,52 @@ impl Grantor {
     }
 
     pub(super) fn next_retry(&self) -> Option<Time> {
-        self.retry
+        self.retry.into_iter().chain(self.review).min()
     }
 
     #[inline]
-    pub(super) fn handle_timeout(&mut self, now: Time) {
+    pub(super) fn handle_timeout(
+        &mut self,
+        now: Time,
+        calls: &mut Calls,
+        connections: &mut Connections,
+    ) {
+        if self.review.is_some_and(|time| time <= now) {
+            self.review_stalls(now, calls, connections);
+        }
         for timer in [&mut self.resume, &mut self.retry] {
             if timer.take_if(|time| *time <= now).is_some() {
                 self.due = true;
             }
+        }
+    }
+
+    /// Takes from the peers that have stalled what others are waiting for.
+    #[cold]
+    pub(super) fn review_stalls(
+        &mut self,
+        now: Time,
+        calls: &mut Calls,
+        connections: &mut Connections,
+    ) {
+        (self.review, self.due) = (None, true);
+        self.stalls.review(now, self.progress_timeout, calls, connections);
+        let is_needed = calls.reassembly.needs_grants() || !self.probes.is_empty();
+        if is_needed && self.stalls.slots() > self.capacity / 4 * 3 {
+            self.stalls.free_slots(now, calls, connections);
+        }
+    }
+
+    /// A peer may have been asked for a loan.
+    pub(super) fn watch(&mut self, id: ConnectionId) {
+        self.stalls.watch(id);
+    }
+
+    /// A peer has sent a chunk or a loan.
+    #[inline]
+    pub(super) fn on_answer(&mut self, id: ConnectionId, reassembly: &mut Reassembly) {
+        if self.stalls.on_answer(id) {
+            reassembly.resume(id);
         }
     }
 
@@ -186,6 +257,10 @@ impl Grantor {
         }
         self.resume = None;
         let own = reassembly.senders();
+        let is_contended = own > 1 || reassembly.has_waiters() || self.stalls.slots() > 0;
+        if is_contended && self.review.is_none() && self.stalls.is_watching() {
+            self.review = Some(now + STALLED_AFTER / 2);
+        }
         let senders = self.lease.as_mut().map_or(own, |lease| lease.bulk_senders(own));
         while let Some((id, key)) = reassembly.next_to_borrow() {
             connections.touch(id).borrower.get_or_insert_default().enqueue(key);
@@ -222,6 +297,7 @@ impl Grantor {
                     issued: now,
                 };
                 self.issue_grant(connection, grant, origin.sequence);
+                self.stalls.watch(origin.connection);
             }
         }
     }
@@ -238,9 +314,7 @@ impl Grantor {
             0 => Order::OldestFirst,
             _ => Order::ShortestFirst,
         };
-        // No peer gets more than half, so one that stalls cannot stop the others.
-        let slots_per_peer =
-            self.slots_per_connection.min(self.capacity.div_ceil(2)).min(MAX_HELD_GRANTS as u32);
+        let granted_bytes = self.granted_bytes.saturating_sub(self.stalls.bytes());
         let mut position = None;
         loop {
             let (rank, key) = reassembly.next_needing_grant(order, position)?;
@@ -252,27 +326,24 @@ impl Grantor {
                     let reads = connection.borrower.as_deref().map_or(0, Borrower::reads);
                     (reads < MAX_READS, connection.max_read_bytes())
                 }
-                _ => {
-                    (connection.issued_grants.len() < slots_per_peer, connection.max_chunk_bytes())
-                }
+                _ => (self.has_room_for_chunk(connection), connection.max_chunk_bytes()),
             };
-            if !has_room {
+            if !has_room || self.stalls.contains(transfer.origin.connection) {
                 continue;
             }
             let most = transfer.ungranted.min(largest);
             let demand = Demand {
                 connection: transfer.origin.connection,
                 bytes: most as u64,
-                granted_bytes: self.granted_bytes,
+                granted_bytes,
                 connection_granted_bytes: connection.granted_bytes,
                 senders,
             };
             let peers = || reassembly.sending_peers();
-            let busy =
-                self.lease.as_mut().and_then(|it| it.busy_until(now, self.granted_bytes, peers));
+            let busy = self.lease.as_mut().and_then(|it| it.busy_until(now, granted_bytes, peers));
             match busy.map_or_else(|| self.controller.poll_grant(now, &demand), Grant::At) {
                 Grant::Now(bytes) => return Some((key, bytes.clamp(1, most as u64) as usize)),
-                Grant::Later if self.granted_bytes == 0 => return Some((key, most)),
+                Grant::Later if granted_bytes == 0 => return Some((key, most)),
                 Grant::Later => {}
                 Grant::At(time) => {
                     self.resume = Some(time);
@@ -280,6 +351,19 @@ impl Grantor {
                 }
             }
         }
+    }
+
+    fn has_room_for_chunk(&self, connection: &Connection) -> bool {
+        let grants = connection.issued_grants.len();
+        let has_room = if self.is_byte_stream {
+            let bytes = u64::from(self.slots_per_connection) * connection.max_chunk_bytes() as u64;
+            connection.granted_bytes < bytes.max(connection.path_bytes())
+        } else {
+            // No peer gets more than half, so one that stalls cannot stop the others.
+            grants
+                < self.slots_per_connection.min((self.capacity - self.stalls.slots()).div_ceil(2))
+        };
+        has_room && grants < MAX_HELD_GRANTS as u32
     }
 
     fn issue_grant(&mut self, connection: &mut Connection, grant: IssuedGrant, sequence: u16) {
@@ -300,24 +384,21 @@ impl Grantor {
         chunk: &dyn Unread,
     ) -> Result<(), Violation> {
         let (size, connection) = (chunk.len(), &mut connections[packet.connection]);
-        let grant = connection.issued_grants.pop().ok_or(Violation::QuotaExceeded)?;
+        let grant = connection.issued_grants.pop(now).ok_or(Violation::QuotaExceeded)?;
         connection.granted_bytes -= u64::from(grant.bytes);
         self.granted_bytes -= u64::from(grant.bytes);
         self.outstanding -= 1;
         self.due = true;
+        self.on_answer(packet.connection, &mut calls.reassembly);
 
         let header = ChunkHeader::decode(&mut &*packet.bytes)?;
         if header.call != grant.call || size > grant.bytes as usize {
             return Err(Violation::BadChunk);
         }
         connection.reporter.on_stamp(now, header.stamp, header.urgent);
-        self.on_arrival(
-            now,
-            connection,
-            packet,
-            size,
-            now.since(grant.issued).checked_sub(header.hold),
-        );
+        let rtt = now.since(grant.issued).checked_sub(header.hold);
+        rtt.inspect(|&rtt| connection.pacer.on_round_trip(rtt));
+        self.on_arrival(now, connection, packet, size, rtt);
         let Some(key) = grant.transfer else {
             if size != PROBE_BYTES {
                 return Err(Violation::BadChunk);
@@ -334,62 +415,23 @@ impl Grantor {
         );
         let Some(transfer) = transfer else { return Ok(()) };
         let in_order = header.sequence == transfer.origin.sequence
-            && header.offset as usize == transfer.buffer.len();
+            && header.offset as usize == transfer.received;
         if !in_order && size > 0 {
             return Err(Violation::BadChunk);
         }
         let call = transfer.origin.key;
         match calls.reassembly.append(key, grant.bytes as usize, chunk) {
-            Ok(false) => {}
-            Ok(true) => calls.on_whole(connections, call),
-            Err(_) => calls.reset(connections, call, ResetCause::Overloaded),
-        }
-        Ok(())
-    }
-
-    /// Releases the loans of cancelled calls, asks for new ones, and starts the granted reads.
-    pub(super) fn borrow(
-        &self,
-        now: Time,
-        id: ConnectionId,
-        calls: &mut Calls,
-        connections: &mut Connections,
-        wire: &mut dyn Wire,
-    ) {
-        let Some(borrower) = &mut connections[id].borrower else { return };
-        if borrower.forget_cancelled(&calls.reassembly) {
-            LoanSlot::all().for_each(|slot| release_if_done(id, slot, calls, connections));
-        }
-        let (due, connection) = (now + self.progress_timeout, &mut connections[id]);
-        while let Some(borrower) = &mut connection.borrower {
-            let prepare = |size, can_wait| wire.lending()?.prepare(id, size, can_wait);
-            match borrower.fetch_next(due, &calls.reassembly, prepare) {
-                Some(Fetch::Borrow(request)) => connection.push_control(request),
-                Some(Fetch::InChunks(key)) => fetch_in_chunks(calls, key),
-                None => {
-                    return wire.lending().into_iter().for_each(|it| borrower.start_reads(id, it));
+            Some(false) => {}
+            Some(true) => {
+                // The peer's next item of this size may not have to ask.
+                if self.review_standing(connections, packet.connection) {
+                    connections
+                        .on_busy(now, packet.connection, false, |it| self.allowance(now, it));
                 }
+                return calls.on_whole(connections, key);
             }
+            None => calls.reset(connections, call, ResetCause::Overloaded),
         }
-    }
-
-    /// The peer has answered a request for a loan, with no `terms` if it refuses.
-    pub(super) fn handle_loan(
-        &self,
-        now: Time,
-        id: ConnectionId,
-        calls: &mut Calls,
-        connections: &mut Connections,
-        (slot, terms): (LoanSlot, Option<Terms>),
-    ) -> Result<(), Violation> {
-        let borrower = connections[id].borrower.get_or_insert_default();
-        let key = borrower.on_loan(now, slot, terms, self.progress_timeout)?;
-        if terms.is_none() {
-            fetch_in_chunks(calls, key);
-        } else if calls.reassembly.get(key).is_some() {
-            calls.reassembly.fetch_by(key, Passage::Reads(slot));
-        }
-        release_if_done(id, slot, calls, connections);
         Ok(())
     }
 
@@ -415,53 +457,4 @@ impl Grantor {
         self.controller.on_arrival(now, &arrival);
         release_if_done(id, slot, calls, connections);
     }
-
-    /// Gives back the loans that are taking too long. Fails if either end's peer sits on one.
-    pub(super) fn review_loans(
-        &self,
-        now: Time,
-        id: ConnectionId,
-        calls: &mut Calls,
-        connections: &mut Connections,
-    ) -> Result<(), CloseReason> {
-        match &connections[id].lender {
-            Some(lender) if lender.is_overdue(now, self.progress_timeout) => {
-                return Err(CloseReason::Stalled("a loan"));
-            }
-            Some(lender) if lender.has_work() => _ = connections.touch(id),
-            _ => {}
-        }
-        let Some(borrower) = &mut connections[id].borrower else { return Ok(()) };
-        if borrower.is_overdue(now, self.progress_timeout) {
-            return Err(CloseReason::Stalled("an attachment"));
-        }
-        borrower.expire(now, &mut calls.reassembly);
-        LoanSlot::all().for_each(|slot| release_if_done(id, slot, calls, connections));
-        Ok(())
-    }
-}
-
-/// Has an attachment that cannot be read from a loan come as chunks, if it is still wanted.
-fn fetch_in_chunks(calls: &mut Calls, key: TransferKey) {
-    if calls.reassembly.get(key).is_some() {
-        calls.reassembly.fetch_by(key, Passage::Chunks);
-        calls.attachments.copied += 1;
-    }
-}
-
-/// Releases a loan once no read of it is unfinished, and no more are to come.
-fn release_if_done(
-    id: ConnectionId,
-    slot: LoanSlot,
-    calls: &mut Calls,
-    connections: &mut Connections,
-) {
-    let Some(borrower) = &mut connections[id].borrower else { return };
-    let Some((key, bytes)) = borrower.end_if_done(slot, &calls.reassembly) else { return };
-    // This precedes the call's end, so that its lender has done with it before its slot is reused.
-    connections.send_control(id, Control::Release { slot, was_read: bytes.is_some() });
-    let Some(bytes) = bytes else { return fetch_in_chunks(calls, key) };
-    calls.attachments.direct += 1;
-    let call = calls.reassembly.land(key, bytes);
-    calls.on_whole(connections, call);
 }

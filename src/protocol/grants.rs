@@ -4,9 +4,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::reassembly::TransferKey;
+use super::transfer::TransferKey;
 use super::wire::CallId;
-use crate::units::Time;
+use crate::units::{BULK_TAG_BYTES, Time};
 
 pub(super) const MAX_HELD_GRANTS: usize = 1024;
 /// Short chunks, which a paced sender makes, count as progress once they add up to this.
@@ -40,6 +40,7 @@ pub(super) struct IssuedGrants {
     since: Time,
     waited: Duration,
     progress_bytes: usize,
+    latest_delay: Duration,
 }
 
 impl IssuedGrants {
@@ -54,8 +55,23 @@ impl IssuedGrants {
         self.queue.push_back(grant);
     }
 
-    pub(super) fn pop(&mut self) -> Option<IssuedGrant> {
-        self.queue.pop_front()
+    /// The item that the next chunk belongs to, unless its `size` with any tags exceeds its grant.
+    pub(super) fn next_transfer(&self, size: usize) -> Option<TransferKey> {
+        self.queue.front().filter(|grant| size <= grant.bytes as usize + BULK_TAG_BYTES)?.transfer
+    }
+
+    /// When the peer last sent a chunk or began to owe one, if it owes any.
+    pub(super) fn owed_since(&self) -> Option<Time> {
+        (!self.queue.is_empty()).then_some(self.since)
+    }
+
+    /// How long the latest chunk took to follow its grant.
+    pub(super) fn latest_delay(&self) -> Duration {
+        self.latest_delay
+    }
+
+    pub(super) fn pop(&mut self, now: Time) -> Option<IssuedGrant> {
+        self.queue.pop_front().inspect(|grant| self.latest_delay = now.since(grant.issued))
     }
 
     pub(super) fn on_chunk(&mut self, now: Time, bytes: usize, settles_grant: bool) {

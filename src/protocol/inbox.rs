@@ -2,44 +2,40 @@
 
 use std::collections::VecDeque;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
-use super::batch::{JOINED_BYTES, JoinBuffers, MAX_BATCH_BYTES};
 use super::error::Violation;
 use super::item::{ItemKind, Label, MAX_ATTACHMENTS};
 use super::packet::PacketReader;
-use super::reassembly::TransferKey;
-use super::window::{STREAM_WINDOW, queued_cost, window_cost};
+use super::transfer::TransferKey;
+use super::window::{MAX_WINDOW, WINDOW_STEP, queued_cost, window_cost};
 use crate::buffer::Arena;
 
 /// The queue keeps this much room for the slot's next call.
 const KEPT_ENTRIES: usize = 4;
+/// The memory that it takes to keep track of a large item.
+pub(super) const TRANSFER_COST: usize = 256;
 
 #[derive(Debug)]
 pub(super) enum Stored {
     Inline(Bytes),
-    Large(TransferKey),
+    /// With the bytes that come unasked. Those that are granted have a budget of their own.
+    Large(TransferKey, u32),
 }
 
-/// The items that do not lie in the call's own slot.
-#[derive(Debug, Default)]
-struct Overflow {
-    queue: VecDeque<(Label, Stored)>,
-    /// The batch that follows the queue, and that further frames join.
-    batch: Option<BytesMut>,
-}
-
-impl Overflow {
-    /// Moves the open batch to the queue. One that would leave its buffer mostly empty is copied.
-    fn seal(&mut self, buffers: &mut JoinBuffers) {
-        if let Some(buffer) = self.batch.take() {
-            let is_sparse = buffer.len() < buffer.capacity() / 2;
-            let batch = buffers.close(buffer);
-            let batch = if is_sparse { Bytes::copy_from_slice(&batch) } else { batch };
-            self.queue.push_back((Label::BATCH, Stored::Inline(batch)));
+impl Stored {
+    /// What it counts for while it is unread.
+    #[inline(always)]
+    pub(super) fn cost(&self) -> usize {
+        match self {
+            Self::Inline(bytes) => queued_cost(bytes.len()),
+            Self::Large(_, unasked_bytes) => TRANSFER_COST + *unasked_bytes as usize,
         }
     }
 }
+
+/// The items that do not lie in the call's own slot.
+type Overflow = VecDeque<(Label, Stored)>;
 
 /// What the peer has sent so far, which decides what it may send next.
 #[derive(Debug, Default)]
@@ -52,6 +48,8 @@ struct Stream {
     next_sequence: u16,
     attachments: u8,
     expects_attachment: bool,
+    /// Fragments of the latest item are still to come.
+    expects_fragment: bool,
     started: bool,
     ended: bool,
 }
@@ -66,8 +64,8 @@ pub(super) struct Inbox {
     first_label: Label,
     overflow: Option<Box<Overflow>>,
     len: u32,
-    /// The [`queued_cost`] of the inline items.
-    inline_bytes: u32,
+    /// The sum of the items' costs.
+    unread_bytes: usize,
     stream: Stream,
 }
 
@@ -76,8 +74,8 @@ impl Inbox {
         self.len == 0
     }
 
-    pub(super) fn inline_bytes(&self) -> usize {
-        self.inline_bytes as usize
+    pub(super) fn unread_bytes(&self) -> usize {
+        self.unread_bytes
     }
 
     /// Whether the last item has come, or has been announced.
@@ -102,13 +100,13 @@ impl Inbox {
         let (in_place, in_window) = match label.kind {
             ItemKind::Nothing => (size == 0, true),
             ItemKind::Head => (!stream.started, true),
-            ItemKind::Message => (true, stream.window_used < STREAM_WINDOW),
             // A write that begins within the window may end beyond it.
-            ItemKind::Batch => (true, used <= STREAM_WINDOW + MAX_BATCH_BYTES as u32),
+            ItemKind::Message | ItemKind::Batch => (true, stream.window_used < MAX_WINDOW),
             ItemKind::Attachment => (true, true),
             ItemKind::Tail => (label.end, true),
         };
-        if !in_place || stream.ended || sequence != stream.next_sequence {
+        if !in_place || stream.ended || stream.expects_fragment || sequence != stream.next_sequence
+        {
             return Err(Violation::MisplacedItem);
         }
         if stream.expects_attachment
@@ -132,7 +130,7 @@ impl Inbox {
         Ok(())
     }
 
-    /// Stores an inline item, and returns what that adds to [`inline_bytes`](Self::inline_bytes).
+    /// Stores an inline item, and returns its cost.
     #[inline(always)]
     pub(super) fn push(
         &mut self,
@@ -140,56 +138,55 @@ impl Inbox {
         bytes: &[u8],
         packet: &mut PacketReader<'_>,
         arena: &mut Arena,
-        buffers: &mut JoinBuffers,
     ) -> usize {
-        let mut is_joined = false;
         if label.kind == ItemKind::Head && !label.attachment_follows {
             self.head = Some(packet.copy(bytes, arena));
         } else if self.len == u32::from(self.head.is_some()) {
             (self.first, self.first_label) = (Some(packet.copy(bytes, arena)), label);
-        } else if label.kind == ItemKind::Batch {
-            is_joined = self.push_batch(bytes, buffers);
         } else {
             // Each message of a long queue could otherwise keep a whole page alive.
             let is_cut = self.len < 2 || label.kind == ItemKind::Tail;
             let bytes =
                 if is_cut { packet.copy(bytes, arena) } else { Bytes::copy_from_slice(bytes) };
-            self.push_behind(label, Stored::Inline(bytes), buffers);
+            self.overflow.get_or_insert_default().push_back((label, Stored::Inline(bytes)));
         }
-        let cost = if is_joined { bytes.len() } else { queued_cost(bytes.len()) };
-        self.len += u32::from(!is_joined);
-        self.inline_bytes += cost as u32;
+        self.len += 1;
+        self.unread_bytes += queued_cost(bytes.len());
+        queued_cost(bytes.len())
+    }
+
+    /// Stores a large item, and returns its cost. It comes in fragments if it has `unasked_bytes`.
+    pub(super) fn push_large(
+        &mut self,
+        label: Label,
+        key: TransferKey,
+        unasked_bytes: u32,
+    ) -> usize {
+        let stored = Stored::Large(key, unasked_bytes);
+        let cost = stored.cost();
+        self.overflow.get_or_insert_default().push_back((label, stored));
+        (self.len, self.unread_bytes) = (self.len + 1, self.unread_bytes + cost);
+        self.stream.incomplete += 1;
+        self.stream.expects_fragment = unasked_bytes > 0;
         cost
     }
 
-    /// Returns whether the frame has joined an unread batch.
-    fn push_batch(&mut self, bytes: &[u8], buffers: &mut JoinBuffers) -> bool {
-        let overflow = self.overflow.get_or_insert_default();
-        if let Some(batch) = &mut overflow.batch
-            && batch.len() + bytes.len() <= JOINED_BYTES
-        {
-            batch.extend_from_slice(bytes);
-            return true;
+    /// The item that a fragment would belong to.
+    pub(super) fn fragmented(&self) -> Option<TransferKey> {
+        match self.overflow.as_ref()?.back()? {
+            &(_, Stored::Large(key, _)) if self.stream.expects_fragment => Some(key),
+            _ => None,
         }
-        overflow.seal(buffers);
-        let is_last = overflow.queue.is_empty();
-        let lone = self.first.take_if(|_| is_last && self.first_label.kind == ItemKind::Batch);
-        let batch = overflow.batch.insert(buffers.open());
-        batch.extend_from_slice(lone.as_deref().unwrap_or_default());
-        batch.extend_from_slice(bytes);
-        lone.is_some()
     }
 
-    fn push_behind(&mut self, label: Label, stored: Stored, buffers: &mut JoinBuffers) {
-        let overflow = self.overflow.get_or_insert_default();
-        overflow.seal(buffers);
-        overflow.queue.push_back((label, stored));
+    pub(super) fn on_last_fragment(&mut self) {
+        self.stream.expects_fragment = false;
     }
 
-    pub(super) fn push_large(&mut self, label: Label, key: TransferKey, buffers: &mut JoinBuffers) {
-        self.push_behind(label, Stored::Large(key), buffers);
-        self.len += 1;
-        self.stream.incomplete += 1;
+    /// The large items among the next `count` of the queue.
+    pub(super) fn next_large(&self, count: usize) -> impl Iterator<Item = TransferKey> {
+        let queued = self.overflow.iter().flat_map(|queue| queue.iter()).take(count);
+        queued.filter_map(|(_, it)| if let Stored::Large(key, _) = it { Some(*key) } else { None })
     }
 
     /// All of one of the large items has arrived.
@@ -201,38 +198,28 @@ impl Inbox {
     pub(super) fn take_head(&mut self) -> Option<Bytes> {
         let head = self.head.take()?;
         self.len -= 1;
-        self.inline_bytes -= queued_cost(head.len()) as u32;
+        self.unread_bytes -= queued_cost(head.len());
         Some(head)
     }
 
     /// Takes the front item. A large one that is not all here must come back through `put_back`.
     #[inline(always)]
-    pub(super) fn pop(&mut self, buffers: &mut JoinBuffers) -> Option<(Label, Stored)> {
+    pub(super) fn pop(&mut self) -> Option<(Label, Stored)> {
         self.len = self.len.checked_sub(1)?;
-        let (label, bytes) = if let Some(head) = self.head.take() {
-            (Label::HEAD, head)
+        let (label, stored) = if let Some(head) = self.head.take() {
+            (Label::HEAD, Stored::Inline(head))
         } else if let Some(first) = self.first.take() {
-            (self.first_label, first)
+            (self.first_label, Stored::Inline(first))
         } else {
-            match self.pop_overflow(buffers)? {
-                (label, Stored::Inline(bytes)) => (label, bytes),
-                large => return Some(large),
-            }
+            self.overflow.as_mut()?.pop_front()?
         };
-        self.inline_bytes -= queued_cost(bytes.len()) as u32;
-        Some((label, Stored::Inline(bytes)))
+        self.unread_bytes -= stored.cost();
+        Some((label, stored))
     }
 
-    fn pop_overflow(&mut self, buffers: &mut JoinBuffers) -> Option<(Label, Stored)> {
-        let Overflow { queue, batch } = self.overflow.as_deref_mut()?;
-        queue
-            .pop_front()
-            .or_else(|| Some((Label::BATCH, Stored::Inline(buffers.close(batch.take()?)))))
-    }
-
-    pub(super) fn put_back(&mut self, label: Label, key: TransferKey) {
-        self.overflow.get_or_insert_default().queue.push_front((label, Stored::Large(key)));
-        self.len += 1;
+    pub(super) fn put_back(&mut self, label: Label, stored: Stored) {
+        (self.len, self.unread_bytes) = (self.len + 1, self.unread_bytes + stored.cost());
+        self.overflow.get_or_insert_default().push_front((label, stored));
     }
 
     /// Accounts for an item that has been read. Returns window that is worth handing back.
@@ -243,22 +230,18 @@ impl Inbox {
             return None;
         }
         stream.window_freed += window_cost(kind, size);
-        (stream.window_freed >= STREAM_WINDOW / 4).then(|| {
+        (stream.window_freed >= WINDOW_STEP).then(|| {
             stream.window_used -= stream.window_freed;
             std::mem::take(&mut stream.window_freed)
         })
     }
 
     /// Drops every item, and gives the large ones to `cancel`.
-    pub(super) fn discard(
-        &mut self,
-        buffers: &mut JoinBuffers,
-        mut cancel: impl FnMut(TransferKey),
-    ) {
-        while let Some((_, stored)) = self.pop(buffers) {
+    pub(super) fn discard(&mut self, mut cancel: impl FnMut(TransferKey)) {
+        while let Some((_, stored)) = self.pop() {
             // What is left of the stream must not pass for all of it.
             (self.stream.incomplete, self.stream.ended) = (0, false);
-            if let Stored::Large(key) = stored {
+            if let Stored::Large(key, _) = stored {
                 cancel(key);
             }
         }
@@ -268,7 +251,7 @@ impl Inbox {
     #[inline(always)]
     pub(super) fn clear(&mut self) {
         self.stream = Stream::default();
-        if self.overflow.as_ref().is_some_and(|it| it.queue.capacity() > KEPT_ENTRIES) {
+        if self.overflow.as_ref().is_some_and(|it| it.capacity() > KEPT_ENTRIES) {
             self.overflow = None;
         }
     }

@@ -7,7 +7,8 @@ use crate::units::{SHORT_SLOT_BYTES, TAG_BYTES};
 
 /// Every short packet leaves room for a tag, so that what is small does not depend on encryption.
 pub(super) const MAX_PACKET_BYTES: usize = SHORT_SLOT_BYTES - TAG_BYTES;
-/// The largest item that travels on the short lane: a packet, less every header that it may need.
+/// The largest item that fits in one frame: a packet, less every header that it may need. Any
+/// other is *large*.
 pub(crate) const MAX_INLINE_BYTES: usize = MAX_PACKET_BYTES - 32;
 /// An item's size travels as 32 bits, as in gRPC.
 pub(crate) const MAX_ITEM_BYTES: usize = u32::MAX as usize;
@@ -26,8 +27,7 @@ pub(crate) enum ItemKind {
     Tail = 3,
     /// Bytes that belong to the whole direction. They follow a head or an attachment that says so.
     Attachment = 4,
-    /// One or more whole small messages, each behind gRPC's prefix. The reader may get them cut
-    /// and joined differently.
+    /// One or more whole messages, each behind gRPC's prefix.
     Batch = 5,
 }
 
@@ -40,8 +40,10 @@ pub(crate) struct Label {
     pub(crate) end: bool,
     /// The next item is an attachment.
     pub(crate) attachment_follows: bool,
-    /// This attachment is in memory that a link could lend.
+    /// This message or attachment is in memory that a link could lend.
     pub(crate) lendable: bool,
+    /// If it is large it waits for grants, whatever standing credit there is. It is not sent.
+    pub(crate) is_background: bool,
 }
 
 impl Label {
@@ -52,17 +54,19 @@ impl Label {
     pub(crate) const ATTACHMENT: Self = Self::of(ItemKind::Attachment);
     pub(crate) const TAIL: Self = Self::of(ItemKind::Tail).ending(true);
 
-    const fn of(kind: ItemKind) -> Self {
-        Self { kind, compressed: false, end: false, attachment_follows: false, lendable: false }
+    pub(super) const fn of(kind: ItemKind) -> Self {
+        Self {
+            kind,
+            compressed: false,
+            end: false,
+            attachment_follows: false,
+            lendable: false,
+            is_background: false,
+        }
     }
 
     pub(crate) const fn ending(self, end: bool) -> Self {
         Self { end, ..self }
-    }
-
-    /// Whether an item of this size is announced, and then crosses on the bulk lane.
-    pub(super) fn is_large(self, size: usize) -> bool {
-        size > MAX_INLINE_BYTES && self.kind != ItemKind::Batch
     }
 }
 

@@ -1,4 +1,4 @@
-//! Attachments that the peer reads where they lie.
+//! Attachments and messages that the peer reads where they lie.
 //!
 //! The peer asks for a loan only when it has memory for the attachment, so a loan is short. It ends
 //! when the peer releases it or the connection closes, whatever has become of its call: a key that

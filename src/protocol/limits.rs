@@ -56,7 +56,7 @@ impl Default for OverloadLimits {
             queued_calls: 65_536,
             message_bytes: usize::MAX,
             metadata_bytes: usize::MAX,
-            unsent_reply_bytes: 1 << 30,
+            unsent_reply_bytes: (1usize << 30).saturating_mul(4),
         }
     }
 }
@@ -75,6 +75,7 @@ pub(crate) struct SharedBudgets {
 pub(super) struct ReassemblyTotals {
     pub(super) arriving: Total,
     pub(super) prefetched: Total,
+    pub(super) suspended: Total,
     pub(super) oversized: Total,
     pub(super) starved: [Total; 2],
 }
@@ -84,6 +85,7 @@ impl SharedBudgets {
         let reassembly = [(); 2].map(|()| ReassemblyTotals {
             arriving: Total::up_to(limits.reassembly_bytes),
             prefetched: Total::up_to(limits.reassembly_bytes / 4),
+            suspended: Total::up_to(limits.reassembly_bytes / 2),
             oversized: Total::exact(),
             starved: [Total::exact(), Total::exact()],
         });

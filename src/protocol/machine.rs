@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::borrowing::{borrow, review_loans};
 use super::bulk_sender::BulkSender;
 use super::calls::Calls;
 use super::connection::{Connection, Phase};
@@ -41,15 +42,14 @@ pub(crate) struct Protocol {
 /// Setting up, and statistics.
 impl Protocol {
     pub(crate) fn new(geometry: Geometry, limits: Limits, controller: Arc<dyn Controller>) -> Self {
-        let [short_slots, bulk_slots] = geometry.connection_slots;
         let receiver = controller.receiver(&geometry.path);
         Self {
             geometry,
             limits,
             controller,
-            connections: Connections::new(short_slots),
+            connections: Connections::new(&geometry, &limits),
             calls: Calls::new(&limits, &SharedBudgets::new(&limits)),
-            grantor: Grantor::new(receiver, bulk_slots, limits.progress_timeout),
+            grantor: Grantor::new(receiver, &geometry, limits.progress_timeout),
         }
     }
 
@@ -129,10 +129,10 @@ impl Protocol {
 impl Protocol {
     /// Admits a connection, unless there are no buffers for its least allowance.
     pub(crate) fn admit(&mut self, role: Role) -> Option<ConnectionId> {
-        let Geometry { path, bulk_slot_bytes, .. } = self.geometry;
+        let path = self.geometry.path;
         self.connections.admit(|id| {
             let pacer = Pacer::new(self.controller.sender(&path), &path, self.limits.timer_slack);
-            Connection::new(id, role, pacer, self.limits.max_calls, bulk_slot_bytes)
+            Connection::new(id, role, pacer, self.limits.max_calls, &self.geometry)
         })
     }
 
@@ -150,9 +150,14 @@ impl Protocol {
         self.calls.reassembly.set_group(id, Some(group));
     }
 
-    /// Lets attachments be lent and borrowed in reads of up to `read_bytes`, unless encrypted.
+    /// Lets large items be lent and borrowed in reads of up to `read_bytes`, unless encrypted.
     pub(crate) fn allow_loans(&mut self, id: ConnectionId, read_bytes: u32) {
         self.connections[id].allow_loans(read_bytes);
+    }
+
+    /// Whether its items can cross as loans.
+    pub(crate) fn has_loans(&self, id: ConnectionId) -> bool {
+        self.connections[id].max_read_bytes() > 0
     }
 
     /// Pings the peer even while there are no calls, since nothing else would tell of its death.
@@ -255,7 +260,20 @@ impl Protocol {
     /// Whether one message or one batch may be written. A head, a tail and the first always may.
     #[inline]
     pub(crate) fn writable(&self, key: CallKey) -> Writable {
-        self.calls.table[key].outbox.writable()
+        let outbox = &self.calls.table[key].outbox;
+        match outbox.writable() {
+            Writable::Yes if outbox.len() > 0 && self.calls.is_crowded(&self.connections, key) => {
+                Writable::NotYet
+            }
+            writable => writable,
+        }
+    }
+
+    /// Returns whether a server's handler must wait to start, for its client to fetch other replies.
+    /// [`Event::Resumed`] or [`Event::Failed`] then says when to ask again.
+    #[inline]
+    pub(crate) fn defer(&mut self, now: Time, key: CallKey) -> bool {
+        self.calls.overload.has_reply_backlog() && self.calls.defer(&mut self.connections, now, key)
     }
 
     /// Items that have been written and have yet to leave. [`Event::Writable`] follows when a large
@@ -399,6 +417,9 @@ impl Protocol {
     ) {
         let Self { connections, calls, grantor, controller, .. } = self;
         let id = packet.connection;
+        if packet.lane == Lane::Bulk {
+            calls.reassembly.end_chunk(id);
+        }
         if connections[id].close_reason().is_some() {
             return;
         }
@@ -422,6 +443,20 @@ impl Protocol {
         if !grantor.is_due(&calls.reassembly) {
             grantor.rest(&mut calls.reassembly);
         }
+    }
+
+    /// The buffer to which the connection's next chunk may be appended as it comes, if that has `size`
+    /// bytes with its tags. What is then handed over is [`Placed`](crate::link::Placed).
+    pub(crate) fn chunk_destination(&mut self, id: ConnectionId, size: usize) -> &mut Vec<u8> {
+        self.calls
+            .reassembly
+            .destination(id, self.connections[id].issued_grants.next_transfer(size))
+    }
+
+    /// A connection that has been at rest for a while, and how many short packets its peer could
+    /// still send. It can send no chunk.
+    pub(crate) fn poll_rested(&mut self, now: Time) -> Option<(ConnectionId, u32)> {
+        self.connections.poll_rested(now)
     }
 
     /// A lane that refused a packet has room again.
@@ -449,7 +484,10 @@ impl Protocol {
         let connection = self.connections.remove(id);
         debug_assert!(matches!(connection.phase(), Phase::Closed(_)));
         self.calls.reassembly.set_group(id, None);
+        self.calls.reassembly.resume(id);
+        self.calls.reassembly.end_chunk(id);
         self.grantor.on_released(id, &connection);
+        self.grantor.share_standing(&mut self.connections);
         self.grantor.fan_in(self.connections.pool.active());
     }
 
@@ -499,7 +537,8 @@ impl Protocol {
         }
         if connections[id].has_loan_work() {
             BulkSender::new(now, calls, connections, wire).lend(id, limits.progress_timeout);
-            grantor.borrow(now, id, calls, connections, wire);
+            borrow((now, limits.progress_timeout), id, calls, connections, wire);
+            grantor.watch(id);
         }
         ShortSender::new(now, calls, connections, wire).send_packets(id);
         if connections[id].held_grants.is_empty() {
@@ -527,7 +566,7 @@ impl Protocol {
     pub(crate) fn handle_timeout(&mut self, now: Time) {
         self.calls.expire(&mut self.connections, now);
         self.connections.resume_paced(now);
-        self.grantor.handle_timeout(now);
+        self.grantor.handle_timeout(now, &mut self.calls, &mut self.connections);
     }
 
     /// Recalls quota from idle peers, and closes those that are silent or sit on it.
@@ -536,15 +575,18 @@ impl Protocol {
         for id in connections.check_keepalives(now, limits.keepalive) {
             calls.close(connections, id, CloseReason::Silent(limits.keepalive.timeout));
         }
+        connections.retire_large_senders(now, limits.idle_after);
+        grantor.share_standing(connections);
+        let times = (now, limits.progress_timeout);
         connections.review_active(now, limits.idle_after, |connections, id| {
+            calls.review_peer(connections, now, id, limits.progress_timeout);
             let quota = connections.review_quota(now, id, limits);
-            if let Err(reason) =
-                quota.and_then(|()| grantor.review_loans(now, id, calls, connections))
-            {
+            if let Err(reason) = quota.and_then(|()| review_loans(times, id, calls, connections)) {
                 calls.close(connections, id, reason);
             }
         });
         grantor.fan_in(connections.pool.active());
+        grantor.review_stalls(now, calls, connections);
         calls.handle_tick(connections, now, limits.progress_timeout);
     }
 }

@@ -14,6 +14,7 @@ mod batch;
 #[cfg(any(test, feature = "_benchmarks"))]
 pub(crate) mod benchmarks;
 mod borrower;
+mod borrowing;
 mod bulk_sender;
 mod call;
 mod calls;
@@ -22,11 +23,13 @@ mod connections;
 mod credit;
 mod error;
 mod event;
+mod grant_order;
 mod grantor;
 mod grants;
 mod inbox;
 mod io;
 mod item;
+mod item_receiver;
 mod keepalive;
 mod lender;
 mod limits;
@@ -37,9 +40,12 @@ mod overload;
 mod pacing;
 mod packet;
 mod reassembly;
+mod replies;
 mod short_receiver;
 mod short_sender;
 mod slots;
+mod stalls;
+mod standing;
 #[cfg(test)]
 mod tests;
 #[cfg(all(fuzzing, not(test)))]
@@ -50,6 +56,7 @@ mod tests {
     mod lending;
 }
 mod timing;
+mod transfer;
 mod wheel;
 mod window;
 mod wire;

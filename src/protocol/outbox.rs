@@ -8,11 +8,9 @@ use super::error::Violation;
 use super::event::Writable;
 use super::item::Label;
 use super::method::MethodName;
-use super::window::{STREAM_WINDOW, window_cost};
+use super::window::window_cost;
 
-/// A writer waits once two large items, and this many bytes of them, have yet to be sent.
-const MAX_UNSENT_BYTES: usize = 1 << 20;
-/// It also waits this many items after a large one, whose sequence number must not come round.
+/// A writer waits this many items after a large one, whose sequence number must not come round.
 const MAX_ITEMS_AHEAD: usize = 1 << 14;
 /// The queue keeps this much room for the slot's next call.
 const KEPT_ENTRIES: usize = 4;
@@ -26,6 +24,8 @@ pub(super) struct Pending {
     pub(super) cost: usize,
     /// The next item came in the same write.
     pub(super) joins_next: bool,
+    /// Its frame has left, and `bytes` are those that are still to follow as fragments.
+    pub(super) is_begun: bool,
 }
 
 /// A large item that has been announced, and is sent as grants come.
@@ -56,6 +56,9 @@ pub(super) struct Outbox {
     next_sequence: u16,
     /// It takes no more items: the last has been written, or the peer wants no more.
     closed: bool,
+    is_window_full: bool,
+    /// Its queued items are in no line, and wait for an announced one to leave.
+    is_parked: bool,
 }
 
 impl Outbox {
@@ -89,14 +92,14 @@ impl Outbox {
 
     /// Whether an item or the writer is waiting for the peer.
     pub(super) fn is_held(&self) -> bool {
-        self.len > 0 || !self.closed && self.window_used >= STREAM_WINDOW
+        self.len > 0 || !self.closed && self.is_window_full
     }
 
     #[inline]
     pub(super) fn writable(&self) -> Writable {
         if self.closed {
             Writable::Never
-        } else if self.window_used < STREAM_WINDOW && (self.len == 0 || self.queues_have_room()) {
+        } else if !self.is_window_full && (self.len == 0 || self.queues_have_room()) {
             Writable::Yes
         } else {
             Writable::NotYet
@@ -105,10 +108,8 @@ impl Outbox {
 
     fn queues_have_room(&self) -> bool {
         let Some(Queues { queued, announced, .. }) = self.queues.as_deref() else { return true };
-        let items = announced.iter().map(|it| &it.item).chain(queued.iter().rev().take(2));
         let ahead = announced.first().map_or(0, |it| self.next_sequence.wrapping_sub(it.sequence));
-        (self.len < 2 || items.map(|item| item.bytes.len()).sum::<usize>() < MAX_UNSENT_BYTES)
-            && usize::from(ahead) + queued.len() < MAX_ITEMS_AHEAD
+        !self.is_parked && usize::from(ahead) + queued.len() < MAX_ITEMS_AHEAD
     }
 
     /// Accounts for an item that is being written.
@@ -119,10 +120,31 @@ impl Outbox {
         self.closed = label.end;
     }
 
-    /// The peer has handed window back.
-    pub(super) fn on_window(&mut self, bytes: u32) -> Result<(), Violation> {
+    /// Holds what has been written against a `window`, and returns whether that is full.
+    #[inline]
+    pub(super) fn check_window(&mut self, window: u32) -> bool {
+        self.is_window_full = self.window_used >= window;
+        self.is_window_full
+    }
+
+    /// The peer has handed `bytes` of the window back.
+    pub(super) fn on_window(&mut self, bytes: u32, window: u32) -> Result<(), Violation> {
         self.window_used = self.window_used.checked_sub(bytes).ok_or(Violation::BadCredit)?;
+        self.check_window(window);
         Ok(())
+    }
+
+    pub(super) fn announced_count(&self) -> usize {
+        self.queues.as_ref().map_or(0, |queues| queues.announced.len())
+    }
+
+    /// Returns whether it was parked before.
+    pub(super) fn set_parked(&mut self, is_parked: bool) -> bool {
+        std::mem::replace(&mut self.is_parked, is_parked)
+    }
+
+    pub(super) fn next_sequence(&self) -> u16 {
+        self.next_sequence
     }
 
     /// Numbers a frame that is entering a packet.
@@ -197,7 +219,12 @@ impl Outbox {
     #[inline(always)]
     pub(super) fn clear(&mut self) {
         (self.window_used, self.next_sequence, self.closed) = (0, 0, false);
-        if self.queues.as_ref().is_some_and(|it| it.queued.capacity() > KEPT_ENTRIES) {
+        (self.is_window_full, self.is_parked) = (false, false);
+        if self
+            .queues
+            .as_ref()
+            .is_some_and(|it| it.queued.capacity().max(it.announced.capacity()) > KEPT_ENTRIES)
+        {
             self.queues = None;
         }
     }

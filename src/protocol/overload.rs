@@ -1,21 +1,30 @@
-//! Counts what calls hold, and decides which are refused or shed. `docs/limits.md` has the rules.
+//! Counts what calls hold, and decides which peers are slowed, and which calls refused or shed.
+//! `docs/limits.md` has the rules.
 
 use std::collections::{BinaryHeap, HashMap};
 
 use super::call::CallTable;
+use super::connection::Connection;
 use super::error::ResetCause;
 use super::event::CallKey;
 use super::item::ItemKind;
 use super::limits::{Limits, OverloadLimits, SharedBudgets};
 use super::window::queued_cost;
 use crate::counter::Counter;
+use crate::units::{ConnectionId, SHORT_SLOT_BYTES};
+
+/// The most memory that a packet of tiny frames can take, over its size, for the two allowances
+/// that a peer can use before it hears of a pause.
+const PACKETS_BEFORE_PAUSE: usize = 32;
+/// What a paused peer can still send for each call: a small head, message and tail, and announcements.
+const PAUSED_BYTES_PER_CALL: usize = 2 << 10;
 
 #[derive(Debug)]
 pub(super) struct Overload {
     limits: OverloadLimits,
     unread_limit: usize,
     served: Counter,
-    /// Inline bytes that live calls have not read.
+    /// What has come unasked for live calls, and has not been read.
     pub(super) unread: Counter,
     unsent_replies: Counter,
     /// The cost of the replies that have been queued since the last audit.
@@ -61,12 +70,74 @@ impl Overload {
         (size > limit).then_some(cause)
     }
 
-    /// Slot credit never waits for the application, so when handlers leave too much unread, calls
-    /// have to go. Only those of peers that hold much do.
+    /// Whether a peer that has `peer_bytes` unread, of `total_bytes`, holds too much of that.
     #[inline]
-    pub(super) fn is_hoarding(&self, peer_bytes: usize) -> bool {
+    fn is_excessive(&self, peer_bytes: usize, total_bytes: impl FnOnce() -> usize) -> bool {
         let limit = self.unread_limit;
-        peer_bytes > limit / 256 && (peer_bytes > limit / 2 || self.unread.total() > limit)
+        peer_bytes > limit / 1024 && (peer_bytes > limit / 4 || total_bytes() > limit / 2)
+    }
+
+    /// Pauses a peer that has too much unread, since slot credit never waits for the application.
+    /// Returns whether it has ignored that.
+    #[inline]
+    pub(super) fn check_unread(&self, connection: &mut Connection) -> bool {
+        let unread = connection.unread_bytes;
+        match connection.lent_credit.ceiling() {
+            Some(ceiling) => {
+                unread > ceiling + connection.live_calls as usize * PAUSED_BYTES_PER_CALL
+            }
+            None if self.is_excessive(unread, || self.unread.total()) => {
+                let packets = connection.credit.most_lent() as usize * PACKETS_BEFORE_PAUSE;
+                let standing = connection.lent_credit.outstanding() as usize;
+                connection
+                    .lent_credit
+                    .set_ceiling(Some(unread + packets * SHORT_SLOT_BYTES + standing));
+                false
+            }
+            None => false,
+        }
+    }
+
+    /// Whether a paused peer is far enough from being paused again to go on.
+    pub(super) fn may_resume(&self, peer_bytes: usize) -> bool {
+        !self.is_excessive(2 * peer_bytes, || self.unread.total() / 3 * 4)
+    }
+
+    /// Replies are kept to this by starting fewer handlers. The rest of their budget is for those
+    /// of handlers that are already running.
+    fn reply_target(&self) -> usize {
+        self.limits.unsent_reply_bytes / 4
+    }
+
+    fn least_reply_share(&self) -> usize {
+        self.reply_target() / 1024
+    }
+
+    /// Whether any client could have more than its share of replies waiting.
+    #[inline]
+    pub(super) fn has_reply_backlog(&self) -> bool {
+        self.unsent_replies.own() > self.least_reply_share() / 4
+    }
+
+    /// What a client that has `own` bytes of replies waiting may have: half of what the others leave.
+    pub(super) fn reply_share(&self, own: usize) -> usize {
+        let others = self.unsent_replies.total() - own;
+        (self.reply_target().saturating_sub(others) / 2).max(self.least_reply_share())
+    }
+
+    /// The calls to reset so that replies are back within their target. Only clients that
+    /// `have_stopped` lose any.
+    pub(super) fn abandoned_replies(
+        &self,
+        table: &CallTable,
+        has_stopped: impl Fn(ConnectionId) -> bool,
+    ) -> Vec<CallKey> {
+        let (total, target) = (self.unsent_replies.total(), self.reply_target());
+        if total > target {
+            heaviest_replies(table, total - target / 8 * 7, has_stopped)
+        } else {
+            Vec::new()
+        }
     }
 
     /// Counts an item of a reply that has to wait, and returns its cost. A large one counts as a
@@ -82,7 +153,7 @@ impl Overload {
         self.unsent_replies.sub(cost);
     }
 
-    /// The calls to reset, because their clients leave too much unfetched.
+    /// The calls to reset, because replies would otherwise exceed their whole budget.
     ///
     /// Replies are audited whenever an eighth of the budget has been queued, and are left that much
     /// room. Of the protocols that share the budget, those that hold much make the room, also at
@@ -97,16 +168,22 @@ impl Overload {
         }
         self.unaudited = 0;
         let room = if self.unsent_replies.holds_its_share() { limit - limit / 8 } else { limit };
-        if total > room { heaviest_replies(table, total - room) } else { Vec::new() }
+        if total > room { heaviest_replies(table, total - room, |_| true) } else { Vec::new() }
     }
 }
 
 /// Calls whose replies cost `excess` together. It always takes from the client that holds most, so
 /// one that fetches its replies is the last to suffer, and no client needs a cap of its own.
 #[cold]
-fn heaviest_replies(table: &CallTable, mut excess: usize) -> Vec<CallKey> {
+fn heaviest_replies(
+    table: &CallTable,
+    mut excess: usize,
+    may_lose: impl Fn(ConnectionId) -> bool,
+) -> Vec<CallKey> {
     let mut clients = HashMap::<_, (usize, BinaryHeap<(usize, CallKey)>)>::new();
-    for (key, call) in table.serving().filter(|(_, call)| call.outbox.len() > 0) {
+    for (key, call) in
+        table.serving().filter(|(_, it)| it.outbox.len() > 0 && may_lose(it.connection))
+    {
         let cost = call.outbox.items().map(|item| item.cost).sum();
         let (sum, calls) = clients.entry(call.connection).or_default();
         *sum += cost;

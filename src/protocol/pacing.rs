@@ -28,6 +28,8 @@ pub(super) struct Pacer {
     /// The link's own figure for the base round trip, below which no measurement is believed.
     least_rtt: Duration,
     has_measured_rtt: bool,
+    /// The shortest round trip that either end's data has shown.
+    shortest_rtt: Option<Duration>,
     /// The burst that may follow a pause.
     slack: Duration,
     /// The lanes that have been told to wait for their clock.
@@ -52,6 +54,7 @@ impl Pacer {
             path: *path,
             least_rtt: path.base_rtt,
             has_measured_rtt: false,
+            shortest_rtt: None,
             slack,
             is_waiting: [false; 2],
             lateness: Duration::ZERO,
@@ -65,6 +68,23 @@ impl Pacer {
 
     fn in_flight(&self, lane: Lane) -> u64 {
         self.sent[lane.index()].wrapping_sub(self.acknowledged[lane.index()]).into()
+    }
+
+    /// The path's round trip when nothing is queued.
+    #[inline]
+    pub(super) fn round_trip(&self) -> Duration {
+        self.shortest_rtt.unwrap_or(self.least_rtt)
+    }
+
+    pub(super) fn on_round_trip(&mut self, rtt: Duration) {
+        if !self.path.exact {
+            self.shortest_rtt = Some(self.shortest_rtt.unwrap_or(rtt).min(rtt).max(self.least_rtt));
+        }
+    }
+
+    /// The bandwidth-delay product at the line's rate, which the path's cannot exceed.
+    pub(super) fn line_bytes(&self) -> u64 {
+        self.path.line_rate.bytes_in(self.round_trip())
     }
 
     pub(super) fn is_restrained(&self) -> bool {
@@ -159,6 +179,7 @@ impl Pacer {
         self.report_expected = false;
         let rtt = report.echo.and_then(|(stamp, hold)| stamp.age(now).checked_sub(hold));
         if let Some(rtt) = rtt.filter(|_| !self.path.exact) {
+            self.on_round_trip(rtt);
             self.measure_path(rtt, maker);
         }
         let feedback =

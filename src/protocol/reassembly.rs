@@ -1,77 +1,25 @@
-//! Large items on their way in: the memory that they may take, and the order of their grants.
+//! Large items on their way in, and the memory that they may take.
 //!
 //! An item is fetched when its reader asks for it, or earlier while a part of the budget lasts.
-//! So streams that nobody reads can fill that part, and no more.
+//! So streams that nobody reads can fill that part, and no more. The items of a peer that stalls
+//! give their reservations up, and keep only what has come.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Bound;
 use std::time::Duration;
 
 use bytes::Bytes;
 use slab::Slab;
 
 use super::event::{CallKey, Role};
+use super::grant_order::{GrantOrder, Order, Rank};
+use super::item::ItemKind;
 use super::limits::{ReassemblyTotals, SharedBudgets};
-use super::wire::{CallId, LoanSlot};
-use crate::buffer;
+use super::standing::MAX_UNASKED_BYTES;
+use super::transfer::{Origin, Passage, State, Suspension, Transfer, TransferKey};
 use crate::congestion::{PeerGroup, Sending};
 use crate::counter::Counter;
 use crate::link::Unread;
 use crate::units::{ConnectionId, Time};
-
-/// Larger items wait for their reader, who may refuse them. This is gRPC's default limit.
-const MAX_PREFETCH_BYTES: usize = 4 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct TransferKey {
-    index: usize,
-    /// Counts announcements, so it also orders transfers by age.
-    serial: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
-    Announced,
-    /// Its reader is waiting, and so is it, for memory.
-    Wanted,
-    /// Its memory is reserved.
-    Arriving,
-    Whole,
-}
-
-/// How a large item crosses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Passage {
-    Chunks,
-    /// It is an attachment, and needs no grants until it has a loan or is known to get none.
-    Undecided,
-    Reads(LoanSlot),
-}
-
-/// Where a large item comes from and where it goes.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Origin {
-    pub(super) connection: ConnectionId,
-    pub(super) role: Role,
-    pub(super) key: CallKey,
-    pub(super) call: CallId,
-    pub(super) sequence: u16,
-}
-
-#[derive(Debug)]
-pub(super) struct Transfer {
-    pub(super) origin: Origin,
-    pub(super) size: usize,
-    /// Bytes that have neither arrived nor been granted.
-    pub(super) ungranted: usize,
-    pub(super) buffer: Vec<u8>,
-    pub(super) passage: Passage,
-    /// All of it, if it has come by reads.
-    landed: Option<Bytes>,
-    serial: u64,
-    state: State,
-    prefetched: bool,
-}
 
 /// The memory of one kind of item. Requests and replies have one each, so that a server which
 /// calls others cannot have its replies shut out by the requests that wait for them.
@@ -80,6 +28,8 @@ struct Budget {
     arriving: Counter,
     /// Bytes that were fetched unasked and have not been read.
     prefetched: Counter,
+    /// What the items of stalled peers have kept.
+    suspended: Counter,
     /// One item that is too large for a peer's share may arrive at a time, outside the budget.
     oversized: Counter,
     /// Counts the protocols that have a waiter for [`Contention`]: an ordinary or an oversized one.
@@ -93,6 +43,7 @@ impl Budget {
         Self {
             arriving: totals.arriving.counter(),
             prefetched: totals.prefetched.counter(),
+            suspended: totals.suspended.counter(),
             oversized: totals.oversized.counter(),
             starved: totals.starved.each_ref().map(|total| total.counter()),
             wanted: VecDeque::new(),
@@ -112,16 +63,6 @@ struct Contention {
     holders: Vec<(TransferKey, usize)>,
 }
 
-/// The order in which to go through the transfers that need grants.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Order {
-    ShortestFirst,
-    OldestFirst,
-}
-
-/// A transfer's place in an [`Order`].
-pub(super) type Rank = (usize, u64);
-
 /// What is arriving from one connection.
 #[derive(Debug, Default)]
 struct Peer {
@@ -129,7 +70,6 @@ struct Peer {
     items: u32,
     /// None if the connection is in no group.
     sending: Option<Sending>,
-    needing_grants: [BTreeMap<Rank, TransferKey>; 2],
 }
 
 #[derive(Debug)]
@@ -140,9 +80,12 @@ pub(super) struct Reassembly {
     budgets: [Budget; 2],
     /// Connections that have items arriving.
     peers: BTreeMap<ConnectionId, Peer>,
-    /// Each peer's first transfer in each order, so that passing a peer over is one step.
-    needing_grants: [BTreeMap<Rank, TransferKey>; 2],
-    /// Attachments whose memory has just been reserved.
+    order: GrantOrder,
+    /// The peers that have stalled, each with the items that its readers have asked for.
+    stalled: BTreeMap<ConnectionId, Vec<TransferKey>>,
+    /// The chunks that links are reading and that no item wants.
+    unwanted: BTreeMap<ConnectionId, Vec<u8>>,
+    /// Items that could be lent, and whose memory has just been reserved.
     to_borrow: VecDeque<TransferKey>,
     has_used_chunks: bool,
     groups: BTreeMap<ConnectionId, PeerGroup>,
@@ -158,7 +101,9 @@ impl Reassembly {
             budget_bytes,
             budgets: shared.reassembly.each_ref().map(Budget::new),
             peers: BTreeMap::new(),
-            needing_grants: Default::default(),
+            order: GrantOrder::default(),
+            stalled: BTreeMap::new(),
+            unwanted: BTreeMap::new(),
             to_borrow: VecDeque::new(),
             has_used_chunks: false,
             groups: BTreeMap::new(),
@@ -201,24 +146,37 @@ impl Reassembly {
 
     #[inline]
     pub(super) fn needs_grants(&self) -> bool {
-        !self.needing_grants[0].is_empty() || !self.to_borrow.is_empty()
+        !self.order.is_empty() || !self.to_borrow.is_empty()
     }
 
     pub(super) fn has_used_chunks(&self) -> bool {
         self.has_used_chunks
     }
 
-    /// Memory that is held for items that are arriving or unread.
+    /// The call of each item.
+    pub(super) fn calls(&self) -> impl Iterator<Item = CallKey> {
+        self.transfers.iter().map(|(_, transfer)| transfer.origin.key)
+    }
+
+    /// Memory that is held for granted items that are arriving or unread.
     pub(super) fn reserved_bytes(&self) -> usize {
-        let reserved =
-            |transfer: &Transfer| matches!(transfer.state, State::Arriving | State::Whole);
-        self.transfers.iter().filter(|(_, t)| reserved(t)).map(|(_, t)| t.size).sum()
+        let granted = self.transfers.iter().filter(|(_, it)| it.passage != Passage::Fragments);
+        let held = granted.map(|(_, it)| match it.state {
+            State::Arriving | State::Whole => it.size,
+            _ => it.suspension.map_or(0, |suspension| suspension.held_bytes),
+        });
+        held.sum()
     }
 
     #[cfg(any(test, fuzzing))]
     pub(super) fn is_empty(&self) -> bool {
         let is_unused = |b: &Budget| {
-            b.arriving.own() + b.prefetched.own() + b.oversized.own() + b.wanted.len() == 0
+            b.arriving.own()
+                + b.prefetched.own()
+                + b.suspended.own()
+                + b.oversized.own()
+                + b.wanted.len()
+                == 0
         };
         self.transfers.is_empty()
             && self.peers.is_empty()
@@ -230,38 +188,61 @@ impl Reassembly {
         self.transfers.get(key.index).filter(|transfer| transfer.serial == key.serial)
     }
 
+    /// Where a connection's next chunk goes: to the item that it was granted for, if that is still
+    /// wanted and there is memory, and otherwise to a buffer that is then thrown away.
+    pub(super) fn destination(
+        &mut self,
+        id: ConnectionId,
+        key: Option<TransferKey>,
+    ) -> &mut Vec<u8> {
+        let transfer = key
+            .and_then(|key| self.transfers.get_mut(key.index).filter(|it| it.serial == key.serial));
+        transfer
+            .and_then(Transfer::destination)
+            .unwrap_or_else(|| self.unwanted.entry(id).or_default())
+    }
+
+    /// All of a connection's chunk has come, or none will.
+    pub(super) fn end_chunk(&mut self, id: ConnectionId) {
+        self.unwanted.remove(&id);
+    }
+
     pub(super) fn announce(
         &mut self,
         origin: Origin,
+        kind: ItemKind,
         size: usize,
         passage: Passage,
     ) -> TransferKey {
-        (self.announcements, self.has_news) = (self.announcements + 1, true);
+        self.announcements += 1;
         let serial = self.announcements;
-        let index = self.transfers.insert(Transfer {
-            origin,
-            size,
-            ungranted: size,
-            buffer: Vec::new(),
-            passage,
-            landed: None,
-            serial,
-            state: State::Announced,
-            prefetched: false,
-        });
+        let index = self.transfers.insert(Transfer::new(origin, kind, size, passage, serial));
         let key = TransferKey { index, serial };
-        let role = origin.role as usize;
-        if size <= MAX_PREFETCH_BYTES
-            && self.budgets[role].wanted.is_empty()
-            && self.peer_has_room(origin, size)
-            && self.budgets[role].prefetched.try_add(size, self.budget_bytes / 4)
-        {
-            match self.try_reserve(key) {
-                true => self.transfers[index].prefetched = true,
-                false => self.budgets[role].prefetched.sub(size),
-            }
-        }
+        self.prefetch_all([key]);
         key
+    }
+
+    /// Starts to fetch items that nobody has asked for, up to the first that there is no room for.
+    pub(super) fn prefetch_all(&mut self, keys: impl IntoIterator<Item = TransferKey>) {
+        for key in keys {
+            let Transfer { origin, size, state, .. } = self.transfers[key.index];
+            if state != State::Announced {
+                continue;
+            }
+            let role = origin.role as usize;
+            let has_room = size <= MAX_UNASKED_BYTES
+                && self.budgets[role].wanted.is_empty()
+                && !self.stalled.contains_key(&origin.connection)
+                && self.peer_has_room(origin, size)
+                && self.budgets[role].prefetched.try_add(size, self.budget_bytes / 4);
+            if !has_room {
+                return;
+            }
+            if !self.try_reserve(key) {
+                return self.budgets[role].prefetched.sub(size);
+            }
+            self.transfers[key.index].is_prefetched = true;
+        }
     }
 
     /// The first transfer after `rank` that needs a grant and is the first of its connection to.
@@ -270,9 +251,7 @@ impl Reassembly {
         order: Order,
         rank: Option<Rank>,
     ) -> Option<(Rank, TransferKey)> {
-        let after = rank.map_or(Bound::Unbounded, Bound::Excluded);
-        let mut rest = self.needing_grants[order as usize].range((after, Bound::Unbounded));
-        rest.next().map(|(&rank, &key)| (rank, key))
+        self.order.next(order, rank)
     }
 
     /// Counts a grant or a read, and returns whom it is for.
@@ -282,26 +261,84 @@ impl Reassembly {
         (origin, passage)
     }
 
-    /// Adds the chunk that answers a grant of `granted` bytes, which it does not exceed. Returns
-    /// whether the item is whole, or an error if there is no memory for it.
+    /// Adds a fragment, or the chunk that answers a grant of `granted` bytes and does not exceed it.
+    /// Returns whether the item is whole, or `None` if there is no memory for it.
     pub(super) fn append(
         &mut self,
         key: TransferKey,
         granted: usize,
         chunk: &dyn Unread,
-    ) -> Result<bool, std::collections::TryReserveError> {
+    ) -> Option<bool> {
         let transfer = &mut self.transfers[key.index];
-        if transfer.buffer.capacity() == 0 {
-            transfer.buffer = buffer::try_take(transfer.size)?;
+        chunk.append_to(transfer.destination()?);
+        transfer.received += chunk.len();
+        if transfer.buffer.len() != transfer.received {
+            return None;
         }
-        chunk.append_to(&mut transfer.buffer);
-        let whole = transfer.buffer.len() == transfer.size;
-        let ungranted = transfer.ungranted + granted - chunk.len();
-        self.set_ungranted(key, ungranted);
-        if whole {
-            self.unreserve(key, State::Whole);
+        let (is_whole, unused) = (transfer.received == transfer.size, granted - chunk.len());
+        match (&mut transfer.suspension, transfer.state) {
+            (Some(suspension), _) => suspension.ungranted += unused,
+            (None, State::Unasked) if is_whole => transfer.state = State::Whole,
+            (None, State::Arriving) if is_whole => self.unreserve(key, State::Whole),
+            (None, _) => {
+                let ungranted = transfer.ungranted + unused;
+                self.set_ungranted(key, ungranted);
+            }
         }
-        Ok(whole)
+        Some(is_whole)
+    }
+
+    /// Frees what a stalled peer's items have reserved, and gives it nothing more until it `resumes`.
+    /// `unborrowed` are those that were in line for a loan. Returns the calls that have to ask again.
+    pub(super) fn suspend(
+        &mut self,
+        id: ConnectionId,
+        unborrowed: impl Iterator<Item = TransferKey>,
+    ) -> Vec<CallKey> {
+        let set_aside = self.stalled.entry(id).or_default();
+        for Budget { wanted, .. } in &mut self.budgets {
+            let is_own = |key: &TransferKey| self.transfers[key.index].origin.connection == id;
+            set_aside.extend(wanted.iter().copied().filter(is_own));
+            wanted.retain(|key| !is_own(key));
+        }
+        let keys: Vec<_> = self.order.of_peer(id).chain(unborrowed).collect();
+        let readers = keys.into_iter().filter_map(|key| self.suspend_one(key)).collect();
+        self.retry_waiters();
+        readers
+    }
+
+    fn suspend_one(&mut self, key: TransferKey) -> Option<CallKey> {
+        let &Transfer { origin, size, ungranted, passage, is_prefetched, .. } = self.get(key)?;
+        let budget = &mut self.budgets[origin.role as usize];
+        let held_bytes = size - ungranted;
+        let suspension = match passage {
+            Passage::Undecided => None,
+            Passage::Chunks if budget.suspended.try_add(held_bytes, self.budget_bytes / 2) => {
+                Some(Suspension { held_bytes, ungranted })
+            }
+            _ => return None,
+        };
+        budget.prefetched.sub(if is_prefetched { size } else { 0 });
+        self.set_ungranted(key, 0);
+        let transfer = &mut self.transfers[key.index];
+        (transfer.suspension, transfer.is_prefetched) = (suspension, false);
+        self.unreserve(key, State::Announced);
+        Some(origin.key)
+    }
+
+    /// A stalled peer has answered, or has gone.
+    pub(super) fn resume(&mut self, id: ConnectionId) {
+        for key in self.stalled.remove(&id).unwrap_or_default() {
+            self.budgets[self.transfers[key.index].origin.role as usize].wanted.push_back(key);
+        }
+        self.has_news = true;
+        self.retry_waiters();
+    }
+
+    /// Frees what a burst has left, while there are no calls.
+    pub(super) fn shrink(&mut self) {
+        self.transfers.shrink_to_fit();
+        self.budgets.iter_mut().for_each(|budget| budget.wanted.shrink_to_fit());
     }
 
     pub(super) fn next_to_borrow(&mut self) -> Option<(ConnectionId, TransferKey)> {
@@ -330,11 +367,10 @@ impl Reassembly {
         }
     }
 
-    /// Takes all of an item that has come by reads, and returns its call.
-    pub(super) fn land(&mut self, key: TransferKey, bytes: Bytes) -> CallKey {
+    /// Takes all of an item that has come by reads.
+    pub(super) fn land(&mut self, key: TransferKey, bytes: Bytes) {
         self.transfers[key.index].landed = Some(bytes);
         self.unreserve(key, State::Whole);
-        self.transfers[key.index].origin.key
     }
 
     /// Takes an item that is whole. Otherwise it returns the size, and has the item fetched if that
@@ -344,15 +380,17 @@ impl Reassembly {
         key: TransferKey,
         fetch_limit: usize,
     ) -> Result<Bytes, usize> {
-        let Transfer { origin: Origin { role, .. }, size, state, .. } = self.transfers[key.index];
+        let Transfer { origin: Origin { role, connection, .. }, size, state, .. } =
+            self.transfers[key.index];
         if state == State::Whole {
-            let Transfer { landed, buffer, .. } = self.remove(key);
-            return Ok(landed.unwrap_or_else(|| buffer::share(buffer)));
+            return Ok(self.remove(key).into_bytes());
         }
-        self.has_news |= size <= fetch_limit;
         if size <= fetch_limit && state == State::Announced {
-            self.transfers[key.index].state = State::Wanted;
-            self.budgets[role as usize].wanted.push_back(key);
+            (self.transfers[key.index].state, self.has_news) = (State::Wanted, true);
+            match self.stalled.get_mut(&connection) {
+                Some(set_aside) => set_aside.push(key),
+                None => self.budgets[role as usize].wanted.push_back(key),
+            }
             self.admit_wanted(role);
         }
         Err(size)
@@ -374,15 +412,22 @@ impl Reassembly {
                 self.unreserve(key, State::Announced);
             }
             State::Wanted => {
+                if let Some(set_aside) = self.stalled.get_mut(&origin.connection) {
+                    set_aside.retain(|&wanted| wanted != key);
+                }
                 self.budgets[origin.role as usize].wanted.retain(|&wanted| wanted != key);
                 self.admit_wanted(origin.role);
             }
-            State::Announced | State::Whole => {}
+            State::Announced | State::Unasked | State::Whole => {}
         }
         let transfer = self.transfers.remove(key.index);
-        if transfer.prefetched {
-            self.budgets[origin.role as usize].prefetched.sub(transfer.size);
+        // The rest of a chunk that is being read still has to be authenticated with this.
+        if let Some(begun @ [_, ..]) = transfer.buffer.get(transfer.received..) {
+            self.unwanted.insert(origin.connection, begun.into());
         }
+        let budget = &mut self.budgets[origin.role as usize];
+        budget.prefetched.sub(if transfer.is_prefetched { transfer.size } else { 0 });
+        budget.suspended.sub(transfer.suspension.map_or(0, |it| it.held_bytes));
         transfer
     }
 
@@ -437,9 +482,15 @@ impl Reassembly {
         });
         (peer.bytes, peer.items) = (peer.bytes + charge, peer.items + 1);
         let transfer = &mut self.transfers[key.index];
-        (transfer.state, transfer.ungranted) = (State::Arriving, 0);
-        let passage = transfer.passage;
-        self.fetch_by(key, passage);
+        transfer.state = State::Arriving;
+        match (transfer.suspension.take(), transfer.passage) {
+            (None, passage) => self.fetch_by(key, passage),
+            (Some(Suspension { held_bytes, ungranted }), _) => {
+                budget.suspended.sub(held_bytes);
+                self.has_news = true;
+                self.set_ungranted(key, ungranted);
+            }
+        }
         true
     }
 
@@ -461,24 +512,21 @@ impl Reassembly {
 
     fn set_ungranted(&mut self, key: TransferKey, ungranted: usize) {
         let before = std::mem::replace(&mut self.transfers[key.index].ungranted, ungranted);
-        if before == ungranted {
-            return;
+        if before != ungranted {
+            self.order.update(self.transfers[key.index].origin.connection, key, before, ungranted);
         }
-        let connection = self.transfers[key.index].origin.connection;
-        let peer = self.peers.get_mut(&connection).expect("only an arriving item needs grants");
-        let ranks = [(before, ungranted), (0, 0)];
-        for ((own, firsts), (old, new)) in
-            peer.needing_grants.iter_mut().zip(&mut self.needing_grants).zip(ranks)
-        {
-            if let Some((first, _)) = own.first_key_value() {
-                firsts.remove(first);
-            }
-            own.remove(&(old, key.serial));
-            if ungranted > 0 {
-                own.insert((new, key.serial), key);
-            }
-            firsts.extend(own.first_key_value());
-        }
+    }
+
+    /// A call whose item holds memory that another peer waits for, and whose own peer `has_stopped`.
+    pub(super) fn stopped_holder(
+        &self,
+        now: Time,
+        has_stopped: impl Fn(ConnectionId) -> bool,
+    ) -> Option<CallKey> {
+        let contentions = [Role::Client, Role::Server].map(|role| self.find_contention(role, now));
+        let holders = contentions.into_iter().flatten().flat_map(|contention| contention.holders);
+        let mut origins = holders.map(|(key, _)| self.transfers[key.index].origin);
+        origins.find(|origin| has_stopped(origin.connection)).map(|origin| origin.key)
     }
 
     /// The calls to reset, once an item has waited for `timeout`: of the items in its way that have

@@ -1,5 +1,6 @@
 //! Parses the packets that arrive on the short lane. Nothing in them is trusted.
 
+use super::borrowing::handle_loan;
 use super::calls::Calls;
 use super::connection::{Phase, ProbeStep};
 use super::connections::Connections;
@@ -9,6 +10,7 @@ use super::grantor::Grantor;
 use super::grants::{HeldGrant, MAX_HELD_GRANTS};
 use super::io::Inbound;
 use super::item::ItemKind;
+use super::item_receiver::{receive_fragment, receive_item};
 use super::packet::PacketReader;
 use super::wire::{Control, Frame, PacketHeader, RawFrame};
 use crate::congestion::Controller;
@@ -56,13 +58,15 @@ impl<'a> ShortReceiver<'a> {
             if let Some(kind) = frame.plain_kind() {
                 serves_calls = true;
                 if kind == ItemKind::Head {
-                    calls.handle_item(
+                    receive_item(
+                        calls,
                         connections,
                         &mut reader,
                         frame.decode_plain(ItemKind::Head)?,
                     )?;
                 } else {
-                    calls.handle_item(
+                    receive_item(
+                        calls,
                         connections,
                         &mut reader,
                         frame.decode_plain(ItemKind::Batch)?,
@@ -87,6 +91,9 @@ impl<'a> ShortReceiver<'a> {
             }
         }
         if header.has_data || serves_calls && !winds_down {
+            if connections[id].lent_credit.last_large.is_some() {
+                grantor.review_standing(connections, id);
+            }
             connections.on_busy(now, id, header.exhausted, |active| grantor.allowance(now, active));
         }
         connections[id].check_control_backlog()
@@ -104,7 +111,15 @@ impl<'a> ShortReceiver<'a> {
         match frame.decode()? {
             Frame::Item(item) => {
                 self.serves_calls = true;
-                return self.calls.handle_item(self.connections, reader, item);
+                return receive_item(self.calls, self.connections, reader, item);
+            }
+            Frame::Fragment { call, bytes } => {
+                return receive_fragment(self.calls, self.connections, id, (call, bytes));
+            }
+            Frame::Standing { limit, is_paused } => {
+                connection.held_credit.on_frame(limit, is_paused);
+                // A tick has taken the credit of this end, or has ended its pause.
+                self.winds_down |= !connection.held_credit.covers(1);
             }
             Frame::Control(control) => {
                 self.serves_calls |= control.serves_calls();
@@ -154,7 +169,8 @@ impl<'a> ShortReceiver<'a> {
             }
             Control::Window { call, bytes } => {
                 if let Some((key, call)) = calls.table.find(&connection.slots, call) {
-                    call.outbox.on_window(bytes)?;
+                    connection.window.on_return(now, key, bytes);
+                    call.outbox.on_window(bytes, connection.window.bytes())?;
                     call.note_headway(now);
                     calls.events.push_back(Event::Writable(key));
                 }
@@ -192,13 +208,22 @@ impl<'a> ShortReceiver<'a> {
                 connection.lender.get_or_insert_default().on_borrow(now, slot, call, sequence)?;
             }
             Control::Loan { slot, terms } => {
-                self.grantor.handle_loan(now, id, calls, connections, (slot, terms))?
+                self.grantor.on_answer(id, &mut calls.reassembly);
+                handle_loan(
+                    (now, self.grantor.progress_timeout()),
+                    id,
+                    calls,
+                    connections,
+                    (slot, terms),
+                )?
             }
             Control::Release { slot, was_read } => {
                 let (call, sequence) =
                     connection.lender.get_or_insert_default().on_release(slot)?;
-                calls.attachments.direct += u64::from(was_read);
-                if was_read && let Some((key, _)) = calls.table.find(&connection.slots, call) {
+                if was_read && let Some((key, call)) = calls.table.find(&connection.slots, call) {
+                    let kind = call.outbox.announced(sequence).map(|it| it.item.label.kind);
+                    calls.attachments.direct += u64::from(kind == Some(ItemKind::Attachment));
+                    connection.replies.on_fetch(now);
                     calls.on_sent(connections, now, key, sequence);
                 }
             }

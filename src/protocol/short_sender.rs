@@ -3,7 +3,6 @@
 
 use bytes::Buf;
 
-use super::batch::{self, MAX_BATCH_BYTES};
 use super::call::{Call, Stage};
 use super::calls::Calls;
 use super::connection::{Connection, Obstacle};
@@ -11,19 +10,33 @@ use super::connections::Connections;
 use super::error::ResetCause;
 use super::event::{CallKey, Event};
 use super::io::Wire;
-use super::item::{ItemKind, ItemRef, Label, MAX_ITEM_BYTES};
+use super::item::{ItemKind, ItemRef, Label, MAX_INLINE_BYTES, MAX_ITEM_BYTES};
 use super::method::MethodName;
 use super::outbox::Pending;
-use super::packet::PACKET_ROOM;
+use super::packet::{FEEDBACK_BYTES, PACKET_ROOM};
 use super::timing::nanos_between;
-use super::wire::{CallId, Content, Frame, ITEM_HEADER_BYTES, ItemFrame, Position};
+use super::wire::{
+    ANNOUNCEMENT_BYTES, CallId, Content, FRAGMENT_HEADER_BYTES, Frame, ITEM_HEADER_BYTES,
+    ItemFrame, Position,
+};
 use crate::units::{ConnectionId, Lane, Time};
 
 const TIMEOUT_BYTES: usize = size_of::<u64>();
-/// A cut batch leaves this much of its packet for a report and a stamp.
-const FEEDBACK_BYTES: usize = 20 + 8;
-/// A batch of this size leaves at once. That saves copying it, and little else would have fitted.
+/// A frame of this size leaves at once. That saves copying it, and little else would have fitted.
 const FILLS_PACKET_BYTES: usize = PACKET_ROOM / 4 * 3;
+/// A peer that has paused this end still takes a call's first two items and its tail, up to this size.
+const PAUSED_INLINE_BYTES: usize = 256;
+/// The messages that one call may have announced and unsent, at a peer that has paused this end
+/// and at any other.
+const MAX_ANNOUNCED: [usize; 2] = [2, 128];
+
+/// How an item's bytes cross.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Way {
+    Inline,
+    Fragments,
+    Announced,
+}
 
 /// What is left of one write, which goes in one packet if it fits in one.
 #[derive(Clone, Copy, Default)]
@@ -35,8 +48,9 @@ struct Run {
 
 impl Run {
     fn with(self, label: Label, size: usize) -> Self {
-        let content_bytes = if label.is_large(size) { size_of::<u32>() } else { size };
-        let frame_bytes = self.frame_bytes + ITEM_HEADER_BYTES + content_bytes;
+        let inline_bytes = if size > MAX_INLINE_BYTES { 0 } else { size };
+        let frame_bytes =
+            self.frame_bytes + ITEM_HEADER_BYTES + inline_bytes.max(ANNOUNCEMENT_BYTES);
         Self { items: self.items + 1, frame_bytes, ends: label.end }
     }
 }
@@ -70,7 +84,14 @@ impl<'a> ShortSender<'a> {
         if pack_at_once(now, key, call, connection, method, items).is_some() {
             calls.on_packed(connections, key, last.label);
         } else {
-            Self { now, calls, connections, wire }.write_in_steps(key, method, items);
+            ShortSender::new(now, calls, connections, wire).write_in_steps(key, method, items);
+        }
+        if !last.label.end {
+            let call = &mut calls.table[key];
+            let Connection { window, pacer, .. } = &mut connections[call.connection];
+            if call.outbox.check_window(window.bytes()) {
+                window.on_full(now, key, pacer.round_trip());
+            }
         }
     }
 
@@ -84,10 +105,7 @@ impl<'a> ShortSender<'a> {
     ) {
         let call = &mut self.calls.table[key];
         for item in items {
-            let is_batch = item.label.kind == ItemKind::Batch;
-            debug_assert!(
-                item.bytes().len() <= if is_batch { MAX_BATCH_BYTES } else { MAX_ITEM_BYTES }
-            );
+            debug_assert!(item.bytes().len() <= MAX_ITEM_BYTES);
             call.outbox.on_write(item.label, item.bytes().len());
         }
         let (id, connection) = (call.connection, &mut self.connections[call.connection]);
@@ -96,45 +114,51 @@ impl<'a> ShortSender<'a> {
         if is_next && connection.has_control() && self.wire.can_send(id, Lane::Short) {
             connection.pack_control();
         }
-        let (is_next, mut offset) = (is_next && !connection.has_control(), 0);
+        // With a first item that has been begun, how much of it has left.
+        let (is_next, mut begun) = (is_next && !connection.has_control(), None);
         while is_next && let [item, later @ ..] = items {
-            let (label, bytes) = (item.label, &item.bytes()[offset..]);
+            let (label, mut bytes) = (item.label, item.bytes());
             let run = Run::default().with(label, bytes.len());
             let run = later.iter().fold(run, |run, it| run.with(it.label, it.bytes().len()));
             match self.pack(key, method, label, bytes, run) {
-                Ok(length) if length < bytes.len() => offset += length,
-                Ok(_) => {
-                    if label.is_large(bytes.len()) {
-                        let item = self.calls.keep(self.now, key, item, 0);
-                        self.await_grants(key, item);
+                Ok(Way::Inline) => {}
+                Ok(Way::Announced) => {
+                    let item = self.calls.keep(self.connections, self.now, key, item, 0);
+                    self.await_grants(key, item);
+                }
+                Ok(Way::Fragments) => {
+                    if self.pack_fragments(key, &mut bytes).is_err() {
+                        begun = Some(item.bytes().len() - bytes.len());
+                        break;
                     }
-                    self.calls.on_packed(self.connections, key, label);
-                    (items, offset) = (later, 0);
                 }
                 Err(Obstacle::PacketFull) if self.wire.can_send(id, Lane::Short) => {
                     self.connections[id].send_packet(self.now, None, self.wire);
+                    continue;
                 }
                 Err(Obstacle::Expired) => {
                     return self.calls.reset(self.connections, key, ResetCause::DeadlineExceeded);
                 }
                 Err(_) => break,
             }
+            self.calls.on_packed(self.connections, key, label);
+            items = later;
         }
         if !items.is_empty() {
-            self.enqueue(key, method, items, offset);
+            self.enqueue(key, method, items, begun);
         }
         if self.calls.table[key].outbox.len() > 0 {
-            self.calls.shed_replies(self.connections, false);
+            self.calls.shed_replies(self.connections, None);
         }
     }
 
-    /// Queues items, of which the first has been sent up to `offset`.
+    /// Queues items. The first may have been `begun`, and sent that far.
     fn enqueue(
         &mut self,
         key: CallKey,
         method: Option<&MethodName>,
         items: &[ItemRef<'_>],
-        mut offset: usize,
+        mut begun: Option<usize>,
     ) {
         let call = &mut self.calls.table[key];
         if !call.outbox.has_queued() {
@@ -144,16 +168,15 @@ impl<'a> ShortSender<'a> {
             *call.outbox.method() = method.filter(|_| needs_slot).cloned();
         }
         for (item, count) in items.iter().zip(1..) {
-            let item = self.calls.keep(self.now, key, item, std::mem::take(&mut offset));
-            self.calls.table[key]
-                .outbox
-                .push_back(Pending { joins_next: count < items.len(), ..item });
+            let item = self.calls.keep(self.connections, self.now, key, item, begun.unwrap_or(0));
+            let (joins_next, is_begun) = (count < items.len(), begun.take().is_some());
+            self.calls.table[key].outbox.push_back(Pending { joins_next, is_begun, ..item });
         }
     }
 
     fn await_grants(&mut self, key: CallKey, item: Pending) {
         let call = &mut self.calls.table[key];
-        let is_offered = self.connections[call.connection].may_lend(item.label, item.bytes.len());
+        let is_offered = self.connections[call.connection].may_lend(item.label);
         call.outbox.push_announced(item, is_offered);
     }
 
@@ -188,6 +211,7 @@ impl<'a> ShortSender<'a> {
                     self.calls.reset(self.connections, key, ResetCause::DeadlineExceeded)
                 }
                 Err(Obstacle::NoCallSlot) => self.connections[id].queue.push_back(key, true),
+                Err(Obstacle::Unfetched) => _ = self.calls.table[key].outbox.set_parked(true),
                 Err(obstacle) => {
                     self.connections[id].queue.push_front(key);
                     return self.connections.wait_for(self.now, id, obstacle);
@@ -196,28 +220,23 @@ impl<'a> ShortSender<'a> {
         }
     }
 
-    /// Gives a call its turn: the items of its oldest write, or one piece of a long batch.
+    /// Gives a call its turn: the items of its oldest write, or one fragment.
     fn pack_queued(&mut self, id: ConnectionId, key: CallKey) -> Result<(), Obstacle> {
         let (mut has_more, mut last) = (true, Label::NOTHING);
         while has_more && let Some(mut item) = self.calls.table[key].outbox.pop_front() {
-            let outbox = &mut self.calls.table[key].outbox;
-            let run = Run::default().with(item.label, item.bytes.len());
-            let run =
-                outbox.rest_of_write(&item).fold(run, |run, it| run.with(it.label, it.bytes.len()));
-            let method = outbox.method().take();
-            let outcome = self.pack(key, method.as_ref(), item.label, &item.bytes, run);
-            if outcome != Ok(item.bytes.len()) {
-                item.bytes.advance(outcome.unwrap_or(0));
-                let outbox = &mut self.calls.table[key].outbox;
-                outbox.push_front(item);
-                *outbox.method() = method;
-                return outcome.map(|_| self.connections[id].queue.push_back(key, false));
-            }
+            let way = match self.pack_pending(key, &mut item) {
+                Ok(way) if way != Way::Fragments || item.bytes.is_empty() => way,
+                unfinished => {
+                    self.calls.table[key].outbox.push_front(item);
+                    return unfinished.map(|_| self.connections[id].queue.push_back(key, false));
+                }
+            };
             (has_more, last) = (item.joins_next, item.label);
-            if item.label.is_large(item.bytes.len()) {
+            if way == Way::Announced {
                 self.await_grants(key, item);
             } else {
-                self.calls.spend(item);
+                self.connections[id].replies.on_fetch(self.now);
+                self.calls.spend(self.connections, key, item);
             }
         }
         let call = &mut self.calls.table[key];
@@ -231,8 +250,26 @@ impl<'a> ShortSender<'a> {
         Ok(())
     }
 
-    /// Puts an item into the packet: all of it, its announcement, or a piece of a batch. It is the
-    /// first of `run`. Returns how many of its bytes that accounts for.
+    /// Packs the frame of an item that has had to wait, or else its next fragment.
+    fn pack_pending(&mut self, key: CallKey, item: &mut Pending) -> Result<Way, Obstacle> {
+        if item.is_begun {
+            item.bytes.advance(self.pack_fragment(key, &item.bytes)?);
+            return Ok(Way::Fragments);
+        }
+        let outbox = &mut self.calls.table[key].outbox;
+        let run = Run::default().with(item.label, item.bytes.len());
+        let run =
+            outbox.rest_of_write(item).fold(run, |run, it| run.with(it.label, it.bytes.len()));
+        let method = outbox.method().take();
+        let way = self.pack(key, method.as_ref(), item.label, &item.bytes, run);
+        if way.is_err() {
+            *self.calls.table[key].outbox.method() = method;
+        }
+        item.is_begun = way == Ok(Way::Fragments);
+        way
+    }
+
+    /// Puts an item's frame into the packet. It is the first of `run`.
     fn pack(
         &mut self,
         key: CallKey,
@@ -240,10 +277,11 @@ impl<'a> ShortSender<'a> {
         label: Label,
         bytes: &[u8],
         run: Run,
-    ) -> Result<usize, Obstacle> {
+    ) -> Result<Way, Obstacle> {
         let (now, call) = (self.now, &mut self.calls.table[key]);
         let (id, connection) = (call.connection, &mut self.connections[call.connection]);
         connection.admit_items(now)?;
+        let way = choose_way(call, connection, label, bytes.len())?;
         let method = method.filter(|_| call.id().is_none());
         let call_id = match method {
             Some(method) => {
@@ -264,37 +302,103 @@ impl<'a> ShortSender<'a> {
             return Err(Obstacle::PacketFull);
         }
         let room = connection.packet.room().saturating_sub(timeout_bytes);
-        let is_batch = label.kind == ItemKind::Batch;
-        let length = match is_batch && !fits_one_packet {
-            true => batch::cut(bytes, room.saturating_sub(ITEM_HEADER_BYTES + FEEDBACK_BYTES)),
-            false => bytes.len(),
-        };
-        let frame_bytes = Run::default().with(label, length).frame_bytes;
+        let frame_bytes = Run::default().with(label, bytes.len()).frame_bytes;
         if room < if fits_one_packet { run.frame_bytes } else { frame_bytes } {
             return Err(Obstacle::PacketFull);
         }
 
         let position = take_position(now, key, call, connection, method.map(|it| (it, call_id)));
-        let content = match label.is_large(length) {
-            true => Content::Large(length as u32),
-            false => Content::Inline(&bytes[..length]),
+        let content = match way {
+            Way::Inline => Content::Inline(bytes),
+            Way::Announced => Content::Large(bytes.len() as u32),
+            Way::Fragments => {
+                connection.held_credit.spend(bytes.len());
+                Content::Fragmented(bytes.len() as u32)
+            }
         };
-        let (end, lendable) =
-            (label.end && length == bytes.len(), connection.may_lend(label, length));
+        let lendable = way == Way::Announced && connection.may_lend(label);
         let frame =
-            ItemFrame { call: call_id, position, label: Label { end, lendable, ..label }, content };
+            ItemFrame { call: call_id, position, label: Label { lendable, ..label }, content };
         self.calls.attachments.copied += u64::from(label.kind == ItemKind::Attachment && !lendable);
-        let fills_packet = length < bytes.len() || run.items == 1 && length >= FILLS_PACKET_BYTES;
-        if is_batch
-            && fills_packet
+        let fills_packet =
+            way == Way::Inline && run.items == 1 && bytes.len() >= FILLS_PACKET_BYTES;
+        if fills_packet
             && frame_bytes + FEEDBACK_BYTES <= room
             && self.wire.can_send(id, Lane::Short)
         {
-            connection.send_packet(now, Some(frame), self.wire);
+            connection.send_packet(now, Some(Frame::Item(frame)), self.wire);
         } else {
             frame.append_to(connection.packet.items());
         }
-        Ok(length)
+        Ok(way)
+    }
+
+    /// Sends the bytes of an item whose frame has been packed, and leaves in `rest` those that have
+    /// to wait.
+    fn pack_fragments(&mut self, key: CallKey, rest: &mut &[u8]) -> Result<(), Obstacle> {
+        let id = self.calls.table[key].connection;
+        while !rest.is_empty() {
+            match self.pack_fragment(key, rest) {
+                Ok(length) => *rest = &rest[length..],
+                Err(Obstacle::PacketFull) if self.wire.can_send(id, Lane::Short) => {
+                    self.connections[id].send_packet(self.now, None, self.wire);
+                }
+                Err(obstacle) => return Err(obstacle),
+            }
+        }
+        Ok(())
+    }
+
+    /// Packs the first bytes of `rest`, and returns their number. All but a short last fragment go
+    /// to the link from where they lie.
+    fn pack_fragment(&mut self, key: CallKey, rest: &[u8]) -> Result<usize, Obstacle> {
+        let call = &self.calls.table[key];
+        let (id, connection) = (call.connection, &mut self.connections[call.connection]);
+        let call = call.id().expect("its frame has opened the call");
+        connection.admit_items(self.now)?;
+        if FRAGMENT_HEADER_BYTES + rest.len() <= connection.packet.room().min(FILLS_PACKET_BYTES) {
+            Frame::Fragment { call, bytes: rest }.append_to(connection.packet.items());
+            return Ok(rest.len());
+        }
+        let bytes = &rest[..rest.len().min(connection.fragment_room())];
+        if bytes.is_empty() || !self.wire.can_send(id, Lane::Short) {
+            return Err(Obstacle::PacketFull);
+        }
+        connection.send_packet(self.now, Some(Frame::Fragment { call, bytes }), self.wire);
+        Ok(bytes.len())
+    }
+}
+
+fn choose_way(
+    call: &Call,
+    connection: &Connection,
+    label: Label,
+    size: usize,
+) -> Result<Way, Obstacle> {
+    let is_paused = connection.held_credit.is_paused();
+    let inline_bytes = match is_paused {
+        false => MAX_INLINE_BYTES,
+        true if call.outbox.next_sequence() < 2 || label.kind == ItemKind::Tail => {
+            PAUSED_INLINE_BYTES
+        }
+        true => 0,
+    };
+    let is_message = matches!(label.kind, ItemKind::Message | ItemKind::Batch);
+    // Behind one that waits for grants it would be read no sooner, and chunks cost less than fragments.
+    let is_behind = label.kind == ItemKind::Message && call.outbox.announced_count() > 0;
+    if size <= inline_bytes {
+        Ok(Way::Inline)
+    } else if !label.is_background
+        && !is_behind
+        && !connection.may_lend(label)
+        && connection.may_fragment(size)
+    {
+        Ok(Way::Fragments)
+    } else if is_message && call.outbox.announced_count() >= MAX_ANNOUNCED[usize::from(!is_paused)]
+    {
+        Err(Obstacle::Unfetched)
+    } else {
+        Ok(Way::Announced)
     }
 }
 
@@ -313,9 +417,9 @@ fn pack_at_once(
         (item.label.kind != ItemKind::Attachment).then_some(())?;
         bytes += ITEM_HEADER_BYTES + item.bytes().len();
     }
-    // A call that has queued items is in the connection's queue.
-    let is_next = connection.queue.len() == 0 && !connection.has_control();
+    let is_next = connection.queue.len() + call.outbox.len() == 0 && !connection.has_control();
     if !is_next
+        || connection.held_credit.is_paused()
         || bytes > connection.packet.room().min(FILLS_PACKET_BYTES)
         || call.timing.is_untold()
     {
@@ -350,7 +454,7 @@ fn append_small(
     item: &ItemRef<'_>,
     packet: &mut Vec<u8>,
 ) {
-    let (label, bytes) = (Label { lendable: false, ..item.label }, item.bytes());
+    let (label, bytes) = (item.label, item.bytes());
     call.outbox.on_write(label, bytes.len());
     ItemFrame { call: id, position, label, content: Content::Inline(bytes) }.append_to(packet);
 }

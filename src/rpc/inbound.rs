@@ -92,7 +92,7 @@ impl Inbound {
     /// Whether the reply that has just begun is one message, which is not all here.
     #[inline]
     pub(super) fn is_one_large_message(&self) -> bool {
-        matches!(self.next, Read::Announced { label, .. } if label.end && label.kind == ItemKind::Message)
+        matches!(self.next, Read::Announced { label, .. } if label.end && label.kind != ItemKind::Tail)
     }
 
     /// Waits for all of that message, if it has at most `limit` bytes.
@@ -188,8 +188,8 @@ impl Inbound {
         self.head.is_none() && label.kind == ItemKind::Tail
     }
 
-    /// Reads the next item. Large metadata is always fetched, and a large message only up to
-    /// `limit`: above that, it is only announced.
+    /// Reads the next item. Large metadata and batches are always fetched, and a large message only
+    /// up to `limit`: above that, it is only announced.
     #[inline]
     fn poll_read(&mut self, cx: &mut Context<'_>, limit: usize) -> Poll<Result<Read, Status>> {
         match std::mem::replace(&mut self.next, Read::Pending) {
@@ -223,7 +223,7 @@ impl Inbound {
                 Poll::Ready(Ok(Read::Announced { label, size }))
                     if label.kind != ItemKind::Message =>
                 {
-                    if size <= MAX_METADATA_BYTES {
+                    if size <= MAX_METADATA_BYTES || label.kind == ItemKind::Batch {
                         limit = size;
                         continue;
                     }

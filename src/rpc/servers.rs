@@ -37,6 +37,17 @@ impl Servers {
         }
     }
 
+    /// Whether a large message that was sent now would be worth encoding into a block. Of several
+    /// servers, the first stands for all.
+    pub(super) fn lends_messages(&self) -> bool {
+        let lends =
+            |server: &Arc<Destination>| server.subchannel().is_some_and(|it| it.lends_messages());
+        match self {
+            Self::One(server) => lends(server),
+            Self::Several(balancer) => balancer.servers().first().is_some_and(lends),
+        }
+    }
+
     /// The timeout of a call that has no server yet.
     pub(super) fn timeout(&self) -> Option<Duration> {
         match self {

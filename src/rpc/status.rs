@@ -62,7 +62,7 @@ pub(super) fn from_call_error(error: &CallError, role: Role) -> Status {
             "the server has reached unsent_reply_bytes, and this client had left most unfetched",
         ),
         Cause::Reset(ResetCause::TooSlow) => exhausted(
-            "a message was arriving slowly while another waited for its receiver's reassembly_bytes",
+            "a message was arriving slowly or not at all while another waited for its receiver's reassembly_bytes",
         ),
         Cause::QueueFull(limit) => exhausted(&queue_is_full(*limit)),
         // tonic would turn `Cancelled` into a clean end, and half an upload would look whole.

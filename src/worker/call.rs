@@ -17,8 +17,8 @@ use super::spin::yield_to_runtime;
 use super::state::State;
 use super::transport::Waiters;
 use crate::protocol::{
-    CallError, Item, ItemKind, ItemRef, MAX_INLINE_BYTES, MethodName, Payload, Read, ResetCause,
-    ServerSpan, Writable,
+    CallError, Item, ItemKind, ItemRef, MAX_INLINE_BYTES, MethodName, Read, ResetCause, ServerSpan,
+    Writable,
 };
 use crate::settings::Wait;
 use crate::units::Time;
@@ -151,6 +151,14 @@ impl Call {
 
     pub(crate) fn max_attachment_bytes(&self) -> usize {
         self.worker.config().max_attachment_bytes
+    }
+
+    /// Whether its large messages are worth encoding into blocks.
+    pub(crate) fn lends_messages(&self) -> bool {
+        self.worker.with(|state| {
+            let id = state.protocol(self.handle).connection_of(self.handle.key);
+            id.is_some_and(|id| state.transport(self.handle.transport).lends_messages(id))
+        })
     }
 
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -435,11 +443,7 @@ fn yield_now<T>(cx: &mut Context<'_>) -> Poll<T> {
     Poll::Pending
 }
 
-/// Large messages wait for grants, so only batches can keep a task busy without end.
+/// Large messages soon fill their window, so only batches can keep a task busy for long.
 fn batched_bytes(item: &ItemRef<'_>) -> usize {
-    match item.payload {
-        _ if item.label.kind != ItemKind::Batch => 0,
-        Payload::Borrowed(bytes) => bytes.len(),
-        Payload::Shared(bytes) => bytes.len(),
-    }
+    if item.label.kind == ItemKind::Batch { item.bytes().len() } else { 0 }
 }

@@ -42,6 +42,14 @@ pub(crate) fn close_reason(worker: &Worker, connection: ConnectionKey) -> Option
     })
 }
 
+/// Whether large messages on a client's connection are worth encoding into blocks.
+pub(crate) fn lends_messages(worker: &Worker, connection: ConnectionKey) -> bool {
+    worker.with(|state| {
+        let found = state.open_connections().get(connection).copied();
+        found.is_some_and(|(transport, id)| state.transport(transport).lends_messages(id))
+    })
+}
+
 /// Finds the worker's transport that `matches`, or else adds the one that `open` makes. Opening a
 /// device can take milliseconds, so that happens outside the lock.
 pub(crate) fn find_transport(

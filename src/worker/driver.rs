@@ -16,6 +16,8 @@ use super::route::Route;
 use super::shared::Worker;
 use super::spin::{ReadyTasks, Slice, Spinner, yield_to_runtime};
 use super::state::{Queued, State};
+use crate::buffer;
+use crate::link::shm::blocks;
 use crate::settings::Wait;
 use crate::units::Time;
 
@@ -70,6 +72,8 @@ struct Core {
     ready_tasks: usize,
     /// The handler that has just been polled in place, and when that began.
     timed: Option<(Arc<Route>, Time)>,
+    /// The part of a tick that needs no lock is still to be done.
+    has_ticked: bool,
 }
 
 impl Driver {
@@ -84,6 +88,7 @@ impl Driver {
             may_watch: false,
             ready_tasks: 0,
             timed: None,
+            has_ticked: false,
         };
         worker.runtime().spawn(Self { worker: worker.clone(), core });
     }
@@ -112,6 +117,10 @@ impl Future for Driver {
                 Step::Leave(leave) => break leave,
             }
         };
+        if std::mem::take(&mut core.has_ticked) {
+            buffer::free_idle();
+            blocks::free_idle();
+        }
         core.leave(worker, leave, cx)
     }
 }
@@ -150,6 +159,7 @@ impl Core {
                     return Step::Leave(Leave::Exit);
                 }
                 state.tick();
+                self.has_ticked = true;
             }
             self.ready_tasks += state.deferred().wakers.len();
             if has_traffic {
@@ -324,6 +334,7 @@ fn start(worker: &Arc<Worker>, state: &mut State, queued: Queued) -> Step {
     let Some(handler) = handler::in_place(worker, &queued.route) else {
         return Step::Dispatch(queued);
     };
+    let Some(queued) = state.unless_held_back(queued) else { return Step::Again };
     match handler::admit(worker, state, queued) {
         Ok(request) => Step::Run(handler, request),
         Err((call, outcome)) => Step::Refuse(call, outcome),

@@ -132,13 +132,14 @@ pub(super) async fn run_as_task(worker: Arc<Worker>, queued: Queued) {
     let admitted = worker.with(|state| {
         state.advance(now);
         let transport = queued.call.transport;
-        let admitted = admit(&worker, state, queued);
+        let admitted = state.unless_held_back(queued).map(|queued| admit(&worker, state, queued));
         state.flush_later(transport);
         admitted
     });
     let request = match admitted {
-        Ok(request) => request,
-        Err((call, outcome)) => return call.finish(outcome),
+        Some(Ok(request)) => request,
+        Some(Err((call, outcome))) => return call.finish(outcome),
+        None => return,
     };
     let mut future = new_handler_future();
     resolved(&route).expect("it has been").handler.clone().respond(request, &mut future);

@@ -7,7 +7,7 @@ use crate::protocol::CallKey;
 pub(crate) struct TransportId(pub(crate) usize);
 
 /// Names a call in its worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CallHandle {
     pub(crate) transport: TransportId,
     pub(crate) key: CallKey,

@@ -1,6 +1,6 @@
 //! All that a worker's lock protects, and the rules that tie its parts together.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -58,6 +58,8 @@ pub(super) struct State {
     ready_tasks: ReadyTasks,
     streamed_bytes: usize,
     requests: VecDeque<Queued>,
+    /// Requests whose clients first have to fetch other replies.
+    held_back: HashMap<CallHandle, Queued>,
     admission: Admission,
     meter: Meter,
     deferred: Deferred,
@@ -84,6 +86,7 @@ impl State {
             ready_tasks: ReadyTasks::None,
             streamed_bytes: 0,
             requests: VecDeque::new(),
+            held_back: HashMap::new(),
             admission: Admission::default(),
             meter: Meter::default(),
             deferred: Deferred::default(),
@@ -208,17 +211,36 @@ impl State {
     }
 
     fn drain_events(&mut self, transport: TransportId) -> bool {
-        let Self { now, requests, admission, deferred, .. } = self;
+        let Self { now, requests, held_back, admission, deferred, .. } = self;
         // A request came at some time since the last poll. If the thread was held up meanwhile, the
         // client is told, and counts as much of that time as its own measurement has room for.
         let unread_nanos =
             if *now >= self.polled_at + NOTICEABLE { now.nanos_since(self.polled_at) } else { 0 };
-        self.transports[transport.0].handle_events(*now, deferred, |arrival| {
+        let link_has_work = self.transports[transport.0].handle_events(*now, deferred, |arrival| {
             let Arrival { key, route, weight } = arrival;
             let span = ServerSpan { arrived: *now, begun: Time::NEVER, unread_nanos, weight };
             admission.on_arrival();
             requests.push_back(Queued { call: CallHandle { transport, key }, route, span });
-        })
+        });
+        for key in self.transports[transport.0].take_due() {
+            if let Some(queued) = held_back.remove(&CallHandle { transport, key }) {
+                admission.on_arrival();
+                requests.push_back(queued);
+            }
+        }
+        link_has_work
+    }
+
+    /// Gives a request back if its handler may start. Otherwise it joins the queue again when it may.
+    #[inline]
+    pub(super) fn unless_held_back(&mut self, queued: Queued) -> Option<Queued> {
+        let (now, call) = (self.now, queued.call);
+        if !self.protocol(call).defer(now, call.key) {
+            return Some(queued);
+        }
+        self.admission.on_leave();
+        self.held_back.insert(call, queued);
+        None
     }
 
     #[inline]
@@ -422,6 +444,7 @@ impl State {
         // A caller that has been left unpolled must not keep the driver from polling.
         self.leaders.forget();
         self.requests.shrink_to(KEPT_CALLS);
+        self.held_back.shrink_to(0);
         let (has_connections, has_calls) = (self.connection_count() > 0, self.call_count() > 0);
         self.ticks.on_tick(now, has_connections, has_calls);
     }
@@ -455,7 +478,7 @@ impl State {
     /// Frees what can be once the runtime has shut down. Returns the requests that were waiting.
     pub(super) fn retire(&mut self) -> VecDeque<Queued> {
         self.transports.iter_mut().for_each(Transport::retire_if_unowned);
-        std::mem::take(&mut self.requests)
+        self.requests.drain(..).chain(self.held_back.drain().map(|(_, queued)| queued)).collect()
     }
 }
 

@@ -16,6 +16,9 @@ use crate::units::{ConnectionId, Lane, Time};
 
 /// Room for this many calls is kept when a burst is over.
 pub(super) const KEPT_CALLS: usize = 256;
+/// Giving a connection's buffers back takes a system call. A tick does it for this many, at a worker
+/// that has calls and at one that has none.
+const RESTS_PER_TICK: [usize; 2] = [16, 128];
 
 /// What must wait until the worker's lock is released, since it can run any code.
 #[derive(Default)]
@@ -85,13 +88,25 @@ pub(crate) struct Transport {
     backlog: Backlog,
     unbatched_writes: u32,
     released: Vec<ConnectionId>,
+    /// Calls that have failed or been resumed, and so need not be deferred any longer if they were.
+    due: Vec<CallKey>,
 }
 
 impl Transport {
     pub(crate) fn new(link: Box<dyn Link>, protocol: Protocol) -> Self {
-        let (seals, connections, waiters, released) = Default::default();
+        let (seals, connections, waiters, released, due) = Default::default();
         let (backlog, unbatched_writes) = (Backlog::new(&link.geometry()), link.unbatched_writes());
-        Self { link, protocol, seals, connections, waiters, backlog, unbatched_writes, released }
+        Self {
+            link,
+            protocol,
+            seals,
+            connections,
+            waiters,
+            backlog,
+            unbatched_writes,
+            released,
+            due,
+        }
     }
 
     #[inline]
@@ -152,6 +167,17 @@ impl Transport {
     pub(crate) fn encrypt(&mut self, id: ConnectionId, seal: Box<Seal>) {
         self.seals.insert(id, seal);
         self.protocol.set_encrypted(id);
+    }
+
+    /// Whether large messages on this connection are worth encoding into blocks.
+    pub(super) fn lends_messages(&mut self, id: ConnectionId) -> bool {
+        self.protocol.has_loans(id) && self.link.lending().is_some_and(|it| it.lends_messages())
+    }
+
+    /// The calls that `handle_events` has found to need no more deferring.
+    #[inline]
+    pub(super) fn take_due(&mut self) -> impl Iterator<Item = CallKey> {
+        self.due.drain(..)
     }
 
     pub(super) fn set_routes(&mut self, id: ConnectionId, routes: RouteTable) {
@@ -243,7 +269,13 @@ impl Transport {
 
     pub(super) fn maintain(&mut self, now: Time) {
         self.deliver(now, |link, sink| link.maintain(sink));
-        if self.protocol.call_count() == 0 {
+        let is_idle = self.protocol.call_count() == 0;
+        let rested = std::iter::from_fn(|| self.protocol.poll_rested(now));
+        for (id, short_packets) in rested.take(RESTS_PER_TICK[usize::from(is_idle)]) {
+            self.link.rest(id, short_packets);
+        }
+        if is_idle {
+            self.due.shrink_to_fit();
             self.waiters.truncate(KEPT_CALLS);
             self.waiters.shrink_to(KEPT_CALLS);
         }
@@ -316,7 +348,9 @@ impl Transport {
             Event::Readable(_) | Event::Incoming { .. } => {}
             Event::Writable(key) => deferred.wakers.extend(self.waiters(key).writer.take()),
             Event::Spent(bytes) => deferred.spent.push(bytes),
+            Event::Resumed(key) => self.due.push(key),
             Event::Failed(key) => {
+                self.due.push(key);
                 let Waiters { reader, writer, watcher } = std::mem::take(self.waiters(key));
                 deferred.wakers.extend([reader, writer, watcher].into_iter().flatten());
             }

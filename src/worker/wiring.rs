@@ -2,7 +2,7 @@
 
 use super::backlog::Backlog;
 use crate::link::sealing::Seals;
-use crate::link::{Lending, Link, Loan, Sink, Unread};
+use crate::link::{BULK_HEAD_BYTES, Lending, Link, Loan, Placed, Sink, Unread};
 use crate::protocol::{CloseReason, Inbound, Protocol, Wire};
 use crate::units::{ConnectionId, Lane, Time};
 
@@ -47,10 +47,13 @@ pub(super) struct Delivery<'a> {
 
 impl Sink for Delivery<'_> {
     fn packet(&mut self, connection: ConnectionId, lane: Lane, bytes: &[u8]) {
-        let bytes = match self.seals.open(connection, lane, bytes, &&[][..]) {
-            None => bytes,
-            Some(Ok(opened)) => opened,
-            Some(Err(forged)) => return self.malformed(connection, forged.to_string()),
+        if lane == Lane::Bulk {
+            let (head, rest) = bytes.split_at(bytes.len().min(BULK_HEAD_BYTES));
+            return self.bulk_packet(connection, head, &rest);
+        }
+        let bytes = match self.seals.open_short(connection, bytes) {
+            Ok(opened) => opened,
+            Err(forged) => return self.malformed(connection, forged.to_string()),
         };
         let (marked, backlog_bytes) = self.backlog.on_packet(lane, bytes.len());
         let packet = Inbound { connection, lane, bytes, marked, backlog_bytes };
@@ -60,11 +63,26 @@ impl Sink for Delivery<'_> {
     fn bulk_packet(&mut self, connection: ConnectionId, head: &[u8], rest: &dyn Unread) {
         let (marked, backlog_bytes) = self.backlog.on_packet(Lane::Bulk, head.len() + rest.len());
         let packet = Inbound { connection, lane: Lane::Bulk, bytes: head, marked, backlog_bytes };
-        match self.seals.open(connection, Lane::Bulk, head, rest) {
-            None => self.protocol.handle_split_packet(self.now, packet, rest),
-            Some(Ok(bytes)) => self.protocol.handle_packet(self.now, Inbound { bytes, ..packet }),
-            Some(Err(forged)) => self.malformed(connection, forged.to_string()),
+        if !self.seals.has(connection) {
+            return self.protocol.handle_split_packet(self.now, packet, rest);
         }
+        // It is opened where it belongs, which is out of the peer's and the NIC's reach.
+        let destination = self.protocol.chunk_destination(connection, rest.len());
+        rest.append_to(destination);
+        match self.seals.open_chunk(connection, head, destination, rest.len()) {
+            Ok((ref bytes, size)) => {
+                self.protocol.handle_split_packet(
+                    self.now,
+                    Inbound { bytes, ..packet },
+                    &Placed(size),
+                );
+            }
+            Err(forged) => self.malformed(connection, forged.to_string()),
+        }
+    }
+
+    fn chunk_destination(&mut self, connection: ConnectionId, size: usize) -> Option<&mut Vec<u8>> {
+        Some(self.protocol.chunk_destination(connection, size))
     }
 
     fn left_behind(&mut self, lane: Lane) {

@@ -4,6 +4,7 @@
 mod support;
 
 mod attachments;
+mod back_pressure;
 mod balancing;
 mod batching;
 mod calls;

@@ -30,6 +30,7 @@ const END: u8 = 1 << 2;
 const OPEN: u8 = 1 << 4;
 const LARGE: u8 = 1 << 6;
 const ATTACHMENTS: u8 = 1 << 7;
+const WAITS_FOR_GRANTS: u8 = 0;
 
 /// Makes `suite.Bytes/Echo` method 0.
 fn define_echo() -> Vec<u8> {
@@ -42,7 +43,8 @@ fn item(call: u32, number: u16, flags: u8, content: &[u8]) -> Vec<u8> {
 }
 
 fn announce(size: u32) -> Vec<u8> {
-    packet(&[define_echo(), item(0, 0, OPEN | MESSAGE | END | LARGE, &size.to_le_bytes())])
+    let announcement = [&size.to_le_bytes()[..], &[WAITS_FOR_GRANTS]].concat();
+    packet(&[define_echo(), item(0, 0, OPEN | MESSAGE | END | LARGE, &announcement)])
 }
 
 async fn assert_closed(mut peer: Connection, reason: &str) {

@@ -8,6 +8,7 @@ mod tarpc;
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
@@ -70,6 +71,8 @@ pub(crate) struct Arguments {
     bulk: Option<usize>,
     #[arg(long, default_value = "2s", value_parser = quantity::duration)]
     duration: Duration,
+    #[arg(long, value_parser = quantity::duration)]
+    warm_up: Option<Duration>,
     #[arg(long)]
     handler_awaits: bool,
     #[arg(long, num_args = 0..=1, default_missing_value = "both")]
@@ -150,14 +153,22 @@ impl Arguments {
         Load { size, in_flight, bulk, duration }
     }
 
+    fn warm_up(&self) -> Duration {
+        self.warm_up.unwrap_or_else(|| self.load().warm_up())
+    }
+
+    fn meter(&self) -> Arc<Meter> {
+        Meter::with_timing(self.load(), self.warm_up(), self.duration)
+    }
+
     async fn apply_to(&self, stub: impl Stub) -> anyhow::Result<Figures> {
         let idle = IdleStreams::open(stub.clone(), self.idle_streams).await?;
         let (load, cpu_time) = (self.load(), async || self.cpu_time());
-        let timing = (load, load.warm_up());
+        let timing = (load, self.warm_up());
         let mut figures = match self.stream {
             Some(Stream::Server) => one_way::run(timing, Sender::Server, stub, cpu_time).await,
             Some(Stream::Client) => one_way::run(timing, Sender::Client, stub, cpu_time).await,
-            Some(Stream::Both) => stream::run(&Meter::new(load), stub, cpu_time).await,
+            Some(Stream::Both) => stream::run(&self.meter(), stub, cpu_time).await,
             None if self.real => self.apply(Real::new(stub)).await,
             None if self.handler_awaits => self.apply(Bare(stub, Handler::EchoLater)).await,
             None => self.apply(Bare(stub, Handler::Echo)).await,
@@ -167,10 +178,11 @@ impl Arguments {
     }
 
     async fn apply(&self, caller: impl Caller) -> Figures {
-        let (load, cpu_time) = (self.load(), async || self.cpu_time());
-        match self.fan_out {
-            Some(calls) => load.run(&[FanOut::new(caller, calls.get())], cpu_time).await,
-            None => load.run(&[caller], cpu_time).await,
-        }
+        let meter = self.meter();
+        let callers = match self.fan_out {
+            Some(calls) => meter.start_callers(&[FanOut::new(caller, calls.get())], self.in_flight),
+            None => meter.start_callers(&[caller], self.in_flight),
+        };
+        meter.watch(callers, async || self.cpu_time()).await
     }
 }

@@ -10,9 +10,9 @@ use tonic::{Status, Streaming};
 
 use crate::bench::load::Caller;
 use crate::bench::stub::impl_stub;
-use crate::echo::Echo;
 use crate::echo::proto::tonic_client::TonicClient;
 use crate::echo::proto::tonic_server::TonicServer;
+use crate::echo::{Echo, MAX_MESSAGE_BYTES};
 use crate::quantity;
 
 impl_stub!(TonicClient<Channel>, Streaming);
@@ -43,7 +43,8 @@ pub(super) async fn serve(listener: TcpListener, tuning: Tuning) -> anyhow::Resu
         .initial_stream_window_size(stream)
         .initial_connection_window_size(connection)
         .max_frame_size(frame);
-    Ok(server.add_service(TonicServer::new(Echo)).serve_with_incoming(incoming).await?)
+    let service = TonicServer::new(Echo).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    Ok(server.add_service(service).serve_with_incoming(incoming).await?)
 }
 
 pub(super) async fn connect(
@@ -56,7 +57,7 @@ pub(super) async fn connect(
         .initial_stream_window_size(stream)
         .initial_connection_window_size(connection)
         .max_frame_size(frame);
-    Ok(TonicClient::new(endpoint.connect().await?))
+    Ok(TonicClient::new(endpoint.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
 /// The client's stub with the server's as its channel: both encode and decode, on one thread.

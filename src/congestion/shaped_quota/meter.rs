@@ -44,7 +44,8 @@ impl Meter {
 
     pub(super) fn on_short(&mut self, bytes: u64) {
         self.tally.bytes += bytes;
-        self.tally.largest = self.tally.largest.max(bytes);
+        // On a byte stream a fragment makes its packet longer, but standing credit bounds those.
+        self.tally.largest = self.tally.largest.max(bytes.min(Conditions::MAX_PACKET_BYTES));
     }
 
     pub(super) fn on_round_trip(&mut self, base_rtt: Duration) {

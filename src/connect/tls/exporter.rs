@@ -1,6 +1,6 @@
 //! Derives the keys of a connection's packets from its TLS session.
 
-use ring::aead;
+use aws_lc_rs::aead;
 use tokio_rustls::TlsStream;
 use tokio_rustls::rustls::CipherSuite;
 

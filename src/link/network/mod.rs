@@ -24,6 +24,7 @@ pub(crate) static SHAPE: Shape = Shape {
         bulk_slot_bytes: 32 << 10,
         connection_slots: [64, 32],
         batch_frames: 16,
+        is_byte_stream: false,
     },
     pool_slots: [4096, 64],
 };

@@ -3,10 +3,9 @@
 //! A lane loses nothing and keeps its order, so a packet's number is never sent. One that is
 //! replayed, moved or left out meets the wrong nonce, and fails as an altered one does.
 
-use ring::aead::{Aad, Algorithm, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use ring::hkdf::{HKDF_SHA256, KeyType, Prk};
+use aws_lc_rs::aead::{Aad, Algorithm, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Prk};
 
-use super::error::Forged;
 use crate::units::{Lane, TAG_BYTES};
 
 /// A packet's flags and its key epoch, which are authenticated but stay readable.
@@ -43,36 +42,67 @@ impl Seal {
         }
     }
 
-    /// Encrypts a packet, which has at least its header, and appends the tag.
-    pub(super) fn seal(&mut self, lane: Lane, packet: &mut Vec<u8>) {
+    /// Encrypts a packet from where its two parts lie, into `out`. The head has at least the packet's
+    /// header, and on the bulk lane no more.
+    pub(super) fn seal(&mut self, lane: Lane, head: &[u8], body: &[u8], out: &mut Vec<u8>) {
         let (key, left) = (&mut self.sending[lane.index()], &mut self.records_left[lane.index()]);
-        let records = packet.len().div_ceil(RECORD_BYTES) as u32;
+        let records = ((head.len() + body.len()).div_ceil(RECORD_BYTES) + lane.index()) as u32;
         if records > *left {
             (*key, *left) = (key.successor(), RECORDS_PER_KEY);
         }
         *left -= records;
-        packet[EPOCH] = key.epoch;
-        let (clear, rest) = packet.split_at_mut(CLEAR_BYTES);
-        let nonce = key.next_nonce();
-        let tag = key.aead.seal_in_place_separate_tag(nonce, Aad::from(clear), rest);
-        packet.extend_from_slice(tag.expect("a packet is far below the AEAD's limit").as_ref());
+        let (clear, head) = ([head[0], key.epoch], &head[CLEAR_BYTES..]);
+        out.clear();
+        out.extend_from_slice(&clear);
+        if lane == Lane::Short {
+            return key.seal(&clear, head, body, out);
+        }
+        // The chunk has a tag of its own, so that it can be opened where it belongs.
+        key.seal(&clear, head, &[], out);
+        let head_tag: [u8; TAG_BYTES] = *out.last_chunk().expect("it has just been appended");
+        out.truncate(out.len() - TAG_BYTES);
+        key.seal(&[], body, &[], out);
+        out.extend_from_slice(&head_tag);
     }
 
-    /// Leaves the packet as it was before `seal`. After a failure the lane is of no more use.
-    pub(super) fn open(&mut self, lane: Lane, packet: &mut Vec<u8>) -> Result<(), Forged> {
-        if packet.len() < CLEAR_BYTES + TAG_BYTES {
-            return Err(Forged(lane));
+    /// Opens a short packet into the start of `out`. After a failure the lane is of no more use.
+    pub(super) fn open_short<'a>(
+        &mut self,
+        packet: &[u8],
+        out: &'a mut Vec<u8>,
+    ) -> Option<&'a [u8]> {
+        let (packet, tag) = packet.split_last_chunk::<TAG_BYTES>()?;
+        let (clear, sealed) = packet.split_first_chunk::<CLEAR_BYTES>()?;
+        if out.len() < packet.len() {
+            out.resize(packet.len(), 0);
         }
+        let (key, out) = (self.key_for(Lane::Short, clear), &mut out[..packet.len()]);
+        let nonce = key.next_nonce();
+        key.aead
+            .open_separate_gather(nonce, Aad::from(clear), sealed, tag, &mut out[CLEAR_BYTES..])
+            .ok()?;
+        out[..CLEAR_BYTES].copy_from_slice(&[clear[0], 0]);
+        Some(out)
+    }
+
+    /// Opens a bulk packet in place. `rest` is what follows its head, and still ends with the tags.
+    pub(super) fn open_chunk(&mut self, head: &mut [u8], rest: &mut [u8]) -> Option<()> {
+        let (body, head_tag) = rest.split_last_chunk_mut::<TAG_BYTES>()?;
+        let (clear, head) = head.split_first_chunk_mut::<CLEAR_BYTES>()?;
+        let key = self.key_for(Lane::Bulk, clear);
+        let nonces = (key.next_nonce(), key.next_nonce());
+        key.aead.open_in_place_separate_tag(nonces.0, Aad::from(*clear), head_tag, head).ok()?;
+        key.aead.open_in_place(nonces.1, Aad::empty(), body).ok()?;
+        clear[EPOCH] = 0;
+        Some(())
+    }
+
+    fn key_for(&mut self, lane: Lane, clear: &[u8; CLEAR_BYTES]) -> &mut Key {
         let key = &mut self.receiving[lane.index()];
-        if packet[EPOCH] == key.epoch.wrapping_add(1) {
+        if clear[EPOCH] == key.epoch.wrapping_add(1) {
             *key = key.successor();
         }
-        let (clear, rest) = packet.split_at_mut(CLEAR_BYTES);
-        let nonce = key.next_nonce();
-        key.aead.open_in_place(nonce, Aad::from(clear), rest).map_err(|_| Forged(lane))?;
-        packet[EPOCH] = 0;
-        packet.truncate(packet.len() - TAG_BYTES);
-        Ok(())
+        key
     }
 }
 
@@ -80,7 +110,7 @@ impl Seal {
 struct Key {
     aead: LessSafeKey,
     iv: [u8; NONCE_LEN],
-    /// Packets so far in all epochs, or else the end of one could be left out unnoticed.
+    /// Tags so far in all epochs, or else the end of one could be left out unnoticed.
     count: u64,
     epoch: u8,
     next_secret: Secret,
@@ -103,6 +133,14 @@ impl Key {
     fn successor(&self) -> Self {
         let next = Self::new(self.aead.algorithm(), &self.next_secret, self.epoch.wrapping_add(1));
         Self { count: self.count, ..next }
+    }
+
+    /// Appends `first` and `second` as one ciphertext, and its tag.
+    fn seal(&mut self, clear: &[u8], first: &[u8], second: &[u8], out: &mut Vec<u8>) {
+        let nonce = self.next_nonce();
+        let sealed =
+            self.aead.seal_out_of_place_append(nonce, Aad::from(clear), first, second, out);
+        sealed.expect("a packet is far below the AEAD's limit");
     }
 
     fn next_nonce(&mut self) -> Nonce {

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use ring::aead::{AES_128_GCM, AES_256_GCM, CHACHA20_POLY1305};
+use aws_lc_rs::aead::{AES_128_GCM, AES_256_GCM, CHACHA20_POLY1305};
 
 use super::{Seal, Seals};
 use crate::fuzzing::Input;
+use crate::link::BULK_HEAD_BYTES;
 use crate::units::{ConnectionId, Lane};
 
 const ID: ConnectionId = ConnectionId::new(0);
@@ -24,17 +25,18 @@ pub(crate) fn sealed_packets(mut input: Input<'_>) {
     // This brings the first change of key within reach.
     for _ in 0..input.pick(&[0, 0, 0, 254]) {
         let sealed = sender.seal(ID, Lane::Short, &[0; 8], &[]).unwrap();
-        receiver.open(ID, Lane::Short, sealed, &&[][..]).unwrap().unwrap();
+        receiver.open_short(ID, sealed).unwrap();
     }
     while !input.is_empty() {
         let lane = input.pick(&Lane::BOTH);
         let queue = &mut in_flight[lane.index()];
         let mut arriving = match input.below(4) {
             0 => {
-                let (head, body) = ([input.byte(), 0], input.piece());
+                let (mut head, body) = ([0; BULK_HEAD_BYTES], input.piece());
+                head[0] = input.byte();
                 let sealed = sender.seal(ID, lane, &head, body).unwrap().to_vec();
                 seen.push(sealed.clone());
-                queue.push_back([[&head, body].concat(), sealed]);
+                queue.push_back([[&head[..], body].concat(), sealed]);
                 continue;
             }
             1 => queue.front().map(|[_, sealed]| sealed.clone()).unwrap_or_default(),
@@ -50,9 +52,17 @@ pub(crate) fn sealed_packets(mut input: Input<'_>) {
             arriving.truncate(input.below(256));
         }
         let expected = queue.pop_front().filter(|[_, sealed]| *sealed == arriving);
-        let (head, rest) = arriving.split_at(arriving.len().min(24));
-        let opened = receiver.open(ID, lane, head, &rest).unwrap().ok();
-        assert_eq!(opened, expected.as_ref().map(|[plain, _]| &plain[..]));
+        let opened = match lane {
+            Lane::Short => receiver.open_short(ID, &arriving).ok().map(Vec::from),
+            Lane::Bulk => {
+                let (head, rest) = arriving.split_at(arriving.len().min(BULK_HEAD_BYTES));
+                let mut buffer = [b"earlier", rest].concat();
+                let opened = receiver.open_chunk(ID, head, &mut buffer, rest.len()).ok();
+                opened
+                    .map(|(head, _)| [&head[..], buffer.strip_prefix(b"earlier").unwrap()].concat())
+            }
+        };
+        assert_eq!(opened, expected.map(|[plain, _]| plain));
         if opened.is_none() {
             return;
         }

@@ -13,14 +13,15 @@ pub(crate) use self::cipher::{Seal, Secret};
 use self::error::Forged;
 #[cfg(not(feature = "tls"))]
 pub(crate) use self::no_cipher::Seal;
-use super::{ByConnection, Unread};
-use crate::units::{ConnectionId, Lane};
+use super::{BULK_HEAD_BYTES, ByConnection};
+use crate::units::{BULK_TAG_BYTES, ConnectionId, Lane};
 
 #[derive(Default)]
 pub(crate) struct Seals {
     by_connection: ByConnection<Box<Seal>>,
-    /// The packet at hand. It is copied here first, out of the peer's and the NIC's reach.
-    packet: Vec<u8>,
+    /// The latest packet that has been sealed, and room for the latest short one that has been opened.
+    sealed: Vec<u8>,
+    opened: Vec<u8>,
 }
 
 impl Seals {
@@ -41,29 +42,43 @@ impl Seals {
         head: &[u8],
         body: &[u8],
     ) -> Option<&[u8]> {
-        let seal = self.by_connection.get_mut(id)?;
-        gather(&mut self.packet, head, &body);
-        seal.seal(lane, &mut self.packet);
-        Some(&self.packet)
+        self.by_connection.get_mut(id)?.seal(lane, head, body, &mut self.sealed);
+        Some(&self.sealed)
     }
 
-    /// The packet as the peer's protocol made it, unless the connection is not encrypted.
+    pub(crate) fn has(&mut self, id: ConnectionId) -> bool {
+        self.by_connection.get_mut(id).is_some()
+    }
+
+    /// A short packet as the peer's protocol made it.
     #[inline]
-    pub(crate) fn open(
+    pub(crate) fn open_short<'a>(
+        &'a mut self,
+        id: ConnectionId,
+        packet: &'a [u8],
+    ) -> Result<&'a [u8], Forged> {
+        match self.by_connection.get_mut(id) {
+            Some(seal) => seal.open_short(packet, &mut self.opened).ok_or(Forged(Lane::Short)),
+            None => Ok(packet),
+        }
+    }
+
+    /// Opens the chunk that makes up the last `size` bytes of `buffer`, and takes its tags off. Returns
+    /// its header, and its size without them.
+    pub(crate) fn open_chunk(
         &mut self,
         id: ConnectionId,
-        lane: Lane,
         head: &[u8],
-        rest: &dyn Unread,
-    ) -> Option<Result<&[u8], Forged>> {
-        let seal = self.by_connection.get_mut(id)?;
-        gather(&mut self.packet, head, rest);
-        Some(seal.open(lane, &mut self.packet).map(|()| &self.packet[..]))
+        buffer: &mut Vec<u8>,
+        size: usize,
+    ) -> Result<([u8; BULK_HEAD_BYTES], usize), Forged> {
+        let mut open = || {
+            let (mut head, start) =
+                (<[_; BULK_HEAD_BYTES]>::try_from(head).ok()?, buffer.len().checked_sub(size)?);
+            self.by_connection.get_mut(id)?.open_chunk(&mut head, &mut buffer[start..])?;
+            buffer.truncate(buffer.len() - BULK_TAG_BYTES);
+            Some((head, size - BULK_TAG_BYTES))
+        };
+        open().ok_or(Forged(Lane::Bulk))
     }
-}
-
-fn gather(packet: &mut Vec<u8>, head: &[u8], rest: &dyn Unread) {
-    packet.clear();
-    packet.extend_from_slice(head);
-    rest.append_to(packet);
 }

@@ -43,6 +43,8 @@ struct Pipe {
     waker: Waker,
     written: [Cursor; 2],
     read: [Cursor; 2],
+    /// How many packets had been read from each ring when its pages were last given back.
+    rested_at: [u32; 2],
     hot: bool,
     /// Used since the last maintenance.
     used: bool,
@@ -133,10 +135,20 @@ impl ShmLink {
 
     /// `audience` is who sees the blocks that are lent on this connection.
     pub(crate) fn attach(&mut self, id: ConnectionId, meeting: Meeting, audience: Audience) {
-        let (written, read) = Default::default();
+        let (written, read, rested_at) = Default::default();
         let waker = self.rung.waker(id);
         let loans = None;
-        let pipe = Pipe { meeting, waker, written, read, hot: false, used: true, audience, loans };
+        let pipe = Pipe {
+            meeting,
+            waker,
+            written,
+            read,
+            rested_at,
+            hot: false,
+            used: true,
+            audience,
+            loans,
+        };
         self.pipes.insert(id, Box::new(pipe));
         self.rung.push(id);
     }
@@ -192,6 +204,7 @@ impl Link for ShmLink {
             bulk_slot_bytes: SLOT_BYTES[Lane::Bulk.index()] as u32,
             connection_slots: SLOT_COUNTS,
             batch_frames: 16,
+            is_byte_stream: false,
         }
     }
 
@@ -281,6 +294,21 @@ impl Link for ShmLink {
                 pipe.loans.as_mut().is_some_and(|loans| loans.maintain(&pipe.meeting.doorbell))
             })
         });
+    }
+
+    /// Gives the kernel back the pages of the slots that the peer may not write.
+    fn rest(&mut self, id: ConnectionId, short_packets: u32) {
+        let Some(pipe) = self.pipes.get_mut(id) else { return };
+        for (lane, open) in [(Lane::Short, short_packets), (Lane::Bulk, 0)] {
+            let (passed, rested_at) =
+                (pipe.read[lane.index()].passed(), &mut pipe.rested_at[lane.index()]);
+            // A connection with a call now and then is not worth a system call for each.
+            if passed.wrapping_sub(*rested_at) > 2 * open {
+                *rested_at = passed;
+                let ring = pipe.meeting.region.ring(pipe.meeting.side.other(), lane);
+                ring.discard(passed.wrapping_add(open), ring.count().saturating_sub(open));
+            }
+        }
     }
 
     fn lending(&mut self) -> Option<&mut dyn Lending> {

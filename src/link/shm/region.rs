@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::ring::Slots;
 use crate::link::Unread;
@@ -163,6 +163,28 @@ impl Unread for SlotRange<'_> {
 impl Ring<'_> {
     pub(super) fn unread(&self, slot: u32, range: Range<usize>) -> SlotRange<'_> {
         SlotRange { ring: self, slot, range }
+    }
+
+    /// Frees the whole pages of `count` slots, from that of the packet which follows the first `passed`.
+    /// They read as zeros afterwards, in both processes, and so as empty.
+    pub(super) fn discard(&self, passed: u32, count: u32) {
+        let (first, page) = (passed % self.count(), rustix::param::page_size());
+        let wrapped = (first + count).saturating_sub(self.count());
+        for slots in [first..first + count - wrapped, 0..wrapped] {
+            let start = self.slot_offset(slots.start).next_multiple_of(page);
+            let length = (self.slot_offset(slots.end) / page * page).saturating_sub(start);
+            if length > 0 {
+                // SAFETY: `range` checks that the pages lie in the mapping. They stay mapped, and
+                // their bytes may change at any time anyway.
+                let _ = unsafe {
+                    mm::madvise(
+                        self.region.range(start, length).cast(),
+                        length,
+                        Advice::LinuxRemove,
+                    )
+                };
+            }
+        }
     }
 
     fn slot_offset(&self, slot: u32) -> usize {

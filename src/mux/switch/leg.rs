@@ -70,7 +70,9 @@ impl Leg {
             Cargo::Packet(mut packet) if lane == Lane::Short && packet.len() > MAX_INLINE_BYTES => {
                 (FIRST_PART, packet.split_to(MAX_INLINE_BYTES), Some(Cargo::Packet(packet)))
             }
-            Cargo::Packet(packet) => (Label::MESSAGE, packet, None),
+            Cargo::Packet(packet) => {
+                (Label { is_background: true, ..Label::MESSAGE }, packet, None)
+            }
         };
         protocol.write(now, self.call, &[Item { label, bytes }.as_ref()], &mut NoWire);
         rest

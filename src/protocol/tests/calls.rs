@@ -120,7 +120,7 @@ fn streams_that_nobody_reads_take_bounded_memory_and_stall_only_themselves() {
             fabric.settle();
         }
     }
-    let windows = 50 * (window::STREAM_WINDOW as usize + MAX_INLINE_BYTES);
+    let windows = 50 * (window::FIRST_WINDOW as usize + MAX_INLINE_BYTES);
     assert!(fabric.at(CLIENT).counters().buffered_bytes <= windows + BUDGET / 4);
 
     let call = fabric.call(CLIENT, Item::empty(Label::NOTHING.ending(true)), None);
@@ -143,30 +143,6 @@ fn a_message_that_its_reader_refuses_takes_no_memory() {
     ));
     fabric.settle();
     assert_eq!(fabric.at(SERVER).counters().buffered_bytes, 0);
-}
-
-#[test]
-fn calls_that_hoard_unread_messages_are_shed_and_others_go_on() {
-    let limits = Limits { reassembly_bytes: 64 << 20, ..Limits::default() };
-    let mut fabric = Fabric::new(&Setup { clients: 2, limits, ..Setup::default() });
-    let mut shed = 0;
-    for _ in 0..150 {
-        let call = fabric.call(1, Item::empty(Label::NOTHING), None);
-        while fabric.at(1).writable(call) == Writable::Yes {
-            fabric.write(1, call, message(pattern(0, 4000), false));
-        }
-        fabric.settle();
-        let failure = fabric.at(1).failure(call);
-        shed += usize::from(
-            failure.is_some_and(|error| error.cause == Cause::Reset(ResetCause::Overloaded)),
-        );
-    }
-    assert!((1..50).contains(&shed), "{shed}");
-    assert!(fabric.at(SERVER).counters().buffered_bytes <= 32 << 20);
-
-    let call = fabric.call(2, message(pattern(0, 4000), true), None);
-    fabric.settle();
-    assert_eq!(fabric.at(2).failure(call), None);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use bytes::{Buf, Bytes};
 
 use super::lending::Loans;
 use crate::congestion::{self, Arbiter, Controller, Path, Rate, Signals};
-use crate::link::{Geometry, Lending};
+use crate::link::{Geometry, Lending, STREAM_PACKET_BYTES};
 use crate::protocol::connection::Connection;
 use crate::protocol::*;
 use crate::units::{ConnectionId, Lane, SHORT_SLOT_BYTES, Time};
@@ -24,6 +24,8 @@ pub(super) const BULK_SLOT_BYTES: usize = 8 << 10;
 pub(super) struct Setup {
     pub(super) clients: usize,
     pub(super) slots: [u32; 2],
+    /// The link is like `tcp`, and not like `rdma`.
+    pub(super) is_byte_stream: bool,
     pub(super) limits: Limits,
     pub(super) controller: Arc<dyn Controller>,
     /// What the server shares with those of other fabrics.
@@ -37,6 +39,7 @@ impl Default for Setup {
         Self {
             clients: 1,
             slots: [64, 8],
+            is_byte_stream: false,
             limits: Limits::default(),
             controller,
             budgets: None,
@@ -54,6 +57,7 @@ pub(super) struct Pipe {
     /// Nothing in it is delivered.
     pub(super) is_stuck: bool,
     pub(super) loans: Loans,
+    is_byte_stream: bool,
     needs_flush: bool,
 }
 
@@ -75,7 +79,9 @@ impl Wire for Vec<Pipe> {
 
     fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
         let packet = [head, body].concat();
-        assert!((1..=[SHORT_SLOT_BYTES, BULK_SLOT_BYTES][lane.index()]).contains(&packet.len()));
+        let is_byte_stream = self[connection.index()].is_byte_stream;
+        let short_bytes = if is_byte_stream { STREAM_PACKET_BYTES } else { SHORT_SLOT_BYTES };
+        assert!((1..=[short_bytes, BULK_SLOT_BYTES][lane.index()]).contains(&packet.len()));
         self[connection.index()].packets[lane.index()].push_back(packet);
         self[connection.index()].needs_flush = true;
     }
@@ -154,12 +160,14 @@ fn refs(items: &[Item]) -> Vec<ItemRef<'_>> {
 impl Fabric {
     /// Admits every connection, but sends nothing yet.
     pub(super) fn unprobed(setup: &Setup) -> Self {
+        let is_byte_stream = setup.is_byte_stream;
         let geometry = Geometry {
             path: Path::new(Rate::from_gbps(100.0), Duration::from_micros(10), 1024),
             signals: Signals::LIVE,
             bulk_slot_bytes: BULK_SLOT_BYTES as u32,
-            connection_slots: [32, 8],
+            connection_slots: if is_byte_stream { [128, 16] } else { [32, 8] },
             batch_frames: 16,
+            is_byte_stream,
         };
         let node = |(role, connections)| {
             let mut protocol = Protocol::new(geometry, setup.limits, setup.controller.clone());
@@ -170,8 +178,9 @@ impl Fabric {
             Lane::BOTH
                 .into_iter()
                 .for_each(|lane| protocol.set_slots(lane, setup.slots[lane.index()]));
-            let pipes =
-                (0..connections).map(|_| protocol.admit(role).map(|_| Pipe::default()).unwrap());
+            let pipes = (0..connections).map(|_| {
+                protocol.admit(role).map(|_| Pipe { is_byte_stream, ..Pipe::default() }).unwrap()
+            });
             let (pipes, closed) = (pipes.collect(), vec![None; connections]);
             Node {
                 protocol,
@@ -202,6 +211,18 @@ impl Fabric {
         }
         fabric.settle();
         assert!(fabric.nodes[1..].iter().all(|client| client.protocol.accepts_calls(ONLY)));
+        fabric
+    }
+
+    /// The same where a packet has so far taken `delay`, so that the nodes expect it to.
+    pub(super) fn far(setup: &Setup, delay: Duration) -> Self {
+        let mut fabric = Self::unprobed(setup);
+        for client in &mut fabric.nodes[1..] {
+            client.protocol.start_probing(ONLY, setup.limits.max_calls);
+        }
+        while !fabric.nodes[1..].iter().all(|client| client.protocol.accepts_calls(ONLY)) {
+            fabric.cross(delay);
+        }
         fabric
     }
 
@@ -344,6 +365,28 @@ impl Fabric {
             }
         }
         moved || self.nodes.iter().any(|node| node.protocol.wants_transmit())
+    }
+
+    /// Every node sends all that it may within `delay`, and then all of that arrives.
+    pub(super) fn cross(&mut self, delay: Duration) {
+        let arrival = self.now + delay;
+        loop {
+            (0..self.nodes.len()).for_each(|node| self.transmit(node));
+            match self.nodes.iter().filter_map(|node| node.protocol.next_pacing()).min() {
+                _ if self.nodes.iter().any(|node| node.protocol.wants_transmit()) => {}
+                Some(time) if time < arrival => self.advance(time.since(self.now)),
+                _ => break,
+            }
+        }
+        self.now = arrival;
+        for node in 0..self.nodes.len() {
+            for connection in 0..self.nodes[node].pipes.len() {
+                Lane::BOTH
+                    .into_iter()
+                    .for_each(|lane| while self.deliver(node, connection, lane) {});
+            }
+        }
+        self.advance(Duration::ZERO);
     }
 
     pub(super) fn steps(&mut self, count: u8) {

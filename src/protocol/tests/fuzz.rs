@@ -99,7 +99,7 @@ fn items(input: &mut Input<'_>) -> Vec<Item> {
     match input.below(5) {
         0 | 1 => vec![item(input)],
         4 => {
-            let (size, count) = input.pick(&[(0, 1), (30, 3), (30, 1000), (MAX_BATCHED_BYTES, 14)]);
+            let (size, count) = input.pick(&[(0, 1), (30, 3), (30, 1000), (MAX_BATCHED_BYTES, 2)]);
             vec![batch(vec![pattern(0, size); count], input.flag())]
         }
         choice => {

@@ -62,9 +62,10 @@ fn items() {
         (in_a_second, Label::HEAD, hi, "01 31 1000 02000500 0300 00ca9a3b00000000 6869"),
         (open(None), with_attachment, hi, "01 91 0800 02000500 0300 6869"),
         (next, Label::NOTHING.ending(true), Content::Inline(&[]), "01 04 0600 02000500 0100"),
-        (next, compressed, Content::Large(1 << 20), "01 4a 0a00 02000500 0100 00001000"),
+        (next, compressed, Content::Large(1 << 20), "01 4a 0b00 02000500 0100 00001000 00"),
+        (next, Label::BATCH, Content::Fragmented(0x2000), "15 40 0b00 02000500 0100 00200000 02"),
         (next, Label::TAIL, hi, "01 07 0800 02000500 0100 6869"),
-        (next, lendable, Content::Large(1 << 20), "0f 48 0a00 02000500 0100 00001000"),
+        (next, lendable, Content::Large(1 << 20), "0f 40 0b00 02000500 0100 00001000 01"),
         (next, Label::BATCH, batch, "15 00 0d00 02000500 0100 00 00000002 6869"),
         (open(None), Label::BATCH.ending(true), batch, "15 14 0d00 02000500 0300 00 00000002 6869"),
     ] {
@@ -129,6 +130,8 @@ fn other_frames() {
         (Frame::Stamp { stamp: stamp(), urgent: true }, "06 01 0400 11223344"),
         (Frame::Report(report), "07 01 0800 01000000 02000000"),
         (Frame::Report(echo), "07 02 1000 01000000 02000000 11223344 07000000"),
+        (Frame::Fragment { call: CALL, bytes: b"hi" }, "16 00 0600 02000500 6869"),
+        (Frame::Standing { limit: 0x1_0000, is_paused: true }, "17 01 0400 00000100"),
         (Frame::Close { reason: "bye" }, "0d 00 0300 627965"),
         (Frame::Times { call: CALL, times }, "81 01 1200 02000500 4000 01000000 00000080 03000000"),
     ] {

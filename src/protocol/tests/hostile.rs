@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::fabric::*;
 use crate::protocol::error::Violation;
-use crate::protocol::window::STREAM_WINDOW;
+use crate::protocol::window::MAX_WINDOW;
 use crate::protocol::wire::*;
 use crate::protocol::*;
 use crate::units::Lane;
@@ -82,7 +82,15 @@ fn each_breach_closes_its_connection_with_its_own_error() {
             vec![item(FIRST_CALL, second, Label::MESSAGE, Content::Large(0))],
             Violation::MisplacedItem,
         ),
-        ((1..4 + (STREAM_WINDOW >> 13) as u16).map(large).collect(), Violation::WindowExceeded),
+        (
+            vec![item(FIRST_CALL, second, Label::MESSAGE, Content::Fragmented(1))],
+            Violation::QuotaExceeded,
+        ),
+        (vec![Frame::Fragment { call: FIRST_CALL, bytes: b"x" }], Violation::MisplacedItem),
+        (
+            vec![large(1), Frame::Fragment { call: FIRST_CALL, bytes: b"x" }],
+            Violation::MisplacedItem,
+        ),
         (
             vec![Frame::Control(Control::Window { call: FIRST_CALL, bytes: 1 })],
             Violation::BadCredit,
@@ -106,7 +114,7 @@ fn each_breach_closes_its_connection_with_its_own_error() {
 }
 
 #[test]
-fn a_batch_must_be_inline_and_made_of_whole_messages() {
+fn a_batch_must_be_within_its_size_and_made_of_whole_messages() {
     let cases: [(Content<'_>, _); 7] = [
         (Content::Inline(&[]), Violation::BadBatch),
         (Content::Inline(&[0, 0, 0, 0]), Violation::BadBatch),
@@ -126,16 +134,36 @@ fn a_batch_must_be_inline_and_made_of_whole_messages() {
 }
 
 #[test]
-fn batches_may_overshoot_the_window_by_one_write() {
+fn a_stream_may_not_exceed_the_largest_window() {
     let mut fabric = two_clients();
     let call = fabric.call(HOSTILE, Item::empty(Label::NOTHING), None);
-    for _ in 0..(STREAM_WINDOW as usize + MAX_BATCH_BYTES) / 1024 {
-        fabric.write(HOSTILE, call, batch([pattern(0, 1024 - PREFIX_BYTES)], false));
-    }
-    fabric.settle();
+    let write = |fabric: &mut Fabric| {
+        fabric.write(HOSTILE, call, batch([pattern(0, 4096 - 64 - PREFIX_BYTES)], false));
+        fabric.settle();
+    };
+    (0..MAX_WINDOW / 4096).for_each(|_| write(&mut fabric));
     assert_eq!(fabric.nodes[SERVER].closed[0], None);
-    fabric.write(HOSTILE, call, batch([pattern(0, 0)], false));
+    write(&mut fabric);
     assert_closed_for(fabric, Violation::WindowExceeded);
+}
+
+#[test]
+fn fragments_must_follow_their_item_fit_it_and_make_a_whole_batch() {
+    let begin = |label| item(FIRST_CALL, Position::Sequence(1), label, Content::Fragmented(6));
+    let fragment = |bytes| Frame::Fragment { call: FIRST_CALL, bytes };
+    let next = item(FIRST_CALL, Position::Sequence(2), Label::MESSAGE, Content::Inline(&[]));
+    for (frames, violation) in [
+        ([begin(Label::MESSAGE), fragment(b"1234567")], Violation::MisplacedItem),
+        ([begin(Label::MESSAGE), next], Violation::MisplacedItem),
+        ([begin(Label::BATCH), fragment(b"123456")], Violation::BadBatch),
+    ] {
+        let mut fabric = two_clients();
+        fabric.call(HOSTILE, message(pattern(0, 9000), true), None);
+        fabric.settle();
+        let packet = packet(&mut fabric, &frames);
+        fabric.inject(SERVER, 0, Lane::Short, &packet);
+        assert_closed_for(fabric, violation);
+    }
 }
 
 #[test]
@@ -216,7 +244,7 @@ proptest! {
 
     #[test]
     fn whatever_decodes_as_a_frame_encodes_to_the_same_frame(
-        kind in 0..22u8,
+        kind in 0..24u8,
         flags in any::<u8>(),
         body in prop::collection::vec(prop_oneof![0..2u8, any::<u8>()], 0..24),
     ) {
@@ -233,7 +261,10 @@ proptest! {
 fn chunks_of_next_to_nothing_do_not_hold_off_the_progress_timeout() {
     let mut fabric = two_clients();
     fabric.call(HOSTILE, message(pattern(0, 100_000), true), None);
+    fabric.step();
+    let served = fabric.nodes[SERVER].incoming.pop_back().unwrap();
     for second in 0..25 {
+        drop(fabric.at(SERVER).read(served, usize::MAX));
         for _ in 0..4 {
             for grant in &mut fabric.connection(HOSTILE).held_grants {
                 grant.bytes = 1;

@@ -81,6 +81,10 @@ impl Lending for Vec<Pipe> {
         (!self[id.index()].loans.is_short()).then_some(Box::new(memory))
     }
 
+    fn prepare_for_message(&mut self, size: usize) -> Option<Box<dyn Landing>> {
+        self.prepare(ConnectionId::new(0), size, false)
+    }
+
     fn read(&mut self, id: ConnectionId, loan: Loan, range: Range<usize>, landing: &dyn Landing) {
         assert!((1..=READ_BYTES as usize).contains(&range.len()));
         let memory: &Memory = (landing as &dyn Any).downcast_ref().unwrap();

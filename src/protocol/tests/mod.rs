@@ -1,6 +1,7 @@
 //! Drives whole protocols against each other, in virtual time, over a fabric that checks them.
 
 mod attachments;
+mod back_pressure;
 mod batches;
 mod calls;
 mod fabric;
@@ -13,6 +14,7 @@ mod overload;
 mod properties;
 mod quota;
 mod sharing;
+mod standing;
 mod wheel;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -158,9 +158,10 @@ fn two_slow_peers_leave_room_for_the_largest_request_of_a_third() {
 fn a_peer_that_trickles_loses_its_memory_to_one_that_has_waited() {
     for size in [256 * KIB, 1500 * KIB] {
         let holders = if size > 256 * KIB { 1 } else { 4 };
-        let mut fabric = limited(holders + 1, |it| {
-            (it.reassembly_bytes, it.progress_timeout) = (1024 * KIB, 3 * A_SECOND);
-        });
+        let mut setup = Setup { clients: holders + 1, slots: [80, 16], ..Setup::default() };
+        (setup.limits.reassembly_bytes, setup.limits.progress_timeout) = (1024 * KIB, 3 * A_SECOND);
+        // On a shorter path they would count as stalled, and make way without losing anything.
+        let mut fabric = Fabric::far(&setup, A_SECOND / 2);
         let slow: Vec<_> =
             (1..=holders).map(|it| (it, stall(&mut fabric, it, 1, size)[0])).collect();
         fabric.call(holders + 1, request(size), None);
@@ -169,13 +170,13 @@ fn a_peer_that_trickles_loses_its_memory_to_one_that_has_waited() {
         fabric.at(SERVER).read(waiter, usize::MAX).unwrap();
         // A chunk every other second is enough to keep a connection open.
         for _ in 0..4 {
+            fabric.tick(2 * A_SECOND);
             for &(client, _) in &slow {
                 fabric.nodes[client].pipes[0].is_stuck = false;
                 while fabric.deliver(client, 0, Lane::Short) {}
                 fabric.deliver(client, 0, Lane::Bulk);
                 fabric.nodes[client].pipes[0].is_stuck = true;
             }
-            fabric.tick(2 * A_SECOND);
             fabric.settle();
         }
         slow.iter().for_each(|&(client, _)| fabric.nodes[client].pipes[0].is_stuck = false);

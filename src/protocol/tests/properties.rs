@@ -70,14 +70,36 @@ struct Plan {
 #[derive(Clone, Debug)]
 enum Step {
     Call(Plan),
-    Run { call: usize, side: usize },
-    Drop { call: usize, side: usize },
+    Run {
+        call: usize,
+        side: usize,
+    },
+    Drop {
+        call: usize,
+        side: usize,
+    },
     Transmit(usize),
-    Deliver { client: usize, to_server: bool, bulk: bool },
-    Operate { client: usize, at_server: bool },
-    SetFull { client: usize, at_server: bool, is_full: bool },
+    Deliver {
+        client: usize,
+        to_server: bool,
+        bulk: bool,
+    },
+    Operate {
+        client: usize,
+        at_server: bool,
+    },
+    SetFull {
+        client: usize,
+        at_server: bool,
+        is_full: bool,
+    },
     Flow(u8),
     Tick,
+    /// An end is short of memory until the next tick.
+    Pause {
+        client: usize,
+        at_server: bool,
+    },
     Cut(usize),
     GoAway(usize),
 }
@@ -100,6 +122,7 @@ struct Run {
     calls: Vec<(Plan, [Task; 2])>,
     /// Something has been done that can make calls fail.
     is_disturbed: bool,
+    ticks: u32,
 }
 
 const CLIENT_SIDE: usize = 0;
@@ -136,9 +159,10 @@ impl Plan {
             rest.zip(written..).map(|(&size, index)| content(call, side, index, size));
         match batched {
             0 => (
-                contents
-                    .next()
-                    .map_or(Item::empty(Label::NOTHING.ending(true)), |it| message(it, end)),
+                contents.next().map_or(Item::empty(Label::NOTHING.ending(true)), |bytes| Item {
+                    label: Label { lendable: written % 3 == 1, ..Label::MESSAGE.ending(end) },
+                    bytes,
+                }),
                 1,
             ),
             _ => (batch(contents.take(batched), end), batched),
@@ -176,7 +200,18 @@ impl Run {
                 self.fabric.set_full(node, connection, is_full);
             }
             Step::Flow(steps) => self.fabric.steps(steps),
-            Step::Tick => self.fabric.tick(Duration::from_millis(600)),
+            Step::Tick => {
+                self.fabric.tick(Duration::from_millis(600));
+                self.ticks += 1;
+            }
+            Step::Pause { client, at_server } => {
+                let (node, connection) = end(client, at_server);
+                if !self.fabric.is_cut[client % clients + 1] {
+                    let connection =
+                        self.fabric.at(node).parts().0.touch(ConnectionId::new(connection));
+                    connection.lent_credit.set_ceiling(Some(usize::MAX / 2));
+                }
+            }
             Step::Cut(client) => {
                 self.is_disturbed = true;
                 self.fabric.cut(client % clients + 1);
@@ -327,16 +362,34 @@ impl Run {
     }
 
     fn check(mut self) {
+        // A peer whose packets lie undelivered for three ticks has stopped, as far as its receiver can tell.
+        let has_stopped = |cause: &Cause| {
+            self.ticks >= 3
+                && match cause {
+                    Cause::Closed(reason) => {
+                        reason.to_string().contains("stopped sending while it held")
+                    }
+                    cause => *cause == Cause::Reset(ResetCause::TooSlow),
+                }
+        };
         for reason in self.fabric.nodes.iter().flat_map(|node| node.closed.iter().flatten()) {
-            assert!(self.is_disturbed && !reason.blames_peer(), "honest peers fell out: {reason}");
+            let is_evicted = has_stopped(&Cause::Closed(reason.clone()));
+            self.is_disturbed |= is_evicted;
+            assert!(
+                is_evicted || self.is_disturbed && !reason.blames_peer(),
+                "honest peers fell out: {reason}"
+            );
         }
         for (index, (plan, [client, server])) in self.calls.iter().enumerate() {
             for (node, task) in [(plan.client, client), (SERVER, server)] {
-                let held = task.key.map(|key| &self.fabric.at(node).parts().1.table[key].stage);
-                assert!(held.is_none(), "call {index} hangs: {held:?}");
+                let held = task.key.map(|key| &self.fabric.at(node).parts().1.table[key]);
+                assert!(held.is_none(), "call {index} hangs: {:.1500}", format!("{held:?}"));
             }
             if let Some(Err(error)) = &client.outcome {
-                assert!(self.is_disturbed || plan.timeout.is_some(), "call {index}: {error:?}");
+                assert!(
+                    self.is_disturbed || plan.timeout.is_some() || has_stopped(&error.cause),
+                    "call {index}: {error:?}"
+                );
                 let has_run = server.outcome.is_some() || server.read + server.written > 0;
                 assert!(error.may_have_run || !has_run, "call {index} ran, but was never sent");
             }
@@ -347,8 +400,8 @@ impl Run {
 
 fn sizes() -> impl Strategy<Value = Vec<usize>> {
     let chunk = BULK_SLOT_BYTES - wire::CHUNK_HEADER_BYTES;
-    let size = prop_oneof![4 => 0..100usize, 2 => MAX_BATCHED_BYTES - 1..MAX_INLINE_BYTES + 2, 1 => chunk - 1..chunk + 2, 1 => 0..60_000usize];
-    prop_oneof![6 => prop::collection::vec(size.clone(), 0..4), 1 => prop::collection::vec(size, 30..80), 1 => prop::collection::vec(0..=MAX_BATCHED_BYTES, 1..120)]
+    let size = prop_oneof![4 => 0..100usize, 2 => MAX_INLINE_BYTES - PREFIX_BYTES - 1..MAX_INLINE_BYTES + 2, 1 => chunk - 1..chunk + 2, 1 => 0..60_000usize];
+    prop_oneof![6 => prop::collection::vec(size.clone(), 0..4), 1 => prop::collection::vec(size, 30..80), 1 => prop::collection::vec(0..=MAX_INLINE_BYTES, 1..120)]
 }
 
 fn attachments() -> impl Strategy<Value = Vec<(usize, bool)>> {
@@ -383,7 +436,7 @@ fn step(disturbs: bool) -> impl Strategy<Value = Step> {
         40 => (index.clone(), flag).prop_map(|(client, at_server)| Step::Operate { client, at_server }),
         10 => (index.clone(), flag, prop::bool::weighted(0.3)).prop_map(|(client, at_server, is_full)| Step::SetFull { client, at_server, is_full }),
         30 => (1..6u8).prop_map(Step::Flow),
-        4 => Just(Step::Tick),
+        8 => prop_oneof![Just(Step::Tick), (index.clone(), flag).prop_map(|(client, at_server)| Step::Pause { client, at_server })],
         20 * rare => (index.clone(), side).prop_map(|(call, side)| Step::Drop { call, side }),
         2 * rare => prop_oneof![index.clone().prop_map(Step::Cut), index.prop_map(Step::GoAway)],
     ]
@@ -405,6 +458,7 @@ fn setup() -> impl Strategy<Value = Setup> {
             Setup {
                 clients,
                 slots: [clients as u32 * allowance::MIN_SLOTS + spare, bulk],
+                is_byte_stream: seed % 4 == 0,
                 limits,
                 controller,
                 ..Setup::default()
@@ -414,7 +468,8 @@ fn setup() -> impl Strategy<Value = Setup> {
 }
 
 fn play(setup: &Setup, steps: Vec<Step>) {
-    let mut run = Run { fabric: Fabric::new(setup), calls: Vec::new(), is_disturbed: false };
+    let mut run =
+        Run { fabric: Fabric::new(setup), calls: Vec::new(), is_disturbed: false, ticks: 0 };
     run.fabric.allow_loans((steps.len() % 2 == 1).then_some(steps.len() as u64));
     run.fabric.is_eager = steps.len() % 4 < 2;
     steps.into_iter().for_each(|step| run.apply(step));

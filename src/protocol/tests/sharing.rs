@@ -18,7 +18,8 @@ fn sharing_budgets(change: impl FnOnce(&mut Limits)) -> [Fabric; 2] {
     let mut setup = Setup::default();
     change(&mut setup.limits);
     setup.budgets = Some(SharedBudgets::new(&setup.limits));
-    [(); 2].map(|()| Fabric::new(&setup))
+    // On a shorter path a slow sender would count as stalled, and make way without losing anything.
+    [(); 2].map(|()| Fabric::far(&setup, Duration::from_millis(500)))
 }
 
 fn request(fabric: &mut Fabric, client: usize, size: usize) -> CallKey {

@@ -105,6 +105,8 @@ pub(super) mod kind {
     pub(in crate::protocol) const PING: u8 = 19;
     pub(in crate::protocol) const PONG: u8 = 20;
     pub(in crate::protocol) const BATCH: u8 = 21;
+    pub(in crate::protocol) const FRAGMENT: u8 = 22;
+    pub(in crate::protocol) const STANDING: u8 = 23;
     /// A receiver skips unknown kinds from here up.
     pub(in crate::protocol) const FIRST_OPTIONAL: u8 = 0x80;
     pub(in crate::protocol) const TIMES: u8 = 0x81;

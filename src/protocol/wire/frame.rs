@@ -6,18 +6,32 @@ use bytes::Buf;
 
 use super::control::Control;
 use super::fields::{
-    CallId, Fields, MAX_REASON_BYTES, Stamp, encode_hold, expect_own_session, flag, get_hold, kind,
-    take,
+    CallId, FRAME_HEADER_BYTES, Fields, MAX_REASON_BYTES, Stamp, encode_hold, expect_own_session,
+    flag, get_hold, kind, take,
 };
 use super::item::{ItemFrame, PLAIN_FLAGS};
 use crate::protocol::error::Violation;
 use crate::protocol::item::ItemKind;
 use crate::protocol::method::{MAX_PATH_BYTES, MethodId};
 
+/// What a frame adds to a fragment, and the most that its length has room for.
+pub(in crate::protocol) const FRAGMENT_HEADER_BYTES: usize = FRAME_HEADER_BYTES + 4;
+pub(in crate::protocol) const MAX_FRAGMENT_BYTES: usize = u16::MAX as usize - 4;
+
 /// One unit of a packet on the short lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::protocol) enum Frame<'a> {
     Item(ItemFrame<'a>),
+    /// The next bytes of a call's latest item.
+    Fragment {
+        call: CallId,
+        bytes: &'a [u8],
+    },
+    /// The bytes of items in fragments that are accepted since the connection began, wrapping.
+    Standing {
+        limit: u32,
+        is_paused: bool,
+    },
     Method {
         id: MethodId,
         path: &'a str,
@@ -88,10 +102,26 @@ impl<'a> Frame<'a> {
         fields.append_to(packet, kind, flags, tail)
     }
 
+    /// Appends all of the frame but the bytes that end it, and returns those.
+    pub(in crate::protocol) fn append_header_to(&self, packet: &mut Vec<u8>) -> &'a [u8] {
+        let mut fields = Fields::new();
+        let (kind, flags, tail) = self.put_fields(&mut fields);
+        fields.append_header_to(packet, kind, flags, tail.len());
+        tail
+    }
+
     /// Writes the fixed fields, and returns the kind, the flags and the bytes that follow.
     fn put_fields(&self, out: &mut Fields) -> (u8, u8, &'a [u8]) {
         match *self {
             Self::Item(item) => item.put_fields(out),
+            Self::Fragment { call, bytes } => {
+                out.put(call.encode());
+                (kind::FRAGMENT, 0, bytes)
+            }
+            Self::Standing { limit, is_paused } => {
+                out.put(limit.to_le_bytes());
+                (kind::STANDING, flag(is_paused, 1), &[])
+            }
             Self::Method { id, path } => {
                 out.put(id.0.to_le_bytes());
                 (kind::METHOD, 0, path.as_bytes())
@@ -171,6 +201,10 @@ impl<'a> RawFrame<'a> {
         Ok(match kind {
             kind::ITEM | kind::BATCH | kind::ATTACHMENT => {
                 Frame::Item(ItemFrame::decode(kind, flags, body)?)
+            }
+            kind::FRAGMENT => Frame::Fragment { call: CallId::get(body)?, bytes: body },
+            kind::STANDING => {
+                Frame::Standing { limit: body.try_get_u32_le()?, is_paused: flags & 1 != 0 }
             }
             kind::METHOD => {
                 let id = MethodId::checked(body.try_get_u16_le()?)?;

@@ -7,6 +7,8 @@ use crate::protocol::method::MethodId;
 
 /// What a frame adds to an item that has no timeout.
 pub(in crate::protocol) const ITEM_HEADER_BYTES: usize = FRAME_HEADER_BYTES + 6;
+/// What a frame has in place of a large item's bytes.
+pub(in crate::protocol) const ANNOUNCEMENT_BYTES: usize = 5;
 
 /// The flags that any ordinary item may have.
 pub(super) const PLAIN_FLAGS: u8 = item_flag::END | item_flag::OPEN | item_flag::TIMEOUT;
@@ -19,8 +21,13 @@ mod item_flag {
     pub(super) const TIMEOUT: u8 = 1 << 5;
     pub(super) const LARGE: u8 = 1 << 6;
     pub(super) const ATTACHMENT_FOLLOWS: u8 = 1 << 7;
-    /// An attachment is never compressed, and has this in that flag's place.
-    pub(super) const LENDABLE: u8 = COMPRESSED;
+}
+
+/// How a large item crosses.
+mod passage {
+    pub(super) const GRANTS: u8 = 0;
+    pub(super) const GRANTS_OR_LOAN: u8 = 1;
+    pub(super) const FRAGMENTS: u8 = 2;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,28 +53,23 @@ pub(in crate::protocol) enum Content<'a> {
     Inline(&'a [u8]),
     /// Only the size: the bytes follow on the bulk lane, as they are granted.
     Large(u32),
+    /// Only the size: the bytes follow unasked, in fragments.
+    Fragmented(u32),
 }
 
 impl<'a> ItemFrame<'a> {
     /// Appends the frame to a packet that has room for it.
     #[inline(always)]
     pub(in crate::protocol) fn append_to(self, packet: &mut Vec<u8>) {
-        let bytes = self.append_header_to(packet);
-        packet.extend_from_slice(bytes);
-    }
-
-    /// Appends all of the frame but the item's bytes, and returns those.
-    #[inline(always)]
-    pub(in crate::protocol) fn append_header_to(self, packet: &mut Vec<u8>) -> &'a [u8] {
         let mut fields = Fields::new();
         let (kind, flags, bytes) = self.put_fields(&mut fields);
         fields.append_header_to(packet, kind, flags, bytes.len());
-        bytes
+        packet.extend_from_slice(bytes);
     }
 
     #[inline(always)]
     pub(super) fn put_fields(self, out: &mut Fields) -> (u8, u8, &'a [u8]) {
-        let Label { kind, compressed, end, attachment_follows, lendable } = self.label;
+        let Label { kind, compressed, end, attachment_follows, lendable, .. } = self.label;
         let (frame_kind, kind_flags) = match kind {
             ItemKind::Attachment => (kind::ATTACHMENT, 0),
             ItemKind::Batch => (kind::BATCH, 0),
@@ -76,8 +78,7 @@ impl<'a> ItemFrame<'a> {
         let mut flags = kind_flags
             | flag(end, item_flag::END)
             | flag(compressed, item_flag::COMPRESSED)
-            | flag(attachment_follows, item_flag::ATTACHMENT_FOLLOWS)
-            | flag(lendable, item_flag::LENDABLE);
+            | flag(attachment_follows, item_flag::ATTACHMENT_FOLLOWS);
         out.put(self.call.encode());
         match self.position {
             Position::Sequence(sequence) => out.put(sequence.to_le_bytes()),
@@ -89,13 +90,15 @@ impl<'a> ItemFrame<'a> {
                 }
             }
         }
-        match self.content {
-            Content::Inline(bytes) => (frame_kind, flags, bytes),
-            Content::Large(size) => {
-                out.put(size.to_le_bytes());
-                (frame_kind, flags | item_flag::LARGE, &[])
-            }
-        }
+        let (size, passage) = match self.content {
+            Content::Inline(bytes) => return (frame_kind, flags, bytes),
+            Content::Large(size) if lendable => (size, passage::GRANTS_OR_LOAN),
+            Content::Large(size) => (size, passage::GRANTS),
+            Content::Fragmented(size) => (size, passage::FRAGMENTS),
+        };
+        out.put(size.to_le_bytes());
+        out.put([passage]);
+        (frame_kind, flags | item_flag::LARGE, &[])
     }
 
     #[inline(always)]
@@ -112,10 +115,14 @@ impl<'a> ItemFrame<'a> {
         } else {
             Position::Sequence(number)
         };
-        let content = if has(item_flag::LARGE) {
-            Content::Large(u32::from_le_bytes(take(&mut body)?))
+        let (content, is_offered) = if has(item_flag::LARGE) {
+            let [size @ .., passage] = take::<ANNOUNCEMENT_BYTES>(&mut body)?;
+            match (u32::from_le_bytes(size), passage) {
+                (size, passage::FRAGMENTS) => (Content::Fragmented(size), false),
+                (size, passage) => (Content::Large(size), passage == passage::GRANTS_OR_LOAN),
+            }
         } else {
-            Content::Inline(body)
+            (Content::Inline(body), false)
         };
         let kind = match (frame_kind, flags & item_flag::KIND) {
             (kind::BATCH, _) => ItemKind::Batch,
@@ -126,11 +133,11 @@ impl<'a> ItemFrame<'a> {
             _ => ItemKind::Tail,
         };
         let label = Label {
-            kind,
             compressed: kind == ItemKind::Message && has(item_flag::COMPRESSED),
             end: has(item_flag::END),
             attachment_follows: has(item_flag::ATTACHMENT_FOLLOWS),
-            lendable: kind == ItemKind::Attachment && has(item_flag::LENDABLE),
+            lendable: is_offered && matches!(kind, ItemKind::Attachment | ItemKind::Message),
+            ..Label::of(kind)
         };
         Ok(Self { call, position, label, content })
     }

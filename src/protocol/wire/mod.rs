@@ -11,6 +11,8 @@ pub(super) use self::fields::{
     CHUNK_HEADER_BYTES, CallId, LOAN_SLOTS, MAX_REASON_BYTES, PACKET_HEADER_BYTES, PROBE_BYTES,
     PROBE_PADDING, Stamp,
 };
-pub(super) use self::frame::{Frame, RawFrame, Report, ServerTimes};
+pub(super) use self::frame::{
+    FRAGMENT_HEADER_BYTES, Frame, MAX_FRAGMENT_BYTES, RawFrame, Report, ServerTimes,
+};
 pub(super) use self::header::{ChunkHeader, PacketHeader};
-pub(super) use self::item::{Content, ITEM_HEADER_BYTES, ItemFrame, Position};
+pub(super) use self::item::{ANNOUNCEMENT_BYTES, Content, ITEM_HEADER_BYTES, ItemFrame, Position};

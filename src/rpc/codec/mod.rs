@@ -45,6 +45,20 @@ pub trait Codec<T>: 'static {
         false
     }
 
+    /// The number of those bytes, if it is cheap to find and [`fill`](Self::fill) can write them.
+    #[doc(hidden)]
+    fn encoded_len(message: &T) -> Option<usize> {
+        let _ = message;
+        None
+    }
+
+    /// Writes them to memory that a link can lend, and returns whether they have filled it exactly.
+    #[doc(hidden)]
+    fn fill(message: &T, out: &mut [u8]) -> bool {
+        let _ = (message, out);
+        false
+    }
+
     /// Turns bytes from a peer, which can be anything, into a message.
     fn decode(bytes: Bytes) -> Result<T, Status>;
 
@@ -96,6 +110,15 @@ impl<T: prost::Message + Default> Codec<T> for Prost {
     fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
         // `encode` would compute the length again.
         (message.encoded_len() <= limit).then(|| message.encode_raw(out)).is_some()
+    }
+
+    fn encoded_len(message: &T) -> Option<usize> {
+        Some(message.encoded_len())
+    }
+
+    fn fill(message: &T, mut out: &mut [u8]) -> bool {
+        message.encode_raw(&mut out);
+        out.is_empty()
     }
 
     #[inline]

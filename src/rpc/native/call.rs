@@ -40,7 +40,8 @@ pub(in crate::rpc) fn call_with_one<C: Codec<Req>, R: Reads<Res>, Req, Res>(
             let request = request;
             out.set_head(request.metadata().as_ref(), request.extensions()).map_err(never_sent)?;
             if !limits.encode_in_place::<C, Req>(request.get_ref(), out.start.buffer()) {
-                let encoded = limits.encode_only::<C, Req>(request.into_inner(), &mut out.start);
+                let (message, is_lent) = (request.into_inner(), || servers.lends_messages());
+                let encoded = limits.encode_only::<C, Req>(message, &mut out.start, is_lent);
                 encoded.map_err(never_sent)?;
             }
             attempt = Attempt::new(servers, method.name()?, &out, None);
@@ -76,7 +77,10 @@ pub(super) async fn send_many<C: Codec<S::Item>, S: Stream + Send + 'static>(
     out.set_head(metadata.as_ref(), &extensions).map_err(never_sent)?;
     drop((metadata, extensions));
     let messages = Box::pin(messages.map(Ok));
-    let mut outbound = Outbound::new(Batches::<_, C>::new(messages, limits, STREAM_PANICKED));
+    let own_servers = servers.clone();
+    let is_lent = move || own_servers.lends_messages();
+    let mut outbound =
+        Outbound::new(Batches::<_, C, _>::new(messages, limits, is_lent, STREAM_PANICKED));
     let first = poll_fn(|cx| Poll::Ready(outbound.first(cx))).await;
     out.start.item = first.transpose().map_err(never_sent)?;
     let rest = out.has_more().then(|| Upload::new(outbound.boxed()));

@@ -5,14 +5,13 @@ use std::marker::PhantomData;
 use std::pin::pin;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use futures::Stream;
-use tonic::codec::{DecodeBuf, Decoder};
 use tonic::metadata::MetadataMap;
 use tonic::{Extensions, Request, Response, Status, Streaming};
 
 use super::messages::{Batches, MessageLimits, Next, Unbatcher, no_compression};
-use crate::rpc::body::InboundBody;
+use super::request_stream::request_stream;
 use crate::rpc::codec::Codec;
 use crate::rpc::inbound::Inbound;
 use crate::rpc::metadata;
@@ -70,25 +69,9 @@ async fn wait_for_only_message(body: &mut Inbound, limit: usize) -> Result<Bytes
     message.ok_or_else(|| Status::internal("the call ended without its message"))
 }
 
-/// The service trait names tonic's own stream type, which can only be made from a body.
 impl<C: Codec<T>, T: Send + 'static> Takes<Streaming<T>> for Many<C> {
     async fn take(body: &mut Inbound, limit: usize) -> Result<Streaming<T>, Status> {
-        let body = InboundBody::request(body.take());
-        Ok(Streaming::new_request(Decoding::<C, T>(PhantomData), body, None, Some(limit)))
-    }
-}
-
-struct Decoding<C, T>(PhantomData<fn(Bytes) -> (C, T)>);
-
-impl<C: Codec<T>, T> Decoder for Decoding<C, T> {
-    type Item = T;
-    type Error = Status;
-
-    #[inline]
-    fn decode(&mut self, bytes: &mut DecodeBuf<'_>) -> Result<Option<T>, Status> {
-        let message = C::decode_buf(&mut *bytes)?;
-        bytes.advance(bytes.remaining());
-        Ok(Some(message))
+        Ok(request_stream::<C, T>(body.take(), limit))
     }
 }
 
@@ -102,7 +85,8 @@ impl<C: Codec<T>, T: Send> Gives<T> for One<C> {
         let mut out = Outgoing::default();
         let mut sent = out.set_head(response.metadata().as_ref(), response.extensions());
         if sent.is_ok() && !limits.encode_in_place::<C, T>(response.get_ref(), out.buffer()) {
-            sent = limits.encode_only::<C, T>(response.into_inner(), &mut out);
+            sent = limits
+                .encode_only::<C, T>(response.into_inner(), &mut out, || call.lends_messages());
         }
         std::future::ready(sent.map(|()| out.reply(call)))
     }
@@ -120,7 +104,9 @@ impl<C: Codec<T>, T, S: Stream<Item = Result<T, Status>> + Send> Gives<S> for Ma
         // A stream can last much longer than its attachments need to.
         drop((metadata, extensions));
         let messages = pin!(messages);
-        let mut outbound = Outbound::new(Batches::<_, C>::new(messages, limits, HANDLER_PANICKED));
+        let batches =
+            Batches::<_, C, _>::new(messages, limits, || call.lends_messages(), HANDLER_PANICKED);
+        let mut outbound = Outbound::new(batches);
         outbound.reply(call, &mut start).await
     }
 }

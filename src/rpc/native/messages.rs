@@ -11,6 +11,7 @@ use http::HeaderMap;
 use tonic::{Code, Status};
 
 use crate::buffer::Scratch;
+use crate::link::shm::blocks::Block;
 use crate::protocol::{Item, ItemKind, Label, MAX_BATCHED_BYTES, MAX_ITEM_BYTES, PREFIX_BYTES};
 use crate::rpc::codec::Codec;
 use crate::rpc::inbound::{Inbound, Part};
@@ -51,13 +52,23 @@ impl MessageLimits {
         }
     }
 
-    /// Appends any other small message to a batch, and returns a large one as an item.
+    /// Appends any other small message to a batch, and returns a large one as an item. That is encoded
+    /// where its link can lend it, if it `is_lent`.
     fn encode_apart<C: Codec<T>, T>(
         self,
         message: T,
         batch: &mut Vec<u8>,
+        is_lent: impl FnOnce() -> bool,
     ) -> Result<Option<Item>, Status> {
-        let (bytes, limit) = (C::encode(message)?, self.encoding.min(MAX_ITEM_BYTES));
+        let limit = self.encoding.min(MAX_ITEM_BYTES);
+        if let Some(size) = C::encoded_len(&message).filter(|&size| size <= limit)
+            && let Some(mut block) = Block::for_message(size, is_lent)
+            && C::fill(&message, block.as_mut_slice())
+        {
+            let label = Label { lendable: true, ..Label::MESSAGE };
+            return Ok(Some(Item { label, bytes: block.freeze() }));
+        }
+        let bytes = C::encode(message)?;
         if bytes.len() > limit {
             return Err(status::message_too_large(bytes.len(), limit));
         }
@@ -75,18 +86,21 @@ impl MessageLimits {
         self,
         message: T,
         out: &mut Outgoing,
+        is_lent: impl FnOnce() -> bool,
     ) -> Result<(), Status> {
-        let large = self.encode_apart::<C, T>(message, out.buffer())?;
+        let large = self.encode_apart::<C, T>(message, out.buffer(), is_lent)?;
         out.item = large.map(|item| Item { label: item.label.ending(true), ..item });
         Ok(())
     }
 }
 
 /// A stream of messages as items. The small ones that are ready together make one batch.
-pub(super) struct Batches<S, C> {
+pub(super) struct Batches<S, C, A> {
     /// None once it has ended.
     source: Option<S>,
     limits: MessageLimits,
+    /// Says whether a large message is worth encoding into a block.
+    is_lent: A,
     /// What a panic in the stream is reported as.
     on_panic: &'static str,
     /// A large message or an error, which follows the batch that has just been returned.
@@ -94,21 +108,27 @@ pub(super) struct Batches<S, C> {
     codec: PhantomData<fn() -> C>,
 }
 
-impl<S, C> Batches<S, C> {
-    pub(super) fn new(source: S, limits: MessageLimits, on_panic: &'static str) -> Self {
-        Self { source: Some(source), limits, on_panic, held: None, codec: PhantomData }
+impl<S, C, A> Batches<S, C, A> {
+    pub(super) fn new(
+        source: S,
+        limits: MessageLimits,
+        is_lent: A,
+        on_panic: &'static str,
+    ) -> Self {
+        Self { source: Some(source), limits, is_lent, on_panic, held: None, codec: PhantomData }
     }
 }
 
-impl<S, C, T> Stream for Batches<S, C>
+impl<S, C, A, T> Stream for Batches<S, C, A>
 where
     S: Stream<Item = Result<T, Status>> + Unpin,
     C: Codec<T>,
+    A: Fn() -> bool + Unpin,
 {
     type Item = Result<Item, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { source, limits, on_panic, held, .. } = &mut *self;
+        let Self { source, limits, is_lent, on_panic, held, .. } = &mut *self;
         // The messages that are whole when a panic comes are still sent.
         let (mut batch, mut whole_bytes) = (Scratch::default(), 0);
         let gather = AssertUnwindSafe(|| {
@@ -118,7 +138,9 @@ where
                 match messages.poll_next_unpin(cx) {
                     Poll::Ready(Some(Ok(message))) => {
                         if !limits.encode_in_place::<C, T>(&message, batch.get()) {
-                            *held = limits.encode_apart::<C, T>(message, batch.get()).transpose();
+                            *held = limits
+                                .encode_apart::<C, T>(message, batch.get(), &*is_lent)
+                                .transpose();
                         }
                         whole_bytes = batch.len();
                     }

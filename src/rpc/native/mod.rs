@@ -27,6 +27,7 @@ mod client;
 mod handler;
 pub(super) mod messages;
 pub(super) mod reply;
+mod request_stream;
 mod service;
 
 pub use self::client::Client;

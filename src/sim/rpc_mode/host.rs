@@ -75,6 +75,7 @@ impl Host {
             bulk_slot_bytes: BULK_SLOT_BYTES,
             connection_slots: [SHORT_SLOTS_PER_CONNECTION, bulk_slots],
             batch_frames: BATCH_FRAMES,
+            is_byte_stream: false,
             signals: Signals::LIVE,
         };
         let mut protocol = Protocol::new(geometry, Limits::default(), controller);

@@ -158,6 +158,15 @@ impl ServerProcess {
         self.ask(&Command::Report).await
     }
 
+    /// The pages of shared memory that it has touched and not given back, if it is on this host.
+    pub(crate) fn resident_shared_bytes(&self) -> usize {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.child.as_ref().unwrap().id()));
+        let status = status.unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
+    }
+
     pub(crate) async fn log(&self) -> String {
         self.ask(&Command::Log).await
     }

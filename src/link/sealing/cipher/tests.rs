@@ -1,6 +1,9 @@
-use ring::aead::{AES_128_GCM, AES_256_GCM, CHACHA20_POLY1305};
+use aws_lc_rs::aead::{AES_128_GCM, AES_256_GCM, CHACHA20_POLY1305};
 
 use super::*;
+use crate::link::BULK_HEAD_BYTES;
+use crate::link::sealing::error::Forged;
+use crate::units::BULK_TAG_BYTES;
 
 fn ends(algorithm: &'static Algorithm) -> (Seal, Seal) {
     let (client, server) = ([[1; 32], [2; 32]], [[3; 32], [4; 32]]);
@@ -12,14 +15,22 @@ fn packet(size: usize) -> Vec<u8> {
 }
 
 fn sealed(seal: &mut Seal, lane: Lane, size: usize) -> Vec<u8> {
-    let mut packet = packet(size);
-    seal.seal(lane, &mut packet);
-    packet
+    let (packet, mut sealed) = (packet(size), Vec::new());
+    let (head, body) = packet.split_at(size.min(BULK_HEAD_BYTES));
+    seal.seal(lane, head, body, &mut sealed);
+    sealed
 }
 
 fn open(seal: &mut Seal, lane: Lane, sealed: &[u8]) -> Result<Vec<u8>, Forged> {
     let mut packet = sealed.to_vec();
-    seal.open(lane, &mut packet).map(|()| packet)
+    let opened = match lane {
+        Lane::Short => seal.open_short(sealed, &mut packet).map(Vec::from),
+        Lane::Bulk => {
+            let (head, rest) = packet.split_at_mut(sealed.len().min(BULK_HEAD_BYTES));
+            seal.open_chunk(head, rest).map(|()| packet[..sealed.len() - BULK_TAG_BYTES].into())
+        }
+    };
+    opened.ok_or(Forged(lane))
 }
 
 #[test]
@@ -28,7 +39,7 @@ fn packets_open_as_they_were_with_every_algorithm() {
         let (mut client, mut server) = ends(algorithm);
         for (lane, size) in [(Lane::Short, 8), (Lane::Bulk, 100_000), (Lane::Short, 4592)] {
             let sealed = sealed(&mut client, lane, size);
-            assert_eq!(sealed.len(), size + TAG_BYTES);
+            assert_eq!(sealed.len(), size + [TAG_BYTES, BULK_TAG_BYTES][lane.index()]);
             assert_eq!(open(&mut server, lane, &sealed), Ok(packet(size)));
         }
     }
@@ -43,11 +54,19 @@ fn the_bytes_are_those_of_the_specification() {
     assert_eq!(packets[0], "02009a4fbfcf065375378274ad0f1246d7121d03d6b2d6cc");
     assert_eq!(packets[1], "0200a3b56ab44acf2511c38750ee74260479aeb5183576e1");
     assert_eq!(packets[256], "0201aa9ac304cf3657e079530041960f7ca6f82885fa6c89");
+    assert_eq!(
+        hex(sealed(&mut client, Lane::Bulk, 28)),
+        "02004abf96a52428bec544421ba2109581957e048797b0d0755081d2488cd62ff1e259c04f8de28bd7548dbd4e91c2903ed0d043caa9b94a29d70cb5"
+    );
 }
 
 #[test]
 fn any_flipped_bit_and_any_other_length_is_refused() {
-    let whole = sealed(&mut ends(&AES_128_GCM).0, Lane::Short, 20);
+    Lane::BOTH.into_iter().for_each(assert_forgeries_are_refused);
+}
+
+fn assert_forgeries_are_refused(lane: Lane) {
+    let whole = sealed(&mut ends(&AES_128_GCM).0, lane, 30);
     let flipped = (0..8 * whole.len()).map(|bit| {
         let mut packet = whole.clone();
         packet[bit / 8] ^= 1 << (bit % 8);
@@ -56,7 +75,7 @@ fn any_flipped_bit_and_any_other_length_is_refused() {
     let cut = (0..whole.len()).map(|length| whole[..length].to_vec());
     for forgery in flipped.chain(cut).chain([[&whole[..], &[0]].concat()]) {
         let mut server = ends(&AES_128_GCM).1;
-        assert_eq!(open(&mut server, Lane::Short, &forgery), Err(Forged(Lane::Short)));
+        assert_eq!(open(&mut server, lane, &forgery), Err(Forged(lane)));
     }
 }
 
@@ -78,11 +97,11 @@ fn a_key_goes_before_its_limit_and_the_epoch_wraps() {
     let (mut client, mut server) = ends(&AES_128_GCM);
     let mut seen = std::collections::HashSet::new();
     for epoch in 1..600u32 {
-        // This packet counts as two records.
+        // This packet counts as two records, and its header as a third.
         client.records_left[Lane::Bulk.index()] = 1;
         let sealed = sealed(&mut client, Lane::Bulk, RECORD_BYTES + 1);
         assert_eq!(sealed[EPOCH], epoch as u8);
-        assert_eq!(client.records_left[Lane::Bulk.index()], RECORDS_PER_KEY - 2);
+        assert_eq!(client.records_left[Lane::Bulk.index()], RECORDS_PER_KEY - 3);
         assert!(open(&mut server, Lane::Bulk, &sealed).is_ok());
         assert!(seen.insert(sealed[2..18].to_vec()), "epoch {epoch} has an earlier one's key");
     }

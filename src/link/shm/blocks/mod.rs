@@ -1,4 +1,4 @@
-//! Memory for attachments, which any link of the process can lend.
+//! Memory for attachments and large messages, which any link of the process can lend.
 //!
 //! A block is a sealed memfd, so that `shm` can show it to a peer, and `rdma` registers it. A peer
 //! that has been shown a block can go on reading it. So its pages are used again only for that
@@ -15,6 +15,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 use bytes::Bytes;
@@ -22,14 +23,23 @@ use parking_lot::Mutex;
 
 pub(crate) use self::pages::Pages;
 pub(super) use self::pages::PeerPages;
+use crate::buffer::SpareList;
 
 /// Below this, copying costs less than the extra round trip of a loan.
 pub(crate) const MIN_BLOCK_BYTES: usize = 32 << 10;
 const MAX_SPARE_BYTES: usize = 64 << 20;
 const MAX_SPARE_BLOCKS: usize = 32;
+/// The sizes of the messages that are encoded into blocks. A smaller one can go without a round trip.
+const MESSAGE_BYTES: Range<usize> = 128 << 10..MAX_SPARE_BYTES / 2;
+/// Making a block costs several times as much as the copy that it saves. So traffic whose blocks
+/// cannot be reused, because it has many sizes or is kept, gets them only at this pace after a burst.
+const FRESH_TIME_PER_MIB: Duration = Duration::from_millis(50);
+const FRESH_BURST: Duration = FRESH_TIME_PER_MIB.saturating_mul(2 * (MAX_SPARE_BYTES >> 20) as u32);
 
-/// Oldest first.
-static SPARE: Mutex<Vec<Spare>> = Mutex::new(Vec::new());
+static SPARE: Mutex<SpareList<Spare>> =
+    Mutex::new(SpareList::new(MAX_SPARE_BLOCKS, MAX_SPARE_BYTES));
+/// When the fresh blocks that messages have had will be paid for.
+static FRESH_UNTIL: Mutex<Option<Instant>> = Mutex::new(None);
 /// By address.
 static FROZEN: Mutex<BTreeMap<usize, Weak<Block>>> = Mutex::new(BTreeMap::new());
 
@@ -39,6 +49,8 @@ pub(crate) struct Audience(u64);
 
 impl Audience {
     pub(crate) const NOBODY: Self = Self(0);
+    /// For the messages of `rdma` connections. Their blocks need no file, and nobody maps them.
+    pub(crate) const DEVICES: Self = Self(u64::MAX - 1);
     const SEVERAL: Self = Self(u64::MAX);
 
     pub(crate) fn new() -> Self {
@@ -68,7 +80,17 @@ impl Block {
         Self::spare(len, audience, |_| true).or_else(|| Self::fresh(len))
     }
 
-    /// The same, full of zeros.
+    /// The same for a message that `rdma` is to carry, if one of this size gains by it.
+    pub(crate) fn for_message(len: usize, is_lent: impl FnOnce() -> bool) -> Option<Self> {
+        (MESSAGE_BYTES.contains(&len) && is_lent()).then_some(())?;
+        Self::spare(len, Audience::DEVICES, |_| true).or_else(|| {
+            // With room for the next message, which may be a little longer.
+            let pages = may_make_fresh(len).then(|| Pages::new(len + len / 16, false))??;
+            Some(Self { pages: pages.into(), len, seen_by: Audience::DEVICES.0.into() })
+        })
+    }
+
+    /// The same as `new`, full of zeros.
     pub(crate) fn zeroed(len: usize, audience: Audience) -> Option<Self> {
         let Some(mut block) = Self::spare(len, audience, |_| true) else { return Self::fresh(len) };
         block.as_mut_slice().fill(0);
@@ -82,16 +104,16 @@ impl Block {
         suits: impl Fn(&Pages) -> bool,
     ) -> Option<Self> {
         let mut spare = SPARE.lock();
-        let newest_seen_by = |audience| {
-            spare.iter().rposition(|spare| {
+        let mut newest_seen_by = |audience| {
+            spare.take(|spare| {
                 (len..=Self::most_pages_for(len)).contains(&spare.pages.bytes())
                     && spare.seen_by == audience
                     && suits(&spare.pages)
             })
         };
         // Pages that nobody has seen can serve anyone, so they are spent last.
-        let position = newest_seen_by(audience).or_else(|| newest_seen_by(Audience::NOBODY))?;
-        let Spare { pages, seen_by, used_bytes } = spare.remove(position);
+        let Spare { pages, seen_by, used_bytes } =
+            newest_seen_by(audience).or_else(|| newest_seen_by(Audience::NOBODY))?;
         drop(spare);
         let mut block = Self { pages, len: used_bytes.max(len), seen_by: seen_by.0.into() };
         block.truncate(len);
@@ -99,7 +121,7 @@ impl Block {
     }
 
     fn fresh(len: usize) -> Option<Self> {
-        Some(Self { pages: Pages::new(len)?.into(), len, seen_by: Audience::NOBODY.0.into() })
+        Some(Self { pages: Pages::new(len, true)?.into(), len, seen_by: Audience::NOBODY.0.into() })
     }
 
     /// The size of the largest pages that a block of `len` bytes is given.
@@ -162,17 +184,22 @@ impl Drop for Block {
         if seen_by == Audience::SEVERAL || self.pages.bytes() > MAX_SPARE_BYTES {
             return;
         }
-        let mut spare = SPARE.lock();
-        spare.push(Spare { pages: self.pages.clone(), seen_by, used_bytes: self.len });
-        let mut surplus = Vec::new();
-        while spare.len() > MAX_SPARE_BLOCKS
-            || spare.iter().map(|spare| spare.pages.bytes()).sum::<usize>() > MAX_SPARE_BYTES
-        {
-            surplus.push(spare.remove(0));
-        }
-        // Unmapping is slow, so it comes after this.
-        drop(spare);
+        let spare = Spare { pages: self.pages.clone(), seen_by, used_bytes: self.len };
+        // Unmapping is slow, so it comes after the lock.
+        let _surplus = SPARE.lock().put(spare, self.pages.bytes());
     }
+}
+
+fn may_make_fresh(len: usize) -> bool {
+    let (now, mut until) = (Instant::now(), FRESH_UNTIL.lock());
+    let cost = FRESH_TIME_PER_MIB.mul_f64(len as f64 / f64::from(1 << 20));
+    let paid = until.map_or(now, |until| until.max(now)) + cost;
+    (paid <= now + FRESH_BURST).then(|| *until = Some(paid)).is_some()
+}
+
+/// Frees some of the blocks that a burst has left.
+pub(crate) fn free_idle() {
+    let _idle = SPARE.lock().take_idle();
 }
 
 /// A hold on a block that nothing writes any more. Dropping it runs no user's code.

@@ -85,12 +85,13 @@ pub(crate) struct Pages {
 
 impl Pages {
     /// Without a descriptor to spare, or a kernel that can seal it, the pages have no file.
-    pub(super) fn new(bytes: usize) -> Option<Self> {
+    pub(super) fn new(bytes: usize, wants_file: bool) -> Option<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let counted = Counted::take(&MAPPINGS, MAX_MAPPINGS)?;
         let bytes = bytes.checked_next_multiple_of(rustix::param::page_size())?;
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let shared = Counted::take(&FILES, (descriptors / DESCRIPTOR_SHARE) as usize)
+        let files = if wants_file { (descriptors / DESCRIPTOR_SHARE) as usize } else { 0 };
+        let shared = Counted::take(&FILES, files)
             .and_then(|counted| Some((map_sealed_file(bytes).ok()?, counted)));
         let (mapping, file) = match shared {
             Some(((mapping, file), counted)) => (mapping, Some((file, counted))),

@@ -101,6 +101,18 @@ impl VerbsLanding {
         Some(Self { registration, block: block.into() })
     }
 
+    /// A message can come as chunks at little more cost, so no registration makes way for it.
+    pub(super) fn for_message(resources: &mut Resources, size: usize) -> Option<Self> {
+        let Resources { allowance: Allowance { registry, reservation, .. }, domain, .. } =
+            resources;
+        let block = match Block::spare(size, Audience::DEVICES, |pages| registry.has(pages)) {
+            Some(block) => block,
+            None => Block::for_message(size, || !registry.is_full && registry.takes_messages())?,
+        };
+        let registration = registry.acquire(domain, reservation, block.pages(), false)?;
+        Some(Self { registration, block: block.into() })
+    }
+
     /// Takes a hold on `landing` for a read of `range`.
     pub(super) fn hold(landing: &dyn Landing, range: &Range<usize>) -> Self {
         let this: &Self = (landing as &dyn Any).downcast_ref().expect("this link made it");

@@ -205,6 +205,7 @@ impl Link for VerbsLink {
             bulk_slot_bytes: SLOT_BYTES[Lane::Bulk.index()] as u32,
             connection_slots: Lane::BOTH.map(most),
             batch_frames: BATCH_FRAMES,
+            is_byte_stream: false,
         }
     }
 
@@ -372,6 +373,14 @@ impl Lending for VerbsLink {
         can_wait: bool,
     ) -> Option<Box<dyn Landing>> {
         Some(Box::new(VerbsLanding::new(&mut self.resources, size, can_wait)?))
+    }
+
+    fn lends_messages(&self) -> bool {
+        self.resources.allowance.registry.takes_messages()
+    }
+
+    fn prepare_for_message(&mut self, size: usize) -> Option<Box<dyn Landing>> {
+        Some(Box::new(VerbsLanding::for_message(&mut self.resources, size)?))
     }
 
     fn read(&mut self, id: ConnectionId, loan: Loan, range: Range<usize>, landing: &dyn Landing) {

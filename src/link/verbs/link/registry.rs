@@ -12,6 +12,9 @@ use crate::link::verbs::sys::{Domain, Registration};
 
 /// A block that has not crossed for this many rounds of maintenance is deregistered.
 const IDLE_ROUNDS: u32 = 20;
+/// With less room than this, messages would keep taking each other's registrations and the memory
+/// that the pools need to grow. They then travel as chunks.
+const MIN_BYTES_FOR_MESSAGES: u64 = 16 << 20;
 
 struct Entry {
     registration: Arc<Registration>,
@@ -46,6 +49,10 @@ impl Registry {
 
     pub(super) fn could_hold(&self, bytes: usize) -> bool {
         bytes as u64 <= self.cap_bytes
+    }
+
+    pub(super) fn takes_messages(&self) -> bool {
+        self.cap_bytes >= MIN_BYTES_FOR_MESSAGES
     }
 
     pub(super) fn has(&self, pages: &Pages) -> bool {

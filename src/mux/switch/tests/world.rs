@@ -107,6 +107,7 @@ impl Trunk {
             bulk_slot_bytes: 32 << 10,
             connection_slots: [128, 31],
             batch_frames: 16,
+            is_byte_stream: false,
         };
         let mut protocol =
             Protocol::new(geometry, Limits::default(), controller(congestion::DEFAULT));

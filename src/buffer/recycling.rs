@@ -1,0 +1,108 @@
+//! Keeps large buffers for reuse. The allocator would give them back to the kernel, and faulting
+//! their pages in again costs several times more than filling them.
+
+use std::collections::{TryReserveError, VecDeque};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+const MIN_RECYCLED_BYTES: usize = 16 << 10;
+const MAX_SPARE_BYTES: usize = 128 << 20;
+/// A buffer that has not been needed for this long is freed.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// Freeing takes time, so no more than this is freed in one go.
+const FREED_BYTES_AT_ONCE: usize = 16 << 20;
+
+static SPARE: Mutex<SpareList<Vec<u8>>> = Mutex::new(SpareList::new(128, MAX_SPARE_BYTES));
+
+/// Things that are kept for reuse, within a number and a size. What it lets go of is returned, to be
+/// dropped once its lock is free.
+pub(crate) struct SpareList<T> {
+    /// Oldest first, each with its size and when it was put here.
+    entries: VecDeque<(T, usize, Instant)>,
+    bytes: usize,
+    max_count: usize,
+    max_bytes: usize,
+}
+
+impl<T> SpareList<T> {
+    pub(crate) const fn new(max_count: usize, max_bytes: usize) -> Self {
+        Self { entries: VecDeque::new(), bytes: 0, max_count, max_bytes }
+    }
+
+    /// The newest that `suits`.
+    pub(crate) fn take(&mut self, suits: impl Fn(&T) -> bool) -> Option<T> {
+        self.remove(self.entries.iter().rposition(|(spare, ..)| suits(spare))?)
+    }
+
+    /// Returns the oldest, if they have had to make room.
+    pub(crate) fn put(&mut self, spare: T, bytes: usize) -> Vec<T> {
+        self.entries.push_back((spare, bytes, Instant::now()));
+        self.bytes += bytes;
+        let mut surplus = Vec::new();
+        while self.entries.len() > self.max_count || self.bytes > self.max_bytes {
+            surplus.extend(self.remove(0));
+        }
+        surplus
+    }
+
+    /// Some of those that have not been needed lately.
+    pub(crate) fn take_idle(&mut self) -> Vec<T> {
+        let (mut idle, least) = (Vec::new(), self.bytes.saturating_sub(FREED_BYTES_AT_ONCE));
+        while self.bytes > least && self.entries[0].2.elapsed() >= IDLE_AFTER {
+            idle.extend(self.remove(0));
+        }
+        idle
+    }
+
+    fn remove(&mut self, index: usize) -> Option<T> {
+        let (spare, bytes, _) = self.entries.remove(index)?;
+        self.bytes -= bytes;
+        Some(spare)
+    }
+}
+
+/// An empty buffer with room for `size` bytes.
+pub(crate) fn try_take(size: usize) -> Result<Vec<u8>, TryReserveError> {
+    let fits = |buffer: &Vec<u8>| (size..size + size / 4).contains(&buffer.capacity());
+    if size >= MIN_RECYCLED_BYTES
+        && let Some(buffer) = SPARE.lock().take(fits)
+    {
+        return Ok(buffer);
+    }
+    let mut buffer = Vec::new();
+    // Rounded up, so that a request's buffer can serve a reply that is a few bytes longer.
+    buffer.try_reserve_exact((size + size / 64).next_multiple_of(64))?;
+    Ok(buffer)
+}
+
+/// Shares a buffer, which is recycled when its last user has done with it.
+pub(crate) fn share(buffer: Vec<u8>) -> Bytes {
+    if (MIN_RECYCLED_BYTES..=MAX_SPARE_BYTES / 2).contains(&buffer.capacity()) {
+        Bytes::from_owner(Recycled(buffer))
+    } else {
+        buffer.into()
+    }
+}
+
+/// Frees some of the buffers that a burst has left.
+pub(crate) fn free_idle() {
+    let _idle = SPARE.lock().take_idle();
+}
+
+struct Recycled(Vec<u8>);
+
+impl AsRef<[u8]> for Recycled {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Recycled {
+    fn drop(&mut self) {
+        self.0.clear();
+        let bytes = self.0.capacity();
+        let _surplus = SPARE.lock().put(std::mem::take(&mut self.0), bytes);
+    }
+}
