@@ -318,9 +318,11 @@ impl EndpointBuilder {
         self
     }
 
-    /// Sets the heap memory, on each link, for replies that clients have yet to fetch. When it runs
-    /// short, calls of the client that holds most fail with `ResourceExhausted`. The default is
-    /// 1 GiB, and the least is 64 KiB.
+    /// Sets the heap memory, on each link, for replies that clients have yet to fetch. The default
+    /// is 4 GiB, and the least is 64 KiB.
+    ///
+    /// The server keeps replies to a quarter of it by starting fewer handlers. If those that are
+    /// running fill the rest, calls of the client that holds most fail with `ResourceExhausted`.
     ///
     /// This does not limit the size of a message: none counts as more than a quarter of it.
     pub fn unsent_reply_bytes(mut self, bytes: usize) -> Self {

@@ -39,6 +39,10 @@ impl GrantOrder {
         rest.next().map(|(&rank, &key)| (rank, key))
     }
 
+    pub(super) fn peers(&self) -> impl Iterator<Item = ConnectionId> {
+        self.peers.keys().copied()
+    }
+
     pub(super) fn of_peer(&self, id: ConnectionId) -> impl Iterator<Item = TransferKey> {
         self.peers.get(&id).into_iter().flat_map(|ranking| ranking[0].values().copied())
     }

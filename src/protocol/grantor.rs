@@ -211,7 +211,7 @@ impl Grantor {
     ) {
         (self.review, self.due) = (None, true);
         self.stalls.review(now, self.progress_timeout, calls, connections);
-        let is_needed = calls.reassembly.needs_grants() || !self.probes.is_empty();
+        let is_needed = calls.reassembly.keeps_live_peer_waiting() || !self.probes.is_empty();
         if is_needed && self.stalls.slots() > self.capacity / 4 * 3 {
             self.stalls.free_slots(now, calls, connections);
         }

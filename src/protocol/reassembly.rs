@@ -149,6 +149,11 @@ impl Reassembly {
         !self.order.is_empty() || !self.to_borrow.is_empty()
     }
 
+    /// Whether a peer that has not stalled is waiting for a grant.
+    pub(super) fn keeps_live_peer_waiting(&self) -> bool {
+        self.order.peers().any(|id| !self.stalled.contains_key(&id))
+    }
+
     pub(super) fn has_used_chunks(&self) -> bool {
         self.has_used_chunks
     }

@@ -144,6 +144,36 @@ mod with_device {
 
     #[test]
     #[ignore = "needs an RDMA device: see scripts/softroce"]
+    fn large_native_messages_are_read_in_place_when_memlock_allows() {
+        in_guest(async {
+            let usual = getrlimit(Resource::Memlock);
+            let _undo = Undo(|| setrlimit(Resource::Memlock, usual).unwrap());
+            setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None }).unwrap();
+            let server = Server::builder().endpoint(LocalEndpoint::builder().build().unwrap());
+            let server = Puppet::default().mount(server, Path::Native, 4 * MIB);
+            let channel = serve_here(LinkKind::Rdma, server.bind(ANY_PORT).await).await;
+            let client = Client::new(Path::Native, channel.clone());
+
+            // The same memory serves a shorter message after a longer one.
+            for size in [MIB, MIB - 1000, MIB] {
+                let before = channel.stats().packets_sent;
+                client.assert_echoes(size).await;
+                let packets = channel.stats().packets_sent - before;
+                assert!(packets < 16, "{packets} packets, where chunks would take over 32");
+            }
+            let sizes = [MIB, 8, 128 * KIB, 100 * KIB, 300 * KIB];
+            let replies = client.exchange(futures::stream::iter(sizes.map(echo))).await.unwrap();
+            replies.into_inner().assert_rest(&sizes).await;
+            // tonic's stubs at one end change nothing that the other can see.
+            Client::new(Path::Tonic, channel.clone()).assert_echoes(MIB).await;
+            drop(client.download(endless("", MIB)).await.unwrap());
+            let stats = until(async || channel.stats(), |stats| stats.open_loans == 0).await;
+            assert_eq!((stats.direct_attachments, stats.copied_attachments), (0, 0));
+        });
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device: see scripts/softroce"]
     fn too_little_memlock_is_explained() {
         in_guest(async {
             let server = ServerProcess::start(LinkKind::Rdma).await;

@@ -349,7 +349,10 @@ impl Run {
             self.fabric.settle();
             // An end that closed while its link was full could not say so. The link would.
             for client in 1..self.fabric.nodes.len() {
-                if self.fabric.nodes[client].closed[0].is_some() && !self.fabric.is_cut[client] {
+                let ends = [(client, 0), (SERVER, client - 1)];
+                let is_closed =
+                    ends.iter().any(|&(node, it)| self.fabric.nodes[node].closed[it].is_some());
+                if is_closed && !self.fabric.is_cut[client] {
                     self.fabric.cut(client);
                     worked = true;
                 }
@@ -372,11 +375,12 @@ impl Run {
                     cause => *cause == Cause::Reset(ResetCause::TooSlow),
                 }
         };
-        for reason in self.fabric.nodes.iter().flat_map(|node| node.closed.iter().flatten()) {
-            let is_evicted = has_stopped(&Cause::Closed(reason.clone()));
-            self.is_disturbed |= is_evicted;
+        let reasons = self.fabric.nodes.iter().flat_map(|node| node.closed.iter().flatten());
+        let is_evicted = |reason: &Arc<CloseReason>| has_stopped(&Cause::Closed(reason.clone()));
+        self.is_disturbed |= reasons.clone().any(is_evicted);
+        for reason in reasons {
             assert!(
-                is_evicted || self.is_disturbed && !reason.blames_peer(),
+                is_evicted(reason) || self.is_disturbed && !reason.blames_peer(),
                 "honest peers fell out: {reason}"
             );
         }

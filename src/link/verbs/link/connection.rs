@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::loans::{Binding, VerbsLanding, Windows};
+use super::loans::{Binding, MAX_WINDOW_BYTES, VerbsLanding, WINDOWS_PER_CONNECTION, Windows};
+use super::resources::Resources;
+use crate::link::shm::blocks::Frozen;
 use crate::link::verbs::address::MASK_24_BITS;
 use crate::link::verbs::sys::{OneSided, Pairing, QueuePair};
 use crate::link::verbs::tracker::{Work, WorkTracker};
 use crate::link::verbs::{Priority, QueuePairAddress, Route, VerbsError};
-use crate::link::{Loan, Sink};
+use crate::link::{Lent, Loan, Sink};
 use crate::units::{ConnectionId, Lane};
 
 /// How long posted sends have to leave. The last of them tells the peer why we close.
@@ -88,13 +90,32 @@ impl Connection {
         self.reads > 0
     }
 
+    #[cfg(test)]
     pub(super) fn bindings(&self) -> &[Binding] {
         &self.bindings
     }
 
-    pub(super) fn bind(&mut self, binding: Binding) {
-        self.enqueue(Operation::Bind(binding.loan));
+    /// Opens a memory window on `bytes` to the peer, if they lie in a block that can be registered.
+    pub(super) fn lend(
+        &mut self,
+        bytes: &[u8],
+        windows: &mut Windows,
+        resources: &mut Resources,
+    ) -> Lent {
+        let fits =
+            bytes.len() <= MAX_WINDOW_BYTES && resources.allowance.registry.could_hold(bytes.len());
+        let Some(block) = Frozen::holding(bytes).filter(|_| fits && self.can_read()) else {
+            return Lent::Refused;
+        };
+        let bound = self.bindings.len();
+        let bind = || windows.bind(resources, block, bytes);
+        let Some(binding) = (bound < WINDOWS_PER_CONNECTION).then(bind).flatten() else {
+            return if bound > 0 { Lent::Busy } else { Lent::Refused };
+        };
+        let loan = binding.loan;
+        self.enqueue(Operation::Bind(loan));
         self.bindings.push(binding);
+        Lent::Soon(loan)
     }
 
     pub(super) fn enqueue(&mut self, operation: Operation) {

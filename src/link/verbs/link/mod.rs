@@ -17,9 +17,7 @@ use std::time::{Duration, Instant};
 use std::{mem, slice};
 
 use connection::{Closing, Connection, Joined, Joining, Operation};
-use loans::{
-    MAX_READS, MAX_WINDOW_BYTES, READ_BYTES, VerbsLanding, WINDOWS_PER_CONNECTION, Windows,
-};
+use loans::{MAX_READS, READ_BYTES, VerbsLanding, Windows};
 use resources::Resources;
 use sending::Burst;
 use wakeups::Wakeups;
@@ -29,7 +27,6 @@ use super::sys::{AsyncEvent, Chain, CompletionQueue, Device};
 use super::tracker::{Completion, Report, Shortage, WorkTracker};
 use super::{Priority, QueuePairAddress, Route, VerbsError, VerbsOptions};
 use crate::congestion::{Path, Signals};
-use crate::link::shm::blocks::Frozen;
 use crate::link::{Geometry, Landing, Lending, Lent, Link, Loan, Sink, Usage};
 use crate::units::{ConnectionId, Lane};
 
@@ -347,19 +344,10 @@ impl Lending for VerbsLink {
     }
 
     fn lend(&mut self, id: ConnectionId, bytes: &[u8]) -> Lent {
-        let registry = &self.resources.allowance.registry;
-        let fits = bytes.len() <= MAX_WINDOW_BYTES && registry.could_hold(bytes.len());
-        let connection = self.connections.get_mut(id.index()).and_then(Option::as_mut);
-        let connection = connection.filter(|it| fits && it.can_read()).zip(Frozen::holding(bytes));
-        let Some((connection, block)) = connection else { return Lent::Refused };
-        let bound = connection.bindings().len();
-        let bind = || self.windows.bind(&mut self.resources, block, bytes);
-        let Some(binding) = (bound < WINDOWS_PER_CONNECTION).then(bind).flatten() else {
-            return if bound > 0 { Lent::Busy } else { Lent::Refused };
+        let Some(Some(connection)) = self.connections.get_mut(id.index()) else {
+            return Lent::Refused;
         };
-        let loan = binding.loan;
-        connection.bind(binding);
-        Lent::Soon(loan)
+        connection.lend(bytes, &mut self.windows, &mut self.resources)
     }
 
     fn reclaim(&mut self, id: ConnectionId, loan: Loan) {
