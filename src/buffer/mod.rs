@@ -1,5 +1,6 @@
 //! Heap memory for messages, arranged so that a steady stream of them does not allocate.
 
+mod heap;
 mod recycling;
 mod socket;
 
@@ -8,6 +9,7 @@ use std::ops::Deref;
 
 use bytes::{Bytes, BytesMut};
 
+pub(crate) use self::heap::expect_messages_of;
 pub(crate) use self::recycling::{SpareList, free_idle, share, try_take};
 pub(crate) use self::socket::receive_into;
 

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use super::heap::expect_messages_of;
+
 const MIN_RECYCLED_BYTES: usize = 16 << 10;
 const MAX_SPARE_BYTES: usize = 128 << 20;
 /// A buffer that has not been needed for this long is freed.
@@ -71,6 +73,7 @@ pub(crate) fn try_take(size: usize) -> Result<Vec<u8>, TryReserveError> {
     {
         return Ok(buffer);
     }
+    expect_messages_of(size);
     let mut buffer = Vec::new();
     // Rounded up, so that a request's buffer can serve a reply that is a few bytes longer.
     buffer.try_reserve_exact((size + size / 64).next_multiple_of(64))?;

@@ -67,6 +67,7 @@ fn geometry() -> Geometry {
         connection_slots: [64, 16],
         batch_frames: 32,
         is_byte_stream: false,
+        is_relayed: false,
     }
 }
 

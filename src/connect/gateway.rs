@@ -40,6 +40,7 @@ static SHAPE: Shape = Shape {
         connection_slots: [128, 16],
         batch_frames: 32,
         is_byte_stream: false,
+        is_relayed: false,
     },
     pool_slots: [u32::MAX; 2],
 };

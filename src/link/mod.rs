@@ -209,6 +209,9 @@ pub(crate) struct Geometry {
     /// It has no slots, so `connection_slots` is only what a short path needs, and a short packet
     /// may have [`STREAM_PACKET_BYTES`].
     pub(crate) is_byte_stream: bool,
+    /// Its packets share a multiplexer's lanes with other processes', whose load this end cannot see.
+    /// So it gives no standing credit.
+    pub(crate) is_relayed: bool,
 }
 
 /// What a link holds of scarce resources.

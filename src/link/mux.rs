@@ -155,6 +155,7 @@ impl Link for MuxLink {
             connection_slots: TUNNEL_SLOTS,
             batch_frames: 16,
             is_byte_stream: false,
+            is_relayed: true,
         }
     }
 

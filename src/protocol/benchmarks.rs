@@ -121,6 +121,7 @@ impl Pair {
             connection_slots: [32, 8],
             batch_frames: 16,
             is_byte_stream: false,
+            is_relayed: false,
         };
         let [client, server] = [Role::Client, Role::Server].map(|role| {
             let controller = congestion::lookup("none").expect("it is built in");

@@ -79,7 +79,10 @@ impl Connections {
             resting: VecDeque::new(),
             large_senders: Vec::new(),
             standing_parts: 1,
-            max_standing_bytes: (limits.reassembly_bytes / STANDING_SHARE).min(1 << 30) as u64,
+            max_standing_bytes: match geometry.is_relayed {
+                true => 0,
+                false => (limits.reassembly_bytes / STANDING_SHARE).min(1 << 30) as u64,
+            },
             paced: BTreeSet::new(),
             quota_stalls: 0,
             packets_sent: 0,

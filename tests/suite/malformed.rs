@@ -101,7 +101,7 @@ async fn a_bad_packet_closes_its_connection_with_the_reason(link: LinkKind) {
         (packet(&[define_echo(), open(), item(0, 7, MESSAGE, &[])]), "out of place"),
         (packet(&[define_echo(), item(0, 0, OPEN | ATTACHMENTS, &[])]), "attachments"),
         (packet(&[define_echo(), frame(BATCH, OPEN, b"\0\0\0\0\0\0\0\0\0\0\x03hi")]), "batch"),
-        (announce(1), "out of place"),
+        (announce(0), "out of place"),
         (packet(&[frame(READY, 0, &[])]), "out of turn"),
         (with_length(&[0, 1, 0, 0, 64, 0, 0, 0]), "encryption"),
         (with_length(&[0, 0, 0, 0, 0, 0, 0, 0x80]), "credit counts are impossible"),

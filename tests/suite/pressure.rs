@@ -23,7 +23,7 @@ on_every_link![
     a_hundred_senders_share_one_budget_and_none_starves,
 ];
 
-/// How much of a stream may be unread.
+/// How much of a stream may be unread, until a quick reader has made its connection's window grow.
 const WINDOW: usize = 256 * KIB;
 const LEAST_PINNED_BYTES: u64 = 256 << 10;
 const LEAST_REASSEMBLY_BYTES: usize = 64 * KIB;
@@ -130,10 +130,10 @@ async fn a_handler_that_keeps_payloads_cannot_drain_the_pool(link: LinkKind) {
 
 async fn a_slow_client_stalls_only_its_own_stream(link: LinkKind) {
     let server = ServerProcess::start(link).await;
+    let (window, mut stalled) = (WINDOW / (4 * KIB), Vec::new());
     for client in server.clients().await {
         let tag = &client.name;
-        let mut stalled = client.download(endless(tag, 4 * KIB)).await.unwrap().into_inner();
-        let window = WINDOW / (4 * KIB);
+        stalled.push(client.download(endless(tag, 4 * KIB)).await.unwrap().into_inner());
         server.until_tag(tag, |progress| progress.replies >= window - 1).await;
 
         let sizes = [4 * KIB; 40];
@@ -141,16 +141,17 @@ async fn a_slow_client_stalls_only_its_own_stream(link: LinkKind) {
         client.assert_echoes(100 * KIB).await;
         // tonic encodes 32 KiB at a time, and so runs ahead by up to twice that.
         assert!(server.progress(tag).await.replies <= 2 * window);
-
+    }
+    for mut replies in stalled {
         for _ in 0..3 * window {
-            stalled.assert_next(4 * KIB).await;
+            replies.assert_next(4 * KIB).await;
         }
     }
 }
 
 async fn a_slow_handler_stalls_only_its_own_stream(link: LinkKind) {
     let server = ServerProcess::start(link).await;
-    let window = WINDOW / (4 * KIB);
+    let (window, mut stalled) = (WINDOW / (4 * KIB), Vec::new());
     for client in server.clients().await {
         let (taken, count) = tokio::sync::watch::channel(0);
         let rest = stream::repeat(echo(4 * KIB)).take(3 * window);
@@ -160,7 +161,9 @@ async fn a_slow_handler_stalls_only_its_own_stream(link: LinkKind) {
 
         client.assert_echoes(100 * KIB).await;
         assert!(*count.borrow() <= 2 * window);
-
+        stalled.push((client, upload));
+    }
+    for (client, upload) in stalled {
         server.release(&client.name).await;
         let reply = upload.await.unwrap().unwrap().into_inner();
         assert_eq!(reply.uploaded_bytes as usize, 8 + 3 * WINDOW);

@@ -255,7 +255,8 @@ fn shaped_quota_keeps_short_calls_fast_in_an_incast() {
 
 #[test]
 fn shaped_quota_does_not_collapse_on_an_oversubscribed_core() {
-    let figure = compare("rpc-core --mode rpc --cc shaped-quota,none", 2);
+    // Goodput moves by 5% from seed to seed, with where ECMP puts the last flows.
+    let figure = compare("rpc-core --mode rpc --cc shaped-quota,none", 8);
     assert_eq!((figure(0, "/pfc_pauses"), figure(0, "/drops")), (0.0, 0.0));
     assert!(figure(0, "/goodput_gbps") > 0.9 * figure(1, "/goodput_gbps"));
     assert!(figure(0, "/queue_peak_kb") < figure(1, "/queue_peak_kb") / 4.0);

@@ -25,6 +25,7 @@ pub(crate) static SHAPE: Shape = Shape {
         connection_slots: [64, 32],
         batch_frames: 16,
         is_byte_stream: false,
+        is_relayed: false,
     },
     pool_slots: [4096, 64],
 };

@@ -205,6 +205,7 @@ impl Link for ShmLink {
             connection_slots: SLOT_COUNTS,
             batch_frames: 16,
             is_byte_stream: false,
+            is_relayed: false,
         }
     }
 

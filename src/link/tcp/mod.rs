@@ -163,6 +163,7 @@ impl Link for TcpLink {
             connection_slots: [128, 16],
             batch_frames: 32,
             is_byte_stream: true,
+            is_relayed: false,
         }
     }
 

@@ -168,6 +168,7 @@ impl Fabric {
             connection_slots: if is_byte_stream { [128, 16] } else { [32, 8] },
             batch_frames: 16,
             is_byte_stream,
+            is_relayed: false,
         };
         let node = |(role, connections)| {
             let mut protocol = Protocol::new(geometry, setup.limits, setup.controller.clone());

@@ -85,6 +85,7 @@ fn item_of(mut bytes: Bytes) -> Item {
     }
     let label = Label { compressed: bytes[0] != 0, ..Label::MESSAGE };
     bytes.advance(PREFIX_BYTES);
+    crate::buffer::expect_messages_of(bytes.len());
     Item { label, bytes }
 }
 

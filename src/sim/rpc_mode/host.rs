@@ -76,6 +76,7 @@ impl Host {
             connection_slots: [SHORT_SLOTS_PER_CONNECTION, bulk_slots],
             batch_frames: BATCH_FRAMES,
             is_byte_stream: false,
+            is_relayed: false,
             signals: Signals::LIVE,
         };
         let mut protocol = Protocol::new(geometry, Limits::default(), controller);

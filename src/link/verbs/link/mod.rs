@@ -203,6 +203,7 @@ impl Link for VerbsLink {
             connection_slots: Lane::BOTH.map(most),
             batch_frames: BATCH_FRAMES,
             is_byte_stream: false,
+            is_relayed: false,
         }
     }
 

@@ -108,6 +108,7 @@ impl Trunk {
             connection_slots: [128, 31],
             batch_frames: 16,
             is_byte_stream: false,
+            is_relayed: false,
         };
         let mut protocol =
             Protocol::new(geometry, Limits::default(), controller(congestion::DEFAULT));
