@@ -131,7 +131,7 @@ impl Bench<'_> {
         }
         let server = Server::start(Some(self.cpus.server), |port| {
             let mut command = self.programs.command(run.contender);
-            command.args(["serve", &format!("--listen=127.0.0.1:{port}")]);
+            command.args(["serve", &format!("--listen=127.0.0.1:{port}")]).env("WEIR_LOG", "warn");
             command
         })?;
         let relay = Self::relay(run, &server)?.context("it has a round trip")?;

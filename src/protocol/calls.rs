@@ -329,11 +329,13 @@ impl Calls {
     /// Resets the calls whose clients leave too much of their replies unfetched.
     pub(super) fn shed_replies(&mut self, connections: &mut Connections, tick: Option<Time>) {
         if let Some(now) = tick {
-            let has_stopped = |id| {
-                let Connection { replies, pacer, .. } = &connections[id];
+            let has_stopped = |Connection { replies, pacer, .. }: &Connection| {
                 replies.unfetched_for(now) >= STOPPED_AFTER.max(8 * pacer.round_trip())
             };
-            for key in self.overload.abandoned_replies(&self.table, has_stopped) {
+            let is_kept_waiting =
+                || connections.iter().any(|it| it.replies.has_waiting_calls() && !has_stopped(it));
+            let has_stopped = |id| has_stopped(&connections[id]);
+            for key in self.overload.abandoned_replies(&self.table, is_kept_waiting, has_stopped) {
                 connections[self.table[key].connection].replies.on_shed();
                 self.reset(connections, key, ResetCause::Unfetched);
             }

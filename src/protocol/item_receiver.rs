@@ -9,7 +9,7 @@ use super::item::ItemKind;
 use super::packet::PacketReader;
 use super::transfer::{Origin, Passage};
 use super::wire::{CallId, Content, ItemFrame, Position};
-use crate::units::{ConnectionId, Time};
+use crate::units::{ConnectionId, SHORT_SLOT_BYTES, Time};
 
 #[inline(always)]
 pub(super) fn receive_item(
@@ -81,6 +81,10 @@ pub(super) fn receive_item(
 #[inline(always)]
 fn sizes(kind: ItemKind, content: Content<'_>) -> Result<(usize, usize), Violation> {
     let size = match content {
+        // A byte stream's packets are longer than a slot only for the sake of fragments.
+        Content::Inline(bytes) if bytes.len() > SHORT_SLOT_BYTES => {
+            return Err(Violation::MisplacedItem);
+        }
         Content::Inline(bytes) if kind == ItemKind::Batch => {
             return Ok((bytes.len(), batch::check(bytes)?));
         }
@@ -112,6 +116,10 @@ fn begin_large(
     calls.attachments.copied +=
         u64::from(label.kind == ItemKind::Attachment && passage != Passage::Undecided);
     let transfer = calls.reassembly.announce(origin, label.kind, size, passage);
+    // Fetching it would only make way for a paused peer's next.
+    if connections[origin.connection].lent_credit.ceiling().is_none() {
+        calls.reassembly.prefetch_all([transfer]);
+    }
     calls.table[origin.key].inbox.push_large(label, transfer, unasked_bytes)
 }
 

@@ -16,8 +16,12 @@ use crate::units::{ConnectionId, SHORT_SLOT_BYTES};
 /// The most memory that a packet of tiny frames can take, over its size, for the two allowances
 /// that a peer can use before it hears of a pause.
 const PACKETS_BEFORE_PAUSE: usize = 32;
-/// What a paused peer can still send for each call: a small head, message and tail, and announcements.
-const PAUSED_BYTES_PER_CALL: usize = 2 << 10;
+/// What a paused peer can still send for each call: a small head, message and tail, and the
+/// announcements of its attachments and of the messages that its reader is about to take.
+const PAUSED_BYTES_PER_CALL: usize = 12 << 10;
+/// On a long path much can come before a pause is heard. All peers together may exceed the limit on
+/// unread bytes only by this factor.
+const MAX_OVERSHOOT: usize = 4;
 
 #[derive(Debug)]
 pub(super) struct Overload {
@@ -78,13 +82,15 @@ impl Overload {
     }
 
     /// Pauses a peer that has too much unread, since slot credit never waits for the application.
-    /// Returns whether it has ignored that.
+    /// Returns whether it has ignored that, or there is no memory left to wait for it to hear.
     #[inline]
     pub(super) fn check_unread(&self, connection: &mut Connection) -> bool {
         let unread = connection.unread_bytes;
         match connection.lent_credit.ceiling() {
             Some(ceiling) => {
                 unread > ceiling + connection.live_calls as usize * PAUSED_BYTES_PER_CALL
+                    || unread > self.unread_limit / 256
+                        && self.unread.total() / MAX_OVERSHOOT > self.unread_limit
             }
             None if self.is_excessive(unread, || self.unread.total()) => {
                 let packets = connection.credit.most_lent() as usize * PACKETS_BEFORE_PAUSE;
@@ -125,15 +131,16 @@ impl Overload {
         (self.reply_target().saturating_sub(others) / 2).max(self.least_reply_share())
     }
 
-    /// The calls to reset so that replies are back within their target. Only clients that
-    /// `have_stopped` lose any.
+    /// The calls to reset so that replies are back within their target, if another protocol's clients
+    /// have any or one of this one's `is_kept_waiting`. Only a client that `has_stopped` loses calls.
     pub(super) fn abandoned_replies(
         &self,
         table: &CallTable,
+        is_kept_waiting: impl FnOnce() -> bool,
         has_stopped: impl Fn(ConnectionId) -> bool,
     ) -> Vec<CallKey> {
         let (total, target) = (self.unsent_replies.total(), self.reply_target());
-        if total > target {
+        if total > target && (self.unsent_replies.others() > 0 || is_kept_waiting()) {
             heaviest_replies(table, total - target / 8 * 7, has_stopped)
         } else {
             Vec::new()

@@ -222,9 +222,7 @@ impl Reassembly {
         self.announcements += 1;
         let serial = self.announcements;
         let index = self.transfers.insert(Transfer::new(origin, kind, size, passage, serial));
-        let key = TransferKey { index, serial };
-        self.prefetch_all([key]);
-        key
+        TransferKey { index, serial }
     }
 
     /// Starts to fetch items that nobody has asked for, up to the first that there is no room for.

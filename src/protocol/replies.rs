@@ -36,6 +36,10 @@ impl ReplyBacklog {
         self.bytes == 0 && self.waiting.is_empty()
     }
 
+    pub(super) fn has_waiting_calls(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     pub(super) fn add(&mut self, now: Time, bytes: usize) {
         if self.bytes == 0 {
             self.fetched = now;

@@ -59,7 +59,7 @@ pub(super) fn from_call_error(error: &CallError, role: Role) -> Status {
             exhausted("the metadata is larger than its receiver's max_metadata_bytes")
         }
         Cause::Reset(ResetCause::Unfetched) => exhausted(
-            "the server has reached unsent_reply_bytes, and this client had left most unfetched",
+            "the server is short of unsent_reply_bytes, and this client had left most unfetched",
         ),
         Cause::Reset(ResetCause::TooSlow) => exhausted(
             "a message was arriving slowly or not at all while another waited for its receiver's reassembly_bytes",

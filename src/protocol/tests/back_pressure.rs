@@ -58,6 +58,33 @@ fn a_peer_with_too_much_unread_is_paused_and_loses_nothing() {
 }
 
 #[test]
+fn a_pause_holds_with_tiny_messages_and_room_to_prefetch_them() {
+    let limits = Limits { reassembly_bytes: 64 * MIB, ..Limits::default() };
+    let mut fabric = Fabric::new(&Setup { limits, ..Setup::default() });
+    for _ in 0..200 {
+        let call = fabric.call(1, Item::empty(Label::NOTHING), None);
+        while fabric.at(1).writable(call) == Writable::Yes {
+            fabric.write(1, call, message(pattern(0, 100), false));
+        }
+        fabric.settle();
+        assert!(fabric.at(1).failure(call).is_none());
+    }
+    assert!(fabric.connection(1).held_credit.is_paused());
+}
+
+#[test]
+fn peers_whose_paths_excuse_any_overshoot_are_still_bounded_together() {
+    let mut fabric = with_least_budget();
+    fabric.at(SERVER).parts().0.touch(ONLY).lent_credit.set_ceiling(Some(usize::MAX / 2));
+    fabric.settle();
+    for _ in 0..4 {
+        flood(&mut fabric, |fabric| fabric.connection(1).held_credit.on_frame(0, false));
+    }
+    let held = fabric.at(SERVER).counters().buffered_bytes;
+    assert!((200 * MIB..=257 * MIB).contains(&held), "{held}");
+}
+
+#[test]
 fn a_peer_that_ignores_a_pause_loses_its_calls() {
     let mut fabric = with_least_budget();
     let streams = flood(&mut fabric, |fabric| fabric.connection(1).held_credit.on_frame(0, false));
@@ -106,6 +133,32 @@ fn a_client_that_asks_for_more_than_the_budget_gets_it_all_however_slowly_it_rea
         }
         fabric.assert_all_is_back();
     }
+}
+
+#[test]
+fn a_client_that_fetches_nothing_loses_replies_only_when_another_is_kept_waiting() {
+    let mut fabric = with_reply_budget(2, 8 * MIB);
+    let call =
+        |fabric: &mut Fabric, client| fabric.call(client, message(pattern(0, 8), true), None);
+    let unread = [(); 50].map(|()| call(&mut fabric, 1));
+    fabric.settle();
+    // Their handlers had all started before the first replied.
+    while let Some(key) = fabric.accept() {
+        fabric.write(SERVER, key, message(pattern(0, 60 * KIB), true));
+        fabric.at(SERVER).release(key);
+    }
+    let lost_after = |fabric: &mut Fabric, time| {
+        fabric.settle();
+        fabric.tick(time);
+        fabric.settle();
+        unread.iter().filter(|&&key| fabric.at(1).failure(key).is_some()).count()
+    };
+    assert_eq!(lost_after(&mut fabric, 20 * TICK), 0);
+
+    (0..4).for_each(|_| _ = call(&mut fabric, 2));
+    fabric.settle();
+    answer(&mut fabric, |_| 60 * KIB);
+    assert!((1..25).contains(&lost_after(&mut fabric, TICK / 10)));
 }
 
 #[test]

@@ -114,6 +114,16 @@ fn each_breach_closes_its_connection_with_its_own_error() {
 }
 
 #[test]
+fn a_long_packet_may_not_hold_a_long_inline_item() {
+    let mut fabric = two_clients();
+    let mut packet = packet(&mut fabric, &[]);
+    let (position, content) = (Position::Sequence(1), Content::Inline(&[0; 5000]));
+    ItemFrame { call: FIRST_CALL, position, label: Label::MESSAGE, content }.append_to(&mut packet);
+    fabric.inject(SERVER, 0, Lane::Short, &packet);
+    assert_closed_for(fabric, Violation::MisplacedItem);
+}
+
+#[test]
 fn a_batch_must_be_within_its_size_and_made_of_whole_messages() {
     let cases: [(Content<'_>, _); 7] = [
         (Content::Inline(&[]), Violation::BadBatch),
