@@ -22,8 +22,9 @@ const MAX_SCRATCH_BYTES: usize = 1 << 20;
 #[derive(Debug, Default)]
 pub(crate) struct Arena {
     page: BytesMut,
-    /// While calls overlap, a page's last messages outlive its room, so two pages take turns.
-    resting: BytesMut,
+    /// While calls overlap, a page's last messages outlive its room, so a few pages take turns. The
+    /// one that was filled last comes first.
+    resting: [BytesMut; 3],
 }
 
 impl Arena {
@@ -62,10 +63,13 @@ impl Arena {
         if self.page.try_reclaim(bytes) {
             return;
         }
-        std::mem::swap(&mut self.page, &mut self.resting);
-        if !self.page.try_reclaim(bytes) {
-            self.page = BytesMut::with_capacity(ARENA_PAGE_BYTES.max(bytes));
+        for resting in &mut self.resting {
+            std::mem::swap(&mut self.page, resting);
+            if self.page.try_reclaim(bytes) {
+                return;
+            }
         }
+        self.page = BytesMut::with_capacity(ARENA_PAGE_BYTES.max(bytes));
     }
 }
 
