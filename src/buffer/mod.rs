@@ -2,6 +2,7 @@
 
 mod heap;
 mod recycling;
+mod rope;
 mod socket;
 
 use std::cell::{Cell, RefCell};
@@ -11,6 +12,7 @@ use bytes::{Bytes, BytesMut};
 
 pub(crate) use self::heap::expect_messages_of;
 pub(crate) use self::recycling::{SpareList, free_idle, share, try_take};
+pub(crate) use self::rope::{Rope, RopeBuilder};
 pub(crate) use self::socket::receive_into;
 
 /// What an application can keep alive by keeping one small message.

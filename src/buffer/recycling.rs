@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::heap::expect_messages_of;
 
-const MIN_RECYCLED_BYTES: usize = 16 << 10;
+pub(super) const MIN_RECYCLED_BYTES: usize = 16 << 10;
 const MAX_SPARE_BYTES: usize = 128 << 20;
 /// A buffer that has not been needed for this long is freed.
 const IDLE_AFTER: Duration = Duration::from_secs(2);

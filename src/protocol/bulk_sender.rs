@@ -1,6 +1,9 @@
 //! Sends large items: as the chunks that answer grants, or as loans that the peer reads.
 
+use std::ops::Range;
 use std::time::Duration;
+
+use bytes::Bytes;
 
 use super::calls::Calls;
 use super::connection::Obstacle;
@@ -9,6 +12,7 @@ use super::grants::HeldGrant;
 use super::io::Wire;
 use super::item::ItemKind;
 use super::wire::{CHUNK_HEADER_BYTES, CallId, ChunkHeader, LoanSlot, PROBE_PADDING, Stamp};
+use crate::buffer::{Rope, Scratch};
 use crate::link::Lent;
 use crate::units::{ConnectionId, Lane, Time};
 
@@ -59,26 +63,27 @@ impl<'a> BulkSender<'a> {
             connection.max_chunk_bytes().min(bytes as usize).min(connection.pacer.chunk_limit());
         let found = self.calls.table.find(&connection.slots, call);
         let serves_call = found.is_some();
-        let mut send = |offset: usize, chunk: &[u8]| {
+        let mut send = |offset: usize, most: usize, bytes: &Rope| {
             let (stamp, hold) = (Stamp::at(now), now.since(received));
             let urgent = connection.pacer.ask_for_report();
             let header = ChunkHeader { call, sequence, offset: offset as u32, stamp, urgent, hold };
-            self.wire.send(id, Lane::Bulk, &header.encode(), chunk);
-            connection.on_chunk_sent(now, chunk.len(), serves_call);
-            chunk.len()
+            let length = most.min(bytes.len() - offset);
+            send_gathered(self.wire, id, &header.encode(), bytes, offset..offset + length);
+            connection.on_chunk_sent(now, length, serves_call);
+            length
         };
         let Some((key, large)) =
             found.and_then(|(key, call)| Some((key, call.outbox.announced(sequence)?)))
         else {
-            return send(0, if call == CallId::PROBE { &PROBE_PADDING } else { &[] });
+            let padding = if call == CallId::PROBE { &PROBE_PADDING[..] } else { &[] };
+            return send(0, usize::MAX, &Bytes::from_static(padding).into());
         };
         let was_offered = std::mem::take(&mut large.is_offered);
         self.calls.attachments.copied +=
             u64::from(was_offered && large.item.label.kind == ItemKind::Attachment);
-        let rest = &large.item.bytes[large.offset..];
-        let length = send(large.offset, &rest[..rest.len().min(most)]);
-        large.offset += length;
-        if large.offset == large.item.bytes.len() {
+        let length = send(large.item.offset, most, &large.item.bytes);
+        large.item.offset += length;
+        if large.item.offset == large.item.bytes.len() {
             self.calls.on_sent(self.connections, now, key, sequence);
         }
         length
@@ -98,7 +103,8 @@ impl<'a> BulkSender<'a> {
             let large = found.and_then(|(_, call)| call.outbox.announced(sequence));
             // Reads would go round a controller that is holding this end back.
             let large = large.filter(|it| it.is_offered && !connection.pacer.is_restrained());
-            let answer = large.zip(link.as_mut()).map(|(it, link)| link.lend(id, &it.item.bytes));
+            let answer =
+                large.zip(link.as_mut()).map(|(it, link)| link.lend(id, it.item.bytes.first()));
             if let Some(frame) =
                 lender.answer(self.now, slot, answer.unwrap_or(Lent::Refused), timeout)
             {
@@ -108,4 +114,23 @@ impl<'a> BulkSender<'a> {
         connection.lender = Some(lender);
         link.into_iter().for_each(|link| link.start(id));
     }
+}
+
+/// Sends `range` of an item as one chunk. Where that spans several parts, all but the last are copied
+/// behind the header.
+fn send_gathered(
+    wire: &mut dyn Wire,
+    id: ConnectionId,
+    header: &[u8],
+    bytes: &Rope,
+    range: Range<usize>,
+) {
+    let mut head = Scratch::default();
+    let body = bytes.gather(range, |lead| {
+        if head.is_empty() {
+            head.get().extend_from_slice(header);
+        }
+        head.get().extend_from_slice(lead);
+    });
+    wire.send(id, Lane::Bulk, if head.is_empty() { header } else { &head }, body);
 }

@@ -23,7 +23,7 @@ use super::transfer::TransferKey;
 use super::wheel::TimingWheel;
 use super::window::queued_cost;
 use super::wire::{CallId, Control};
-use crate::buffer::Arena;
+use crate::buffer::{Arena, Rope};
 use crate::units::{ConnectionId, Time};
 
 /// The call table and the event queue keep this much room, so that light use does not allocate.
@@ -146,6 +146,12 @@ impl Calls {
         self.discard_outbox(connections, key);
     }
 
+    /// More of a large item has arrived.
+    pub(super) fn on_part(&mut self, transfer: TransferKey) {
+        let ready = self.reassembly.get(transfer).filter(|it| it.has_piece());
+        self.events.extend(ready.map(|it| Event::Readable(it.origin.key)));
+    }
+
     /// All of a large item has arrived.
     pub(super) fn on_whole(
         &mut self,
@@ -156,7 +162,7 @@ impl Calls {
         let key = transfer.origin.key;
         if transfer.kind == ItemKind::Batch
             && let Some(cause) =
-                self.overload.refusal(ItemKind::Batch, batch::check(&transfer.buffer)?)
+                self.overload.refusal(ItemKind::Batch, batch::check(transfer.bytes())?)
         {
             self.reset(connections, key, cause);
             return Ok(());
@@ -189,7 +195,7 @@ impl Calls {
         fetch_limit: usize,
     ) -> Result<Read, CallError> {
         let call = &mut self.table[key];
-        let (label, bytes) = match call.inbox.pop() {
+        let (label, size, bytes) = match call.inbox.pop() {
             Some((label, Stored::Inline(bytes))) => {
                 if !call.is_over() {
                     uncount(
@@ -198,20 +204,20 @@ impl Calls {
                         queued_cost(bytes.len()),
                     );
                 }
-                (label, bytes)
+                (label, bytes.len(), bytes)
             }
             Some((label, stored @ Stored::Large(transfer, _))) => {
                 let taken = self.reassembly.take_or_want(transfer, fetch_limit);
                 self.reassembly.prefetch_all(call.inbox.next_large(READ_AHEAD_ITEMS));
                 match taken {
-                    Ok(bytes) if call.is_over() => (label, bytes),
-                    Ok(bytes) => {
+                    Ok((bytes, size)) if call.is_over() => (label, size, bytes),
+                    Ok((bytes, size)) => {
                         uncount(
                             &mut self.overload,
                             &mut connections[call.connection],
                             stored.cost(),
                         );
-                        (label, bytes)
+                        (label, size, bytes)
                     }
                     Err(size) => {
                         call.inbox.put_back(label, stored);
@@ -231,7 +237,7 @@ impl Calls {
                 };
             }
         };
-        if let Some(freed) = call.inbox.free(label.kind, bytes.len())
+        if let Some(freed) = call.inbox.free(label.kind, size)
             && let Some(id) = call.id()
         {
             connections.send_control(call.connection, Control::Window { call: id, bytes: freed });
@@ -250,19 +256,20 @@ impl Calls {
         item: &ItemRef<'_>,
         offset: usize,
     ) -> Pending {
-        let bytes = match item.payload {
-            Payload::Shared(bytes) => bytes.slice(offset..),
+        let (bytes, offset): (Rope, _) = match item.payload {
+            Payload::Shared(bytes) => (bytes.clone().into(), offset),
+            Payload::Parts(rope) => (rope.clone(), offset),
             Payload::Borrowed(bytes) if bytes.len() - offset <= MAX_INLINE_BYTES => {
-                self.arena.copy(&bytes[offset..])
+                (self.arena.copy(&bytes[offset..]).into(), 0)
             }
-            Payload::Borrowed(bytes) => Bytes::copy_from_slice(&bytes[offset..]),
+            Payload::Borrowed(bytes) => (Bytes::copy_from_slice(&bytes[offset..]).into(), 0),
         };
         let call = &mut self.table[key];
         call.timing.set_held(now, true);
         let cost =
             if call.role == Role::Server { self.overload.charge_reply(bytes.len()) } else { 0 };
         connections[call.connection].replies.add(now, cost);
-        Pending { label: item.label, bytes, cost, joins_next: false, is_begun: false }
+        Pending { label: item.label, bytes, offset, cost, joins_next: false, is_begun: false }
     }
 
     /// Lets go of an item that had to wait.

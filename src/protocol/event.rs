@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::error::CloseReason;
 use super::method::MethodId;
+use crate::buffer::Rope;
 use crate::units::ConnectionId;
 
 /// A connection carries calls one way, from the end that made it.
@@ -54,7 +55,7 @@ pub(crate) enum Event {
     /// A call that `defer` has held back is due again. It may have ended meanwhile.
     Resumed(CallKey),
     /// Bytes that had to wait and are no longer needed. Dropping them can run the writer's code.
-    Spent(bytes::Bytes),
+    Spent(Rope),
 }
 
 /// Counts of what has happened, and of what is held now.

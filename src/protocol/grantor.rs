@@ -421,7 +421,7 @@ impl Grantor {
         }
         let call = transfer.origin.key;
         match calls.reassembly.append(key, grant.bytes as usize, chunk) {
-            Some(false) => {}
+            Some(false) => calls.on_part(key),
             Some(true) => {
                 // The peer's next item of this size may not have to ask.
                 if self.review_standing(connections, packet.connection) {

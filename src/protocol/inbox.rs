@@ -50,6 +50,8 @@ struct Stream {
     expects_attachment: bool,
     /// Fragments of the latest item are still to come.
     expects_fragment: bool,
+    /// Its reader takes large messages as they come.
+    is_read_in_pieces: bool,
     started: bool,
     ended: bool,
 }
@@ -187,6 +189,16 @@ impl Inbox {
     pub(super) fn next_large(&self, count: usize) -> impl Iterator<Item = TransferKey> {
         let queued = self.overflow.iter().flat_map(|queue| queue.iter()).take(count);
         queued.filter_map(|(_, it)| if let Stored::Large(key, _) = it { Some(*key) } else { None })
+    }
+
+    /// Notes that the reader takes large messages in pieces, and returns the one that is next.
+    pub(super) fn read_in_pieces(&mut self) -> Option<TransferKey> {
+        self.stream.is_read_in_pieces = true;
+        self.next_large(1).next().filter(|_| self.head.is_none() && self.first.is_none())
+    }
+
+    pub(super) fn is_read_in_pieces(&self) -> bool {
+        self.stream.is_read_in_pieces
     }
 
     /// All of one of the large items has arrived.

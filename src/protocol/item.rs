@@ -3,6 +3,7 @@
 
 use bytes::Bytes;
 
+use crate::buffer::Rope;
 use crate::units::{SHORT_SLOT_BYTES, TAG_BYTES};
 
 /// Every short packet leaves room for a tag, so that what is small does not depend on encryption.
@@ -70,10 +71,11 @@ impl Label {
     }
 }
 
+/// An item as it is read. One that is written may be an `Item<Rope>`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Item {
+pub(crate) struct Item<B = Bytes> {
     pub(crate) label: Label,
-    pub(crate) bytes: Bytes,
+    pub(crate) bytes: B,
 }
 
 impl Item {
@@ -84,6 +86,24 @@ impl Item {
     #[inline]
     pub(crate) fn as_ref(&self) -> ItemRef<'_> {
         ItemRef { label: self.label, payload: Payload::Shared(&self.bytes) }
+    }
+}
+
+impl Item<Rope> {
+    #[inline]
+    pub(crate) fn as_ref(&self) -> ItemRef<'_> {
+        let payload = match &self.bytes {
+            Rope::Whole(bytes) => Payload::Shared(bytes),
+            parts => Payload::Parts(parts),
+        };
+        ItemRef { label: self.label, payload }
+    }
+}
+
+impl From<Item> for Item<Rope> {
+    #[inline]
+    fn from(Item { label, bytes }: Item) -> Self {
+        Self { label, bytes: bytes.into() }
     }
 }
 
@@ -99,14 +119,27 @@ pub(crate) struct ItemRef<'a> {
 pub(crate) enum Payload<'a> {
     Borrowed(&'a [u8]),
     Shared(&'a Bytes),
+    /// Only a large message has several.
+    Parts(&'a Rope),
 }
 
 impl<'a> ItemRef<'a> {
     #[inline]
-    pub(crate) fn bytes(&self) -> &'a [u8] {
+    pub(crate) fn len(&self) -> usize {
         match self.payload {
-            Payload::Borrowed(bytes) => bytes,
-            Payload::Shared(bytes) => bytes,
+            Payload::Borrowed(bytes) => bytes.len(),
+            Payload::Shared(bytes) => bytes.len(),
+            Payload::Parts(rope) => rope.len(),
+        }
+    }
+
+    /// The bytes from `offset` on that lie together. For a small item that is all of them.
+    #[inline]
+    pub(super) fn part_at(&self, offset: usize) -> &'a [u8] {
+        match self.payload {
+            Payload::Borrowed(bytes) => &bytes[offset..],
+            Payload::Shared(bytes) => &bytes[offset..],
+            Payload::Parts(rope) => rope.part_at(offset),
         }
     }
 }

@@ -7,7 +7,7 @@ use super::error::{ResetCause, Violation};
 use super::event::{Event, Role};
 use super::item::ItemKind;
 use super::packet::PacketReader;
-use super::transfer::{Origin, Passage};
+use super::transfer::{Origin, Passage, Transfer};
 use super::wire::{CallId, Content, ItemFrame, Position};
 use crate::units::{ConnectionId, SHORT_SLOT_BYTES, Time};
 
@@ -116,6 +116,9 @@ fn begin_large(
     calls.attachments.copied +=
         u64::from(label.kind == ItemKind::Attachment && passage != Passage::Undecided);
     let transfer = calls.reassembly.announce(origin, label.kind, size, passage);
+    if calls.table[origin.key].inbox.is_read_in_pieces() {
+        calls.reassembly.get_mut(transfer).into_iter().for_each(Transfer::keep_in_pieces);
+    }
     // Fetching it would only make way for a paused peer's next.
     if connections[origin.connection].lent_credit.ceiling().is_none() {
         calls.reassembly.prefetch_all([transfer]);
@@ -138,7 +141,10 @@ pub(super) fn receive_fragment(
         return Err(Violation::MisplacedItem);
     }
     match calls.reassembly.append(transfer, bytes.len(), &bytes) {
-        Some(false) => Ok(()),
+        Some(false) => {
+            calls.on_part(transfer);
+            Ok(())
+        }
         Some(true) => {
             call.inbox.on_last_fragment();
             calls.on_whole(connections, transfer)

@@ -302,6 +302,13 @@ impl Protocol {
         self.calls.read(&mut self.connections, key, fetch_limit)
     }
 
+    /// Takes what has come of the next message, which from now on is kept in pieces, as later ones
+    /// are. `read` gives its last.
+    pub(crate) fn take_piece(&mut self, key: CallKey) -> Option<Bytes> {
+        let transfer = self.calls.table[key].inbox.read_in_pieces()?;
+        self.calls.reassembly.get_mut(transfer)?.take_piece()
+    }
+
     /// Whether items are queued for the reader.
     #[inline]
     pub(crate) fn has_unread(&self, key: CallKey) -> bool {

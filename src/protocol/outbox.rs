@@ -2,13 +2,12 @@
 
 use std::collections::VecDeque;
 
-use bytes::Bytes;
-
 use super::error::Violation;
 use super::event::Writable;
 use super::item::Label;
 use super::method::MethodName;
 use super::window::window_cost;
+use crate::buffer::Rope;
 
 /// A writer waits this many items after a large one, whose sequence number must not come round.
 const MAX_ITEMS_AHEAD: usize = 1 << 14;
@@ -19,12 +18,14 @@ const KEPT_ENTRIES: usize = 4;
 #[derive(Debug)]
 pub(super) struct Pending {
     pub(super) label: Label,
-    pub(super) bytes: Bytes,
+    pub(super) bytes: Rope,
+    /// How many of those have left.
+    pub(super) offset: usize,
     /// What it takes of the budget for unsent replies.
     pub(super) cost: usize,
     /// The next item came in the same write.
     pub(super) joins_next: bool,
-    /// Its frame has left, and `bytes` are those that are still to follow as fragments.
+    /// Its frame has left, and its bytes follow as fragments.
     pub(super) is_begun: bool,
 }
 
@@ -32,7 +33,6 @@ pub(super) struct Pending {
 #[derive(Debug)]
 pub(super) struct Announced {
     pub(super) item: Pending,
-    pub(super) offset: usize,
     /// The peer has been told that it may borrow it.
     pub(super) is_offered: bool,
     sequence: u16,
@@ -187,7 +187,7 @@ impl Outbox {
     /// Keeps the large item that the latest frame has announced.
     pub(super) fn push_announced(&mut self, item: Pending, is_offered: bool) {
         let sequence = self.next_sequence.wrapping_sub(1);
-        self.queues_to_add_to().announced.push(Announced { item, offset: 0, is_offered, sequence });
+        self.queues_to_add_to().announced.push(Announced { item, is_offered, sequence });
     }
 
     pub(super) fn announced(&mut self, sequence: u16) -> Option<&mut Announced> {

@@ -193,6 +193,10 @@ impl Reassembly {
         self.transfers.get(key.index).filter(|transfer| transfer.serial == key.serial)
     }
 
+    pub(super) fn get_mut(&mut self, key: TransferKey) -> Option<&mut Transfer> {
+        self.transfers.get_mut(key.index).filter(|transfer| transfer.serial == key.serial)
+    }
+
     /// Where a connection's next chunk goes: to the item that it was granted for, if that is still
     /// wanted and there is memory, and otherwise to a buffer that is then thrown away.
     pub(super) fn destination(
@@ -273,11 +277,7 @@ impl Reassembly {
         chunk: &dyn Unread,
     ) -> Option<bool> {
         let transfer = &mut self.transfers[key.index];
-        chunk.append_to(transfer.destination()?);
-        transfer.received += chunk.len();
-        if transfer.buffer.len() != transfer.received {
-            return None;
-        }
+        transfer.append(chunk)?;
         let (is_whole, unused) = (transfer.received == transfer.size, granted - chunk.len());
         match (&mut transfer.suspension, transfer.state) {
             (Some(suspension), _) => suspension.ungranted += unused,
@@ -376,17 +376,17 @@ impl Reassembly {
         self.unreserve(key, State::Whole);
     }
 
-    /// Takes an item that is whole. Otherwise it returns the size, and has the item fetched if that
-    /// is at most `fetch_limit`.
+    /// Takes an item that is whole and has no piece left, with its size. Otherwise it returns only
+    /// the size, and has the item fetched if that is at most `fetch_limit`.
     pub(super) fn take_or_want(
         &mut self,
         key: TransferKey,
         fetch_limit: usize,
-    ) -> Result<Bytes, usize> {
+    ) -> Result<(Bytes, usize), usize> {
         let Transfer { origin: Origin { role, connection, .. }, size, state, .. } =
             self.transfers[key.index];
-        if state == State::Whole {
-            return Ok(self.remove(key).into_bytes());
+        if state == State::Whole && !self.transfers[key.index].has_piece() {
+            return Ok((self.remove(key).into_bytes(), size));
         }
         if size <= fetch_limit && state == State::Announced {
             (self.transfers[key.index].state, self.has_news) = (State::Wanted, true);
@@ -425,7 +425,7 @@ impl Reassembly {
         }
         let transfer = self.transfers.remove(key.index);
         // The rest of a chunk that is being read still has to be authenticated with this.
-        if let Some(begun @ [_, ..]) = transfer.buffer.get(transfer.received..) {
+        if let begun @ [_, ..] = transfer.begun_chunk() {
             self.unwanted.insert(origin.connection, begun.into());
         }
         let budget = &mut self.budgets[origin.role as usize];

@@ -1,8 +1,6 @@
 //! Fills packets for the short lane: control first, then items as they are written, or in turn if
 //! they have had to wait.
 
-use bytes::Buf;
-
 use super::call::{Call, Stage};
 use super::calls::Calls;
 use super::connection::{Connection, Obstacle};
@@ -105,8 +103,8 @@ impl<'a> ShortSender<'a> {
     ) {
         let call = &mut self.calls.table[key];
         for item in items {
-            debug_assert!(item.bytes().len() <= MAX_ITEM_BYTES);
-            call.outbox.on_write(item.label, item.bytes().len());
+            debug_assert!(item.len() <= MAX_ITEM_BYTES);
+            call.outbox.on_write(item.label, item.len());
         }
         let (id, connection) = (call.connection, &mut self.connections[call.connection]);
         let is_next =
@@ -117,18 +115,18 @@ impl<'a> ShortSender<'a> {
         // With a first item that has been begun, how much of it has left.
         let (is_next, mut begun) = (is_next && !connection.has_control(), None);
         while is_next && let [item, later @ ..] = items {
-            let (label, mut bytes) = (item.label, item.bytes());
-            let run = Run::default().with(label, bytes.len());
-            let run = later.iter().fold(run, |run, it| run.with(it.label, it.bytes().len()));
-            match self.pack(key, method, label, bytes, run) {
+            let label = item.label;
+            let run = Run::default().with(label, item.len());
+            let run = later.iter().fold(run, |run, it| run.with(it.label, it.len()));
+            match self.pack(key, method, label, (item.part_at(0), item.len()), run) {
                 Ok(Way::Inline) => {}
                 Ok(Way::Announced) => {
                     let item = self.calls.keep(self.connections, self.now, key, item, 0);
                     self.await_grants(key, item);
                 }
                 Ok(Way::Fragments) => {
-                    if self.pack_fragments(key, &mut bytes).is_err() {
-                        begun = Some(item.bytes().len() - bytes.len());
+                    begun = Some(self.pack_fragments(key, item)).filter(|&sent| sent < item.len());
+                    if begun.is_some() {
                         break;
                     }
                 }
@@ -225,7 +223,7 @@ impl<'a> ShortSender<'a> {
         let (mut has_more, mut last) = (true, Label::NOTHING);
         while has_more && let Some(mut item) = self.calls.table[key].outbox.pop_front() {
             let way = match self.pack_pending(key, &mut item) {
-                Ok(way) if way != Way::Fragments || item.bytes.is_empty() => way,
+                Ok(way) if way != Way::Fragments || item.offset == item.bytes.len() => way,
                 unfinished => {
                     self.calls.table[key].outbox.push_front(item);
                     return unfinished.map(|_| self.connections[id].queue.push_back(key, false));
@@ -253,7 +251,7 @@ impl<'a> ShortSender<'a> {
     /// Packs the frame of an item that has had to wait, or else its next fragment.
     fn pack_pending(&mut self, key: CallKey, item: &mut Pending) -> Result<Way, Obstacle> {
         if item.is_begun {
-            item.bytes.advance(self.pack_fragment(key, &item.bytes)?);
+            item.offset += self.pack_fragment(key, item.bytes.part_at(item.offset))?;
             return Ok(Way::Fragments);
         }
         let outbox = &mut self.calls.table[key].outbox;
@@ -261,7 +259,13 @@ impl<'a> ShortSender<'a> {
         let run =
             outbox.rest_of_write(item).fold(run, |run, it| run.with(it.label, it.bytes.len()));
         let method = outbox.method().take();
-        let way = self.pack(key, method.as_ref(), item.label, &item.bytes, run);
+        let way = self.pack(
+            key,
+            method.as_ref(),
+            item.label,
+            (item.bytes.first(), item.bytes.len()),
+            run,
+        );
         if way.is_err() {
             *self.calls.table[key].outbox.method() = method;
         }
@@ -269,19 +273,19 @@ impl<'a> ShortSender<'a> {
         way
     }
 
-    /// Puts an item's frame into the packet. It is the first of `run`.
+    /// Puts an item's frame into the packet. It is the first of `run`, and `bytes` are all of it if it is small.
     fn pack(
         &mut self,
         key: CallKey,
         method: Option<&MethodName>,
         label: Label,
-        bytes: &[u8],
+        (bytes, size): (&[u8], usize),
         run: Run,
     ) -> Result<Way, Obstacle> {
         let (now, call) = (self.now, &mut self.calls.table[key]);
         let (id, connection) = (call.connection, &mut self.connections[call.connection]);
         connection.admit_items(now)?;
-        let way = choose_way(call, connection, label, bytes.len())?;
+        let way = choose_way(call, connection, label, size)?;
         let method = method.filter(|_| call.id().is_none());
         let call_id = match method {
             Some(method) => {
@@ -302,7 +306,7 @@ impl<'a> ShortSender<'a> {
             return Err(Obstacle::PacketFull);
         }
         let room = connection.packet.room().saturating_sub(timeout_bytes);
-        let frame_bytes = Run::default().with(label, bytes.len()).frame_bytes;
+        let frame_bytes = Run::default().with(label, size).frame_bytes;
         if room < if fits_one_packet { run.frame_bytes } else { frame_bytes } {
             return Err(Obstacle::PacketFull);
         }
@@ -310,18 +314,17 @@ impl<'a> ShortSender<'a> {
         let position = take_position(now, key, call, connection, method.map(|it| (it, call_id)));
         let content = match way {
             Way::Inline => Content::Inline(bytes),
-            Way::Announced => Content::Large(bytes.len() as u32),
+            Way::Announced => Content::Large(size as u32),
             Way::Fragments => {
-                connection.held_credit.spend(bytes.len());
-                Content::Fragmented(bytes.len() as u32)
+                connection.held_credit.spend(size);
+                Content::Fragmented(size as u32)
             }
         };
         let lendable = way == Way::Announced && connection.may_lend(label);
         let frame =
             ItemFrame { call: call_id, position, label: Label { lendable, ..label }, content };
         self.calls.attachments.copied += u64::from(label.kind == ItemKind::Attachment && !lendable);
-        let fills_packet =
-            way == Way::Inline && run.items == 1 && bytes.len() >= FILLS_PACKET_BYTES;
+        let fills_packet = way == Way::Inline && run.items == 1 && size >= FILLS_PACKET_BYTES;
         if fills_packet
             && frame_bytes + FEEDBACK_BYTES <= room
             && self.wire.can_send(id, Lane::Short)
@@ -333,20 +336,20 @@ impl<'a> ShortSender<'a> {
         Ok(way)
     }
 
-    /// Sends the bytes of an item whose frame has been packed, and leaves in `rest` those that have
-    /// to wait.
-    fn pack_fragments(&mut self, key: CallKey, rest: &mut &[u8]) -> Result<(), Obstacle> {
-        let id = self.calls.table[key].connection;
-        while !rest.is_empty() {
-            match self.pack_fragment(key, rest) {
-                Ok(length) => *rest = &rest[length..],
+    /// Sends the bytes of an item whose frame has been packed, up to the first that have to wait.
+    /// Returns how many it has sent.
+    fn pack_fragments(&mut self, key: CallKey, item: &ItemRef<'_>) -> usize {
+        let (id, mut sent) = (self.calls.table[key].connection, 0);
+        while sent < item.len() {
+            match self.pack_fragment(key, item.part_at(sent)) {
+                Ok(length) => sent += length,
                 Err(Obstacle::PacketFull) if self.wire.can_send(id, Lane::Short) => {
                     self.connections[id].send_packet(self.now, None, self.wire);
                 }
-                Err(obstacle) => return Err(obstacle),
+                Err(_) => break,
             }
         }
-        Ok(())
+        sent
     }
 
     /// Packs the first bytes of `rest`, and returns their number. All but a short last fragment go
@@ -415,7 +418,7 @@ fn pack_at_once(
     let mut bytes = TIMEOUT_BYTES;
     for item in items {
         (item.label.kind != ItemKind::Attachment).then_some(())?;
-        bytes += ITEM_HEADER_BYTES + item.bytes().len();
+        bytes += ITEM_HEADER_BYTES + item.len();
     }
     let is_next = connection.queue.len() + call.outbox.len() == 0 && !connection.has_control();
     if !is_next
@@ -454,7 +457,7 @@ fn append_small(
     item: &ItemRef<'_>,
     packet: &mut Vec<u8>,
 ) {
-    let (label, bytes) = (item.label, item.bytes());
+    let (label, bytes) = (item.label, item.part_at(0));
     call.outbox.on_write(label, bytes.len());
     ItemFrame { call: id, position, label, content: Content::Inline(bytes) }.append_to(packet);
 }

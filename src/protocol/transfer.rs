@@ -1,12 +1,18 @@
 //! One large item on its way in.
 
+use std::collections::VecDeque;
+
 use bytes::Bytes;
 
 use super::event::{CallKey, Role};
 use super::item::ItemKind;
 use super::wire::{CallId, LoanSlot};
 use crate::buffer;
+use crate::link::Unread;
 use crate::units::{BULK_TAG_BYTES, ConnectionId};
+
+/// A piece is small enough to be still in the processor's cache when its reader copies it.
+const PIECE_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct TransferKey {
@@ -63,8 +69,12 @@ pub(super) struct Transfer {
     pub(super) received: usize,
     /// While it is arriving, the bytes that have neither come nor been granted.
     pub(super) ungranted: usize,
-    /// It is longer than `received` while a link is reading a chunk into it.
-    pub(super) buffer: Vec<u8>,
+    /// What has come and is in no piece, and behind that perhaps the start of a chunk that a link is reading.
+    buffer: Vec<u8>,
+    /// The offset in the item at which `buffer` begins.
+    buffer_start: usize,
+    /// What is ready for a reader that takes a message as it comes. None for any other reader.
+    pieces: Option<VecDeque<Bytes>>,
     /// All of it, if it has come by reads.
     pub(super) landed: Option<Bytes>,
     pub(super) passage: Passage,
@@ -89,6 +99,8 @@ impl Transfer {
             received: 0,
             ungranted: 0,
             buffer: Vec::new(),
+            buffer_start: 0,
+            pieces: None,
             landed: None,
             passage,
             serial,
@@ -101,9 +113,52 @@ impl Transfer {
     /// Where its next bytes go, unless there is no memory. A chunk can be opened there, tags and all.
     pub(super) fn destination(&mut self) -> Option<&mut Vec<u8>> {
         if self.buffer.capacity() == 0 {
-            self.buffer = buffer::try_take(self.size + BULK_TAG_BYTES).ok()?;
+            let missing = self.size - self.buffer_start;
+            let room = if self.pieces.is_some() { missing.min(PIECE_BYTES) } else { missing };
+            self.buffer = buffer::try_take(room + BULK_TAG_BYTES).ok()?;
         }
         Some(&mut self.buffer)
+    }
+
+    /// Adds a chunk or a fragment, unless there is no memory for it.
+    pub(super) fn append(&mut self, chunk: &dyn Unread) -> Option<()> {
+        chunk.append_to(self.destination()?);
+        self.received += chunk.len();
+        (self.buffer_start + self.buffer.len() == self.received).then_some(())?;
+        if let Some(pieces) = &mut self.pieces
+            && self.buffer.len() + chunk.len().min(self.size - self.received) > PIECE_BYTES
+            && self.received < self.size
+        {
+            pieces.push_back(buffer::share(std::mem::take(&mut self.buffer)));
+            self.buffer_start = self.received;
+        }
+        Some(())
+    }
+
+    /// Has the rest of a message kept in pieces, for a reader that copies it anyway.
+    pub(super) fn keep_in_pieces(&mut self) {
+        if self.kind == ItemKind::Message {
+            self.pieces.get_or_insert_default();
+        }
+    }
+
+    pub(super) fn has_piece(&self) -> bool {
+        self.pieces.as_ref().is_some_and(|pieces| !pieces.is_empty())
+    }
+
+    pub(super) fn take_piece(&mut self) -> Option<Bytes> {
+        self.keep_in_pieces();
+        self.pieces.as_mut()?.pop_front()
+    }
+
+    /// What has come and is in no piece.
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.buffer[..(self.received - self.buffer_start).min(self.buffer.len())]
+    }
+
+    /// The start of a chunk that a link is reading.
+    pub(super) fn begun_chunk(&self) -> &[u8] {
+        &self.buffer[self.bytes().len()..]
     }
 
     pub(super) fn into_bytes(self) -> Bytes {

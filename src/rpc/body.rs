@@ -15,9 +15,11 @@ use crate::protocol::{ItemKind, Label};
 
 enum Next {
     Any,
-    /// A large message's prefix goes ahead of it. tonic checks its size limit on that, so a
-    /// message which it refuses is never fetched.
-    Payload(Option<Bytes>),
+    /// A message whose prefix has gone ahead.
+    Payload(Bytes),
+    /// The same for one that is not all here. tonic checks its size limit on the prefix, so a
+    /// message which it refuses is never fetched. It copies what it gets, so nothing is assembled first.
+    Pieces,
     Nothing,
 }
 
@@ -40,7 +42,7 @@ impl InboundBody {
     }
 }
 
-fn prefix_of(label: Label, size: usize) -> Bytes {
+pub(super) fn prefix_of(label: Label, size: usize) -> Bytes {
     with_arena(|arena| arena.copy(&prefix(label.compressed, size)))
 }
 
@@ -52,29 +54,33 @@ impl http_body::Body for InboundBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let wants_payload = match &mut self.next {
+        match &mut self.next {
+            Next::Any => {}
             Next::Nothing => return Poll::Ready(None),
-            Next::Any => false,
-            Next::Payload(payload) => match payload.take() {
-                None => true,
-                Some(payload) => {
-                    self.next = Next::Any;
-                    return Poll::Ready(Some(Ok(Frame::data(payload))));
-                }
-            },
-        };
-        let part = ready!(self.inbound.poll_part(cx, if wants_payload { usize::MAX } else { 0 }));
-        let (next, data) = match part {
-            Ok(Part::Messages(item)) if wants_payload || item.label.kind == ItemKind::Batch => {
+            Next::Payload(payload) => {
+                let payload = std::mem::take(payload);
+                self.next = Next::Any;
+                return Poll::Ready(Some(Ok(Frame::data(payload))));
+            }
+            Next::Pieces => {
+                let piece = ready!(self.inbound.poll_piece(cx));
+                self.next = match piece {
+                    Ok((_, false)) => Next::Pieces,
+                    Ok((_, true)) => Next::Any,
+                    Err(_) => Next::Nothing,
+                };
+                return Poll::Ready(Some(piece.map(|(bytes, _)| Frame::data(bytes))));
+            }
+        }
+        let (next, data) = match ready!(self.inbound.poll_part(cx, 0)) {
+            Ok(Part::Messages(item)) if item.label.kind == ItemKind::Batch => {
                 (Next::Any, Ok(item.bytes))
             }
             Ok(Part::Messages(item)) => {
                 let prefix = prefix_of(item.label, item.bytes.len());
-                (Next::Payload(Some(item.bytes)), Ok(prefix))
+                (Next::Payload(item.bytes), Ok(prefix))
             }
-            Ok(Part::Announced { label, size }) => {
-                (Next::Payload(None), Ok(prefix_of(label, size)))
-            }
+            Ok(Part::Announced { label, size }) => (Next::Pieces, Ok(prefix_of(label, size))),
             Ok(Part::End(tail)) => {
                 self.next = Next::Nothing;
                 let trailers =

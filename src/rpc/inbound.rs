@@ -13,7 +13,7 @@ use super::metadata::{self, MAX_METADATA_BYTES};
 use super::prefix::prefix;
 use super::{attachments, status};
 use crate::protocol::{CallError, Item, ItemKind, Label, PREFIX_BYTES, Read, Role};
-use crate::worker::{Call, Opening};
+use crate::worker::{Call, Opening, Piece};
 
 /// What follows a direction's headers.
 #[derive(Debug)]
@@ -252,6 +252,26 @@ impl Inbound {
             Read::End | Read::Pending => Ok(Part::End(None)),
         });
         Poll::Ready(part.map_err(|status| self.fail(status)))
+    }
+
+    /// The next bytes of the message that has just been announced, and whether they are its last.
+    pub(super) fn poll_piece(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(Bytes, bool), Status>> {
+        let read = match &mut self.call {
+            Some(call) => ready!(call.poll_piece(cx)),
+            None => Ok(Piece::Last(Read::End)),
+        };
+        Poll::Ready(match read {
+            Ok(Piece::Early(bytes)) => Ok((bytes, false)),
+            Ok(Piece::Last(Read::Item(Item { label, bytes }))) => {
+                self.next = if label.end { Read::End } else { Read::Pending };
+                Ok((bytes, true))
+            }
+            Ok(_) => Err(self.fail(Status::internal("the call ended in the middle of a message"))),
+            Err(error) => Err(self.fail(status::from_call_error(&error, self.role))),
+        })
     }
 
     /// Stops reading because of `status`, and returns what to report.

@@ -9,6 +9,7 @@ use tonic::Status;
 
 use super::metadata;
 use super::outgoing::{Outgoing, Replied, end_reply};
+use crate::buffer::Rope;
 use crate::protocol::{Item, ItemKind, Label};
 use crate::worker::Call;
 
@@ -16,13 +17,13 @@ use crate::worker::Call;
 pub(super) const BATCH_BYTES: usize = 32 << 10;
 
 /// Batches and messages, and perhaps a tail, of which the last is marked as the end.
-pub(super) struct Outbound<S = BoxStream<'static, Result<Item, Status>>> {
+pub(super) struct Outbound<S = BoxStream<'static, Result<Item<Rope>, Status>>> {
     source: S,
     /// One look ahead lets the end share its message's frame.
-    next: Option<Result<Item, Status>>,
+    next: Option<Result<Item<Rope>, Status>>,
 }
 
-impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
+impl<S: Stream<Item = Result<Item<Rope>, Status>> + Unpin> Outbound<S> {
     #[inline]
     pub(super) fn new(source: S) -> Self {
         Self { source, next: None }
@@ -37,12 +38,12 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
 
     /// Must not be polled after an error or the end.
     #[inline]
-    fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Result<Item, Status>> {
+    fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Result<Item<Rope>, Status>> {
         let next = match self.next.take() {
             Some(next) => Some(next),
             None => ready!(self.source.poll_next_unpin(cx)),
         };
-        let mut item = next.unwrap_or(Ok(Item::empty(Label::NOTHING.ending(true))))?;
+        let mut item = next.unwrap_or(Ok(Item::empty(Label::NOTHING.ending(true)).into()))?;
         // A stream that has filled a batch is unlikely to end now, and would fill another first.
         let is_full = item.label.kind == ItemKind::Batch && item.bytes.len() >= BATCH_BYTES;
         if !item.label.end && !is_full {
@@ -57,7 +58,7 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
 
     /// The first item, if it is ready now.
     #[inline]
-    pub(super) fn first(&mut self, cx: &mut Context<'_>) -> Option<Result<Item, Status>> {
+    pub(super) fn first(&mut self, cx: &mut Context<'_>) -> Option<Result<Item<Rope>, Status>> {
         match self.poll_item(cx) {
             Poll::Ready(item) => Some(item),
             Poll::Pending => None,
@@ -65,7 +66,7 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
     }
 
     /// The next item once there is room for it. None if nobody would read it.
-    pub(super) async fn next_for(&mut self, call: &Call) -> Option<Result<Item, Status>> {
+    pub(super) async fn next_for(&mut self, call: &Call) -> Option<Result<Item<Rope>, Status>> {
         if !poll_fn(|cx| call.poll_writable(cx)).await {
             return None;
         }
@@ -104,6 +105,6 @@ impl<S: Stream<Item = Result<Item, Status>> + Unpin> Outbound<S> {
 }
 
 #[inline]
-fn or_tail(item: Result<Item, Status>) -> Item {
-    item.unwrap_or_else(|status| metadata::tail_of_status(&status))
+fn or_tail(item: Result<Item<Rope>, Status>) -> Item<Rope> {
+    item.unwrap_or_else(|status| metadata::tail_of_status(&status).into())
 }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tonic::{Code, Status};
 
 use super::{attachments, metadata, trace};
-use crate::buffer::Scratch;
+use crate::buffer::{Rope, Scratch};
 use crate::protocol::{Item, ItemKind, ItemRef, Label, Payload};
 use crate::worker::{Call, code_of_tail};
 
@@ -21,7 +21,7 @@ pub(super) struct Outgoing {
     needs_head: bool,
     attachments: Vec<Item>,
     /// What follows, unless that is in the buffer.
-    pub(super) item: Option<Item>,
+    pub(super) item: Option<Item<Rope>>,
 }
 
 /// Proves that a server's call has been answered to its end.
@@ -80,7 +80,7 @@ impl Outgoing {
         let head = has_head.then(|| borrowed(Label { attachment_follows, ..Label::HEAD }, head));
         let (pair, count) = match (head, last) {
             _ if attachment_follows => {
-                let attachments = self.attachments.iter().map(Item::as_ref);
+                let attachments = self.attachments.iter().map(|item| item.as_ref());
                 return head.into_iter().chain(attachments).chain(last).collect();
             }
             (Some(head), Some(last)) => ([head, last], 2),
@@ -99,14 +99,15 @@ impl Outgoing {
 }
 
 /// Sends the last item of a reply.
-pub(super) fn end_reply(call: &Call, last: &Item) -> Replied {
-    call.reply(&[last.as_ref()], outcome_of(last));
+pub(super) fn end_reply(call: &Call, last: &Item<impl Clone + Into<Rope>>) -> Replied {
+    let last = Item { label: last.label, bytes: last.bytes.clone().into() };
+    call.reply(&[last.as_ref()], outcome_of(&last));
     Replied(())
 }
 
 #[inline]
-fn outcome_of(last: &Item) -> Code {
-    if last.label.kind == ItemKind::Tail { code_of_tail(&last.bytes) } else { Code::Ok }
+fn outcome_of(last: &Item<Rope>) -> Code {
+    if last.label.kind == ItemKind::Tail { code_of_tail(last.bytes.first()) } else { Code::Ok }
 }
 
 /// The start of a request, which is kept until its reply begins in case it has to be sent again.

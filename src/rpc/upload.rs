@@ -9,6 +9,7 @@ use tonic::Status;
 
 use super::inbound::Inbound;
 use super::outbound::Outbound;
+use crate::buffer::Rope;
 use crate::protocol::{Item, PREFIX_BYTES, ResetCause};
 use crate::worker::Call;
 
@@ -25,7 +26,7 @@ pub(super) type Recall = oneshot::Receiver<Box<Upload>>;
 pub(super) struct Upload {
     outbound: Outbound,
     /// All that has been taken from `outbound`, for as long as that is worth keeping.
-    kept: Vec<Item>,
+    kept: Vec<Item<Rope>>,
     kept_bytes: usize,
 }
 

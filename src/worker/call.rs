@@ -46,6 +46,13 @@ pub(crate) struct Opening {
     pub(crate) first: Read,
 }
 
+/// Some of a message that is read as it comes.
+pub(crate) enum Piece {
+    Early(Bytes),
+    /// The message as an item, with the bytes that are left.
+    Last(Read),
+}
+
 /// What a handle stands for.
 enum Stake {
     /// The call, at its client. When this goes, the call is cancelled for other handles too.
@@ -283,31 +290,26 @@ impl Call {
         fetch_limit: usize,
     ) -> Poll<Result<Read, CallError>> {
         let Self { worker, handle, stake } = self;
-        let call = *handle;
         if matches!(stake, Stake::Released) {
             return Poll::Ready(Ok(Read::End));
         }
         let read = worker.with(|state| {
-            if state.protocol(call).has_unread(call.key) && state.stream_must_yield() {
-                return None;
-            }
-            let protocol = state.protocol(call);
-            let read = match protocol.read(call.key, fetch_limit) {
-                Ok(read) => read,
-                Err(error) => return Some(Poll::Ready(Err(error))),
-            };
-            let is_coming = matches!(read, Read::Announced { size, .. } if size <= fetch_limit);
-            protocol.note_fetching(call.key, is_coming, || worker.now());
-            if let Read::Item(item) = &read {
-                state.count_streamed(batched_bytes(&item.as_ref()));
-            }
-            after_read(state, call, stake, &read);
-            Some(match is_coming || matches!(read, Read::Pending) {
-                true => wait(state, call, cx, |waiters| &mut waiters.reader),
-                false => Poll::Ready(Ok(read)),
-            })
+            let must_yield =
+                state.protocol(*handle).has_unread(handle.key) && state.stream_must_yield();
+            (!must_yield).then(|| read_or_wait(worker, state, (*handle, stake), cx, fetch_limit))
         });
         read.unwrap_or_else(|| yield_now(cx))
+    }
+
+    /// Waits for the next bytes of the message that has been announced.
+    pub(crate) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, CallError>> {
+        let Self { worker, handle, stake } = self;
+        worker.with(|state| match state.protocol(*handle).take_piece(handle.key) {
+            Some(bytes) => Poll::Ready(Ok(Piece::Early(bytes))),
+            None => {
+                read_or_wait(worker, state, (*handle, stake), cx, usize::MAX).map_ok(Piece::Last)
+            }
+        })
     }
 
     /// Gives the call up, for every handle.
@@ -381,6 +383,28 @@ pub(super) fn read_opening(state: &mut State, call: CallHandle) -> Result<Openin
     Ok(Opening { head, first: protocol.read(call.key, 0)? })
 }
 
+#[inline]
+fn read_or_wait(
+    worker: &Worker,
+    state: &mut State,
+    (call, stake): (CallHandle, &mut Stake),
+    cx: &Context<'_>,
+    fetch_limit: usize,
+) -> Poll<Result<Read, CallError>> {
+    let protocol = state.protocol(call);
+    let read = protocol.read(call.key, fetch_limit)?;
+    let is_coming = matches!(read, Read::Announced { size, .. } if size <= fetch_limit);
+    protocol.note_fetching(call.key, is_coming, || worker.now());
+    if let Read::Item(item) = &read {
+        state.count_streamed(batched_bytes(&item.as_ref()));
+    }
+    after_read(state, call, stake, &read);
+    match is_coming || matches!(read, Read::Pending) {
+        true => wait(state, call, cx, |waiters| &mut waiters.reader),
+        false => Poll::Ready(Ok(read)),
+    }
+}
+
 /// Lets go of a call whose last item has just been read, which spares its reader a visit for that.
 #[inline]
 fn after_read(state: &mut State, call: CallHandle, stake: &mut Stake, read: &Read) {
@@ -394,7 +418,8 @@ fn after_read(state: &mut State, call: CallHandle, stake: &mut Stake, read: &Rea
     release(state, call, stake, Some(outcome));
     *stake = Stake::Released;
     // Its memory is free again, which may allow a grant.
-    if matches!(read, Read::Item(item) if item.bytes.len() > MAX_INLINE_BYTES) {
+    if matches!(read, Read::Item(item) if item.label.kind == ItemKind::Message || item.bytes.len() > MAX_INLINE_BYTES)
+    {
         state.flush(call.transport);
     }
 }
@@ -445,5 +470,5 @@ fn yield_now<T>(cx: &mut Context<'_>) -> Poll<T> {
 
 /// Large messages soon fill their window, so only batches can keep a task busy for long.
 fn batched_bytes(item: &ItemRef<'_>) -> usize {
-    if item.label.kind == ItemKind::Batch { item.bytes().len() } else { 0 }
+    if item.label.kind == ItemKind::Batch { item.len() } else { 0 }
 }

@@ -43,7 +43,7 @@ mod wiring;
 
 pub use self::affinity::PerWorker;
 pub(crate) use self::affinity::{prefer_worker, preferred_worker};
-pub(crate) use self::call::{Call, NewCall, Opening, code_of_tail};
+pub(crate) use self::call::{Call, NewCall, Opening, Piece, code_of_tail};
 pub use self::cancellation::Cancellation;
 pub(crate) use self::connection::{Connection, Load, close_reason, find_transport, lends_messages};
 pub(crate) use self::handler::{Handler, HandlerFuture, Request, Resolver, new_handler_future};

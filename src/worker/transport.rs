@@ -4,11 +4,10 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::Waker;
 
-use bytes::Bytes;
-
 use super::backlog::Backlog;
 use super::route::{Route, RouteTable};
 use super::wiring::{Delivery, Sealing};
+use crate::buffer::Rope;
 use crate::link::sealing::{Seal, Seals};
 use crate::link::{ByConnection, Link, LinkKind, Retired, Sink};
 use crate::protocol::{CallKey, CloseReason, Event, MethodId, Protocol, ResetCause, Role, Wire};
@@ -24,7 +23,7 @@ const RESTS_PER_TICK: [usize; 2] = [16, 128];
 #[derive(Default)]
 pub(super) struct Deferred {
     pub(super) wakers: Vec<Waker>,
-    pub(super) spent: Vec<Bytes>,
+    pub(super) spent: Vec<Rope>,
     pub(super) routes: Vec<Arc<Route>>,
 }
 

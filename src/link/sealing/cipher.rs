@@ -6,6 +6,7 @@
 use aws_lc_rs::aead::{Aad, Algorithm, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Prk};
 
+use crate::link::BULK_HEAD_BYTES;
 use crate::units::{Lane, TAG_BYTES};
 
 /// A packet's flags and its key epoch, which are authenticated but stay readable.
@@ -43,7 +44,7 @@ impl Seal {
     }
 
     /// Encrypts a packet from where its two parts lie, into `out`. The head has at least the packet's
-    /// header, and on the bulk lane no more.
+    /// header.
     pub(super) fn seal(&mut self, lane: Lane, head: &[u8], body: &[u8], out: &mut Vec<u8>) {
         let (key, left) = (&mut self.sending[lane.index()], &mut self.records_left[lane.index()]);
         let records = ((head.len() + body.len()).div_ceil(RECORD_BYTES) + lane.index()) as u32;
@@ -58,10 +59,11 @@ impl Seal {
             return key.seal(&clear, head, body, out);
         }
         // The chunk has a tag of its own, so that it can be opened where it belongs.
+        let (head, lead) = head.split_at(head.len().min(BULK_HEAD_BYTES - CLEAR_BYTES));
         key.seal(&clear, head, &[], out);
         let head_tag: [u8; TAG_BYTES] = *out.last_chunk().expect("it has just been appended");
         out.truncate(out.len() - TAG_BYTES);
-        key.seal(&[], body, &[], out);
+        key.seal(&[], lead, body, out);
         out.extend_from_slice(&head_tag);
     }
 

@@ -8,7 +8,7 @@ use tonic::Status;
 
 #[cfg(feature = "bincode")]
 pub use self::serde::{Bincode, TonicBincode};
-use crate::buffer::{self, with_arena};
+use crate::buffer::{self, Rope, RopeBuilder, with_arena};
 use crate::protocol::MAX_INLINE_BYTES;
 
 /// Encodes and decodes messages of type `T`.
@@ -59,6 +59,13 @@ pub trait Codec<T>: 'static {
         false
     }
 
+    /// The same bytes, of which there are `size`, without a copy of the message's large `Bytes`.
+    #[doc(hidden)]
+    fn gather(message: &T, size: usize) -> Option<Rope> {
+        let _ = (message, size);
+        None
+    }
+
     /// Turns bytes from a peer, which can be anything, into a message.
     fn decode(bytes: Bytes) -> Result<T, Status>;
 
@@ -90,7 +97,8 @@ impl Codec<Bytes> for Raw {
     }
 }
 
-/// Protocol Buffers, by prost. Fields of type `Bytes` are decoded without a copy.
+/// Protocol Buffers, by prost. Fields of type `Bytes` are decoded without a copy, and large ones are sent
+/// from where they are.
 #[derive(Clone, Copy, Debug)]
 pub enum Prost {}
 
@@ -119,6 +127,12 @@ impl<T: prost::Message + Default> Codec<T> for Prost {
     fn fill(message: &T, mut out: &mut [u8]) -> bool {
         message.encode_raw(&mut out);
         out.is_empty()
+    }
+
+    fn gather(message: &T, size: usize) -> Option<Rope> {
+        let mut rope = RopeBuilder::new(size);
+        message.encode_raw(&mut rope);
+        Some(rope.finish())
     }
 
     #[inline]

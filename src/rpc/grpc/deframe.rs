@@ -9,6 +9,7 @@ use http_body::Body as _;
 use tonic::Status;
 use tonic::body::Body;
 
+use crate::buffer::Rope;
 use crate::protocol::{Item, Label, PREFIX_BYTES, Role};
 use crate::rpc::metadata;
 use crate::rpc::prefix::{batch_size, framed_size};
@@ -91,7 +92,8 @@ fn item_of(mut bytes: Bytes) -> Item {
 
 /// The messages in an item, each with whether it is compressed.
 #[cfg(any(test, fuzzing))]
-pub(in crate::rpc) fn messages_of(Item { label, mut bytes }: Item) -> Vec<(bool, Bytes)> {
+pub(in crate::rpc) fn messages_of(Item { label, bytes }: Item<Rope>) -> Vec<(bool, Bytes)> {
+    let mut bytes = bytes.first().clone();
     if label.kind != crate::protocol::ItemKind::Batch {
         return vec![(label.compressed, bytes)];
     }
@@ -103,12 +105,12 @@ pub(in crate::rpc) fn messages_of(Item { label, mut bytes }: Item) -> Vec<(bool,
 }
 
 impl Stream for Deframed {
-    type Item = Result<Item, Status>;
+    type Item = Result<Item<Rope>, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         loop {
             if let Some(item) = self.take_item() {
-                return Poll::Ready(Some(Ok(item)));
+                return Poll::Ready(Some(Ok(item.into())));
             }
             if self.has_ended {
                 return Poll::Ready(None);
@@ -125,7 +127,7 @@ impl Stream for Deframed {
                 None => self.end(None),
             };
             self.has_ended = true;
-            return Poll::Ready(last.transpose());
+            return Poll::Ready(last.map(|tail| tail.map(Item::into)).transpose());
         }
     }
 }
@@ -151,7 +153,7 @@ mod tests {
         }
     }
 
-    fn deframe(bytes: &'static [u8], piece: usize) -> Vec<Result<Item, Status>> {
+    fn deframe(bytes: &'static [u8], piece: usize) -> Vec<Result<Item<Rope>, Status>> {
         let pieces: Vec<_> = bytes.chunks(piece).map(Bytes::from_static).collect();
         let body = Body::new(Pieces(pieces.into_iter()));
         Deframed::new(body, Role::Client).collect().now_or_never().unwrap()

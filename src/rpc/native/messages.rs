@@ -10,7 +10,7 @@ use futures::{Stream, StreamExt};
 use http::HeaderMap;
 use tonic::{Code, Status};
 
-use crate::buffer::Scratch;
+use crate::buffer::{Rope, Scratch};
 use crate::link::shm::blocks::Block;
 use crate::protocol::{Item, ItemKind, Label, MAX_BATCHED_BYTES, MAX_ITEM_BYTES, PREFIX_BYTES};
 use crate::rpc::codec::Codec;
@@ -59,21 +59,27 @@ impl MessageLimits {
         message: T,
         batch: &mut Vec<u8>,
         is_lent: impl FnOnce() -> bool,
-    ) -> Result<Option<Item>, Status> {
+    ) -> Result<Option<Item<Rope>>, Status> {
         let limit = self.encoding.min(MAX_ITEM_BYTES);
-        if let Some(size) = C::encoded_len(&message).filter(|&size| size <= limit)
-            && let Some(mut block) = Block::for_message(size, is_lent)
-            && C::fill(&message, block.as_mut_slice())
-        {
-            let label = Label { lendable: true, ..Label::MESSAGE };
-            return Ok(Some(Item { label, bytes: block.freeze() }));
+        if let Some(size) = C::encoded_len(&message).filter(|&size| size <= limit) {
+            if let Some(mut block) = Block::for_message(size, is_lent)
+                && C::fill(&message, block.as_mut_slice())
+            {
+                let label = Label { lendable: true, ..Label::MESSAGE };
+                return Ok(Some(Item { label, bytes: block.freeze().into() }));
+            }
+            if size > MAX_BATCHED_BYTES
+                && let Some(bytes) = C::gather(&message, size)
+            {
+                return Ok(Some(Item { label: Label::MESSAGE, bytes }));
+            }
         }
         let bytes = C::encode(message)?;
         if bytes.len() > limit {
             return Err(status::message_too_large(bytes.len(), limit));
         }
         if bytes.len() > MAX_BATCHED_BYTES {
-            return Ok(Some(Item { label: Label::MESSAGE, bytes }));
+            return Ok(Some(Item { label: Label::MESSAGE, bytes: bytes.into() }));
         }
         batch.extend_from_slice(&prefix(false, bytes.len()));
         batch.extend_from_slice(&bytes);
@@ -104,7 +110,7 @@ pub(super) struct Batches<S, C, A> {
     /// What a panic in the stream is reported as.
     on_panic: &'static str,
     /// A large message or an error, which follows the batch that has just been returned.
-    held: Option<Result<Item, Status>>,
+    held: Option<Result<Item<Rope>, Status>>,
     codec: PhantomData<fn() -> C>,
 }
 
@@ -125,7 +131,7 @@ where
     C: Codec<T>,
     A: Fn() -> bool + Unpin,
 {
-    type Item = Result<Item, Status>;
+    type Item = Result<Item<Rope>, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { source, limits, is_lent, on_panic, held, .. } = &mut *self;
@@ -161,7 +167,7 @@ where
         }
         Poll::Ready(match batch.is_empty() {
             true => held.take(),
-            false => Some(Ok(Item { label: Label::BATCH, bytes: batch.freeze() })),
+            false => Some(Ok(Item { label: Label::BATCH, bytes: batch.freeze().into() })),
         })
     }
 }

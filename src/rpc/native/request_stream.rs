@@ -15,9 +15,9 @@ use tonic::codec::{DecodeBuf, Decoder};
 use tonic::{Status, Streaming};
 
 use crate::protocol::{Item, ItemKind, PREFIX_BYTES};
+use crate::rpc::body::prefix_of;
 use crate::rpc::codec::Codec;
 use crate::rpc::inbound::{Inbound, Part};
-use crate::rpc::prefix::prefix;
 
 /// tonic decodes all that it holds before it asks for more, so there is at most one message here.
 type Bypass = Arc<Mutex<Option<Bytes>>>;
@@ -59,7 +59,7 @@ impl http_body::Body for Requests {
             Part::End(_) => return Poll::Ready(None),
         };
         // tonic refuses the message when it sees this, in its own words.
-        Poll::Ready(Some(Ok(Frame::data(Bytes::copy_from_slice(&prefix(label.compressed, size))))))
+        Poll::Ready(Some(Ok(Frame::data(prefix_of(label, size)))))
     }
 }
 
