@@ -2,13 +2,15 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::error::CallError;
+use super::connections::Connections;
+use super::error::{CallError, Cause, ResetCause};
 use super::event::{CallKey, Role};
 use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::slots::CallSlots;
 use super::timing::Timing;
 use super::wire::CallId;
+use crate::counter::Counter;
 use crate::units::{ConnectionId, Time};
 
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +21,28 @@ pub(super) enum Stage {
     Open { id: CallId, ordinal: u32 },
     /// The connection has forgotten it. What it received can still be read, unless it has failed.
     Over,
+}
+
+/// What has become of a call's two directions, where they do not end together.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Halves {
+    /// The request has had a handle of its own: a client's upload, or a server's reader.
+    pub(super) is_split: bool,
+    /// A server's reader has not been dropped.
+    pub(super) has_reader: bool,
+    /// The server has said that it reads on after its reply, and has yet to say that it has done.
+    pub(super) outlives_reply: bool,
+    /// The client has let go of the reply, and the call lasts only for its request's sake.
+    pub(super) is_reply_unwanted: bool,
+    /// It has done so to cancel the call, so the handler is not to go on.
+    pub(super) is_cancelled: bool,
+}
+
+impl Halves {
+    /// Whether the call is waiting for the server to say that it has done with the request.
+    pub(super) fn goes_on(self) -> bool {
+        self.outlives_reply || self.is_reply_unwanted
+    }
 }
 
 #[derive(Debug)]
@@ -32,6 +56,7 @@ pub(super) struct Call {
     pub(super) deadline: Option<Time>,
     /// The application's handles. The call is removed when it is over and there are none.
     pub(super) holders: u8,
+    pub(super) halves: Halves,
     pub(super) outbox: Outbox,
     pub(super) inbox: Inbox,
     pub(super) timing: Timing,
@@ -48,6 +73,54 @@ impl Call {
         match self.stage {
             Stage::Open { id, .. } => Some(id),
             _ => None,
+        }
+    }
+
+    /// Adds a holder who writes the request, or reads it.
+    pub(super) fn split(&mut self) {
+        self.holders += 1;
+        (self.halves.is_split, self.halves.has_reader) = (true, self.role == Role::Server);
+    }
+
+    /// Why a handler has nothing more to do, or a caller nothing more to wait for.
+    #[inline]
+    pub(super) fn failure(&self) -> Option<&CallError> {
+        static CANCELLED: CallError =
+            CallError { cause: Cause::Reset(ResetCause::Cancelled), may_have_run: true };
+        self.failure.as_deref().or(self.halves.is_cancelled.then_some(&CANCELLED))
+    }
+
+    /// Whether the items that still come for it are thrown away.
+    #[inline]
+    pub(super) fn ignores_items(&self) -> bool {
+        match self.role {
+            Role::Client => self.halves.is_reply_unwanted,
+            // The client will stop when it learns that the reply has ended.
+            Role::Server => self.outbox.has_ended() && !self.halves.outlives_reply,
+        }
+    }
+
+    /// Whether somebody at a server is waiting for more of the request.
+    #[inline]
+    pub(super) fn awaits_request(&self) -> bool {
+        self.halves.has_reader && !self.inbox.is_whole()
+    }
+
+    /// Whether what it has not read counts against the memory of all peers. A request does for as long
+    /// as it is kept, since its client can end one call after another.
+    #[inline]
+    pub(super) fn is_counted(&self) -> bool {
+        self.role == Role::Server || !self.is_over()
+    }
+
+    /// Takes `bytes` that it has read or dropped off the counts of its connection and of `all` peers.
+    #[inline(always)]
+    pub(super) fn uncount(&self, all: &mut Counter, connections: &mut Connections, bytes: usize) {
+        if !self.is_over() {
+            connections[self.connection].unread_bytes -= bytes;
+        }
+        if self.is_counted() {
+            all.sub(bytes);
         }
     }
 
@@ -94,6 +167,7 @@ impl CallTable {
             failure: None,
             deadline: None,
             holders: 0,
+            halves: Halves::default(),
             outbox: Outbox::default(),
             inbox: Inbox::default(),
             timing: Timing::default(),
@@ -106,7 +180,7 @@ impl CallTable {
     pub(super) fn remove(&mut self, key: CallKey) {
         let call = &mut self[key];
         call.serial = call.serial.wrapping_add(1);
-        call.failure = None;
+        (call.failure, call.halves) = (None, Halves::default());
         call.timing.clear();
         call.inbox.clear();
         call.outbox.clear();

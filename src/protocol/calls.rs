@@ -12,24 +12,22 @@ use super::connection::{Connection, Phase};
 use super::connections::Connections;
 use super::error::{CallError, Cause, CloseReason, ResetCause, Violation};
 use super::event::{AttachmentCounts, CallKey, Counters, Event, Role};
+use super::finishing::Finishing;
 use super::inbox::{Stored, TRANSFER_COST};
-use super::item::{Item, ItemKind, ItemRef, Label, MAX_INLINE_BYTES, Payload, Read};
+use super::item::{ItemKind, ItemRef, Label, MAX_INLINE_BYTES, Payload};
 use super::limits::{Limits, SharedBudgets};
 use super::method::MethodId;
 use super::outbox::Pending;
 use super::overload::Overload;
 use super::reassembly::Reassembly;
-use super::transfer::TransferKey;
+use super::transfer::{State, TransferKey};
 use super::wheel::TimingWheel;
-use super::window::queued_cost;
 use super::wire::{CallId, Control};
 use crate::buffer::{Arena, Rope};
 use crate::units::{ConnectionId, Time};
 
 /// The call table and the event queue keep this much room, so that light use does not allocate.
 const KEPT_ENTRIES: usize = 256;
-/// A reader that reaches a large item has this many of the next fetched too, if there is room.
-const READ_AHEAD_ITEMS: usize = 8;
 /// A client that fetches none of its replies for this long, or for 8 round trips, has stopped.
 const STOPPED_AFTER: Duration = Duration::from_secs(1);
 
@@ -39,6 +37,7 @@ pub(super) struct Calls {
     pub(super) events: VecDeque<Event>,
     pub(super) attachments: AttachmentCounts,
     deadlines: TimingWheel,
+    finishing: Finishing,
     pub(super) overload: Overload,
     pub(super) arena: Arena,
     shed_calls: u64,
@@ -52,6 +51,7 @@ impl Calls {
             events: VecDeque::new(),
             attachments: AttachmentCounts::default(),
             deadlines: TimingWheel::new(),
+            finishing: Finishing::default(),
             overload: Overload::new(limits, shared),
             shed_calls: 0,
             arena: Arena::default(),
@@ -60,7 +60,7 @@ impl Calls {
 
     /// The counters that are about calls.
     pub(super) fn counters(&self) -> Counters {
-        let counted = self.reassembly.calls().filter(|&key| !self.table[key].is_over()).count();
+        let counted = self.reassembly.calls().filter(|&key| self.table[key].is_counted()).count();
         let unread_bytes = self.overload.unread.own() - counted * TRANSFER_COST;
         let buffered_bytes = unread_bytes + self.reassembly.reserved_bytes();
         let Self { shed_calls, attachments, .. } = *self;
@@ -131,7 +131,8 @@ impl Calls {
     /// The last item of a client's reply has come, or has been announced.
     #[inline(always)]
     pub(super) fn on_reply_ended(&mut self, connections: &mut Connections, key: CallKey) {
-        if !self.table[key].outbox.is_drained() {
+        let call = &self.table[key];
+        if !call.outbox.is_drained() && !call.halves.outlives_reply {
             self.stop_request(connections, key);
         }
         self.complete_if_done(connections, key);
@@ -144,6 +145,34 @@ impl Calls {
             self.events.push_back(Event::Writable(key));
         }
         self.discard_outbox(connections, key);
+    }
+
+    /// Follows whatever may have ended a server's wait for a request: its last item, or its reader's
+    /// leaving.
+    #[inline]
+    pub(super) fn review_request(&mut self, connections: &mut Connections, key: CallKey) {
+        let call = &self.table[key];
+        if call.halves.goes_on() && !call.awaits_request() {
+            self.end_request(connections, key);
+        }
+    }
+
+    #[cold]
+    fn end_request(&mut self, connections: &mut Connections, key: CallKey) {
+        let call = &mut self.table[key];
+        let Some(id) = call.id() else { return };
+        if call.halves.is_reply_unwanted {
+            let is_running = !call.outbox.is_closed() && !call.halves.is_cancelled;
+            if is_running && call.halves.has_reader && !call.inbox.is_empty() {
+                return self.finishing.add(key);
+            }
+            return self.reset(connections, key, ResetCause::Cancelled);
+        }
+        call.halves.outlives_reply = false;
+        connections.send_control(call.connection, Control::Reading { call: id, goes_on: false });
+        if call.outbox.has_ended() {
+            self.on_packed(connections, key, Label::NOTHING.ending(true));
+        }
     }
 
     /// More of a large item has arrived.
@@ -169,82 +198,11 @@ impl Calls {
         }
         self.table[key].inbox.on_whole();
         self.events.push_back(Event::Readable(key));
-        self.complete_if_done(connections, key);
+        match self.table[key].role {
+            Role::Client => self.complete_if_done(connections, key),
+            Role::Server => self.review_request(connections, key),
+        }
         Ok(())
-    }
-
-    #[inline(always)]
-    pub(super) fn take_head(
-        &mut self,
-        connections: &mut Connections,
-        key: CallKey,
-    ) -> Option<Bytes> {
-        let call = &mut self.table[key];
-        let head = call.inbox.take_head()?;
-        if !call.is_over() {
-            uncount(&mut self.overload, &mut connections[call.connection], queued_cost(head.len()));
-        }
-        Some(head)
-    }
-
-    #[inline(always)]
-    pub(super) fn read(
-        &mut self,
-        connections: &mut Connections,
-        key: CallKey,
-        fetch_limit: usize,
-    ) -> Result<Read, CallError> {
-        let call = &mut self.table[key];
-        let (label, size, bytes) = match call.inbox.pop() {
-            Some((label, Stored::Inline(bytes))) => {
-                if !call.is_over() {
-                    uncount(
-                        &mut self.overload,
-                        &mut connections[call.connection],
-                        queued_cost(bytes.len()),
-                    );
-                }
-                (label, bytes.len(), bytes)
-            }
-            Some((label, stored @ Stored::Large(transfer, _))) => {
-                let taken = self.reassembly.take_or_want(transfer, fetch_limit);
-                self.reassembly.prefetch_all(call.inbox.next_large(READ_AHEAD_ITEMS));
-                match taken {
-                    Ok((bytes, size)) if call.is_over() => (label, size, bytes),
-                    Ok((bytes, size)) => {
-                        uncount(
-                            &mut self.overload,
-                            &mut connections[call.connection],
-                            stored.cost(),
-                        );
-                        (label, size, bytes)
-                    }
-                    Err(size) => {
-                        call.inbox.put_back(label, stored);
-                        return Ok(Read::Announced { label, size });
-                    }
-                }
-            }
-            // A call that has failed has no items.
-            None => {
-                return match &call.failure {
-                    Some(error) => Err(CallError::clone(error)),
-                    None if call.inbox.has_ended() => Ok(Read::End),
-                    None if call.role == Role::Server && call.outbox.has_ended() => {
-                        Err(CallError { cause: Cause::Answered, may_have_run: true })
-                    }
-                    None => Ok(Read::Pending),
-                };
-            }
-        };
-        if let Some(freed) = call.inbox.free(label.kind, size)
-            && let Some(id) = call.id()
-        {
-            connections.send_control(call.connection, Control::Window { call: id, bytes: freed });
-        }
-        // The end may have come in an item of its own, which is not queued.
-        let label = label.ending(call.inbox.has_ended() && call.inbox.is_empty());
-        Ok(Read::Item(Item { label, bytes }))
     }
 
     /// Copies or clones an item that has to wait, from `offset` on, and counts it.
@@ -323,7 +281,7 @@ impl Calls {
     #[inline(always)]
     pub(super) fn on_packed(&mut self, connections: &mut Connections, key: CallKey, label: Label) {
         let call = &self.table[key];
-        if label.end && call.role == Role::Server {
+        if label.end && call.role == Role::Server && !call.halves.outlives_reply {
             // A client stops sending when it sees the reply end, so the rest would never come.
             if !call.inbox.is_whole() {
                 self.discard_inbox(connections, key);
@@ -406,6 +364,9 @@ impl Calls {
         }
         self.reassembly.has_news |= self.reassembly.has_waiters();
         self.shed_replies(connections, Some(now));
+        for key in self.finishing.take_overdue(now, &self.table) {
+            self.reset(connections, key, ResetCause::Cancelled);
+        }
         for key in self.reassembly.slow_holders(now, timeout) {
             if self.table.get(key).is_some() {
                 self.reset(connections, key, ResetCause::TooSlow);
@@ -443,7 +404,7 @@ impl Calls {
         let is_last = call.holders == 0;
         if is_last && call.is_over() {
             self.remove(connections, key);
-        } else if is_last {
+        } else if is_last && !(call.outbox.is_closed() && call.halves.goes_on()) {
             self.abandon(connections, key);
         }
         is_last
@@ -484,18 +445,34 @@ impl Calls {
         cause: Cause,
         may_have_run: bool,
     ) {
-        self.discard_inbox(connections, key);
+        // What a peer has sent before it left is read before the error is. That starts no handler.
+        let call = &self.table[key];
+        let has_left = match &cause {
+            Cause::Reset(cause) => matches!(cause, ResetCause::Cancelled | ResetCause::Lost),
+            Cause::Closed(reason) => {
+                !matches!(**reason, CloseReason::Violation(_) | CloseReason::Malformed(_))
+            }
+            _ => false,
+        };
+        let keeps_whole = match call.role {
+            Role::Client => has_left || call.inbox.is_whole(),
+            Role::Server => has_left && call.halves.has_reader,
+        };
+        self.cut_inbox(connections, key, keeps_whole);
         self.events.push_back(Event::Failed(key));
         self.discard_outbox(connections, key);
         self.table[key].failure = Some(Box::new(CallError { cause, may_have_run }));
         self.end(connections, key);
     }
 
-    /// Ends the call if its reply has been wholly sent, or wholly received.
+    /// Ends the call if its reply has been wholly sent, or wholly received, unless its request goes on.
     #[inline(always)]
-    fn complete_if_done(&mut self, connections: &mut Connections, key: CallKey) {
+    pub(super) fn complete_if_done(&mut self, connections: &mut Connections, key: CallKey) {
         let call = &self.table[key];
-        if call.outbox.is_drained() && (call.role == Role::Server || call.inbox.is_whole()) {
+        if call.outbox.is_drained()
+            && !call.halves.outlives_reply
+            && (call.role == Role::Server || call.inbox.is_whole())
+        {
             self.end(connections, key);
         }
     }
@@ -508,7 +485,10 @@ impl Calls {
         let (id, is_held) = (call.connection, call.holders > 0);
         let connection = &mut connections[id];
         connection.live_calls -= 1;
-        uncount(&mut self.overload, connection, call.inbox.unread_bytes());
+        connection.unread_bytes -= call.inbox.unread_bytes();
+        if call.role == Role::Client {
+            self.overload.unread.sub(call.inbox.unread_bytes());
+        }
         if let Some(call_id) = call.id() {
             connection.slots.unbind(call_id, call.role);
         }
@@ -550,31 +530,38 @@ impl Calls {
     }
 
     #[cold]
-    fn discard_inbox(&mut self, connections: &mut Connections, key: CallKey) {
+    pub(super) fn discard_inbox(&mut self, connections: &mut Connections, key: CallKey) {
+        self.cut_inbox(connections, key, false);
+    }
+
+    /// Drops a call's unread items, except perhaps those in front that are whole.
+    fn cut_inbox(&mut self, connections: &mut Connections, key: CallKey, keeps_whole: bool) {
         let call = &mut self.table[key];
-        let id = call.connection;
-        if !call.is_over() {
-            uncount(&mut self.overload, &mut connections[id], call.inbox.unread_bytes());
-        }
-        call.inbox.discard(|transfer| {
+        let is_whole = |stored: &Stored| match *stored {
+            Stored::Inline(_) => true,
+            Stored::Large(key, _) => {
+                self.reassembly.get(key).is_some_and(|it| it.state == State::Whole)
+            }
+        };
+        let before = call.inbox.unread_bytes();
+        let transfers =
+            if keeps_whole { call.inbox.truncate(is_whole) } else { call.inbox.discard() };
+        call.uncount(&mut self.overload.unread, connections, before - call.inbox.unread_bytes());
+        for transfer in transfers {
             if self.reassembly.cancel(transfer)
-                && let Some(borrower) = &mut connections.touch(id).borrower
+                && let Some(borrower) = &mut connections.touch(call.connection).borrower
             {
                 borrower.on_cancel();
             }
-        });
+        }
     }
 
     fn discard_outbox(&mut self, connections: &mut Connections, key: CallKey) {
-        let outbox = &mut self.table[key].outbox;
-        outbox.close();
-        outbox.take_all().for_each(|item| self.spend(connections, key, item));
+        self.table[key].outbox.close();
+        self.drop_unsent(connections, key);
     }
-}
 
-/// Takes bytes off the counts of what live calls have not read.
-#[inline(always)]
-fn uncount(overload: &mut Overload, connection: &mut Connection, bytes: usize) {
-    connection.unread_bytes -= bytes;
-    overload.unread.sub(bytes);
+    pub(super) fn drop_unsent(&mut self, connections: &mut Connections, key: CallKey) {
+        self.table[key].outbox.take_all().for_each(|item| self.spend(connections, key, item));
+    }
 }

@@ -72,6 +72,10 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
+    pub(super) fn len(&self) -> u32 {
+        self.len
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -248,15 +252,29 @@ impl Inbox {
         })
     }
 
-    /// Drops every item, and gives the large ones to `cancel`.
-    pub(super) fn discard(&mut self, mut cancel: impl FnMut(TransferKey)) {
-        while let Some((_, stored)) = self.pop() {
+    /// Drops every item, and returns the large ones.
+    pub(super) fn discard(&mut self) -> Vec<TransferKey> {
+        for item in [self.head.take(), self.first.take()].into_iter().flatten() {
+            (self.len, self.stream.ended) = (self.len - 1, false);
+            self.unread_bytes -= queued_cost(item.len());
+        }
+        self.truncate(|_| false)
+    }
+
+    /// Drops the items from the first on that is not `whole`, and returns the large ones among them.
+    pub(super) fn truncate(&mut self, whole: impl Fn(&Stored) -> bool) -> Vec<TransferKey> {
+        let Some(queue) = &mut self.overflow else { return Vec::new() };
+        let kept = queue.iter().take_while(|(_, stored)| whole(stored)).count();
+        let mut transfers = Vec::new();
+        for (_, stored) in queue.drain(kept..) {
             // What is left of the stream must not pass for all of it.
             (self.stream.incomplete, self.stream.ended) = (0, false);
+            (self.len, self.unread_bytes) = (self.len - 1, self.unread_bytes - stored.cost());
             if let Stored::Large(key, _) = stored {
-                cancel(key);
+                transfers.push(key);
             }
         }
+        transfers
     }
 
     /// Makes an empty inbox ready for another call.

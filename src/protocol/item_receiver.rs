@@ -36,8 +36,11 @@ pub(super) fn receive_item(
         }
     };
     let Some((key, call)) = found else { return Ok(()) };
-    // The reply has ended, and the client will stop when it learns that.
-    if call.role == Role::Server && call.outbox.has_ended() {
+    if call.ignores_items() {
+        // The server had ended the call before it could learn that its reply is unwanted.
+        if call.role == Role::Client && label.end && !call.halves.outlives_reply {
+            calls.reset(connections, key, ResetCause::Cancelled);
+        }
         return Ok(());
     }
     let (size, largest) = sizes(label.kind, content)?;
@@ -71,8 +74,11 @@ pub(super) fn receive_item(
     calls.overload.unread.add(cost);
     if calls.overload.check_unread(connection) {
         calls.reset(connections, key, ResetCause::Overloaded);
-    } else if role == Role::Client && label.end {
-        calls.on_reply_ended(connections, key);
+    } else if label.end {
+        match role {
+            Role::Client => calls.on_reply_ended(connections, key),
+            Role::Server => calls.review_request(connections, key),
+        }
     }
     Ok(())
 }
@@ -133,7 +139,7 @@ pub(super) fn receive_fragment(
     (call, bytes): (CallId, &[u8]),
 ) -> Result<(), Violation> {
     let Some((key, call)) = calls.table.find(&connections[id].slots, call) else { return Ok(()) };
-    if call.role == Role::Server && call.outbox.has_ended() {
+    if call.ignores_items() {
         return Ok(());
     }
     let transfer = call.inbox.fragmented().ok_or(Violation::MisplacedItem)?;

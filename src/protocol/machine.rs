@@ -14,11 +14,13 @@ use super::connections::Connections;
 use super::error::{CallError, CloseReason, ResetCause};
 use super::event::{CallKey, ConnectionLoad, Counters, Event, Role, Writable};
 use super::grantor::Grantor;
+use super::half_close::{self, Leaving};
 use super::io::{Inbound, Wire};
 use super::item::{ItemRef, Read};
 use super::limits::{Limits, SharedBudgets};
 use super::method::MethodName;
 use super::pacing::{Notices, Pacer};
+use super::reader;
 use super::short_receiver::ShortReceiver;
 use super::short_sender::ShortSender;
 use super::slots::CallSlots;
@@ -254,7 +256,12 @@ impl Protocol {
         items: &[ItemRef<'_>],
         wire: &mut impl Wire,
     ) {
-        ShortSender::new(now, &mut self.calls, &mut self.connections, wire).write(key, None, items);
+        let Self { calls, connections, .. } = self;
+        if !calls.table[key].halves.has_reader
+            || half_close::before_reply(calls, connections, key, items)
+        {
+            ShortSender::new(now, calls, connections, wire).write(key, None, items);
+        }
     }
 
     /// Whether one message or one batch may be written. A head, a tail and the first always may.
@@ -292,14 +299,14 @@ impl Protocol {
     /// Takes the call's next item, if that is an inline head that no attachments follow.
     #[inline(always)]
     pub(crate) fn take_head(&mut self, key: CallKey) -> Option<Bytes> {
-        self.calls.take_head(&mut self.connections, key)
+        reader::take_head(&mut self.calls, &mut self.connections, key)
     }
 
     /// Takes the call's next item. If that is a large one of at most `fetch_limit` bytes that is
     /// not all here, it is fetched.
     #[inline(always)]
     pub(crate) fn read(&mut self, key: CallKey, fetch_limit: usize) -> Result<Read, CallError> {
-        self.calls.read(&mut self.connections, key, fetch_limit)
+        reader::read(&mut self.calls, &mut self.connections, key, fetch_limit)
     }
 
     /// Takes what has come of the next message, which from now on is kept in pieces, as later ones
@@ -334,7 +341,13 @@ impl Protocol {
 
     #[inline]
     pub(crate) fn failure(&self, key: CallKey) -> Option<&CallError> {
-        self.calls.table[key].failure.as_deref()
+        self.calls.table[key].failure()
+    }
+
+    /// Whether the call is over, and its reader will not come to a clean end.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn is_cut(&self, key: CallKey) -> bool {
+        self.calls.table[key].is_over() && !self.calls.table[key].inbox.is_whole()
     }
 
     #[inline]
@@ -357,9 +370,19 @@ impl Protocol {
         self.calls.abandon(&mut self.connections, key);
     }
 
-    /// Adds a holder, who must `release` the call.
+    /// A client has done with the reply before its end.
+    pub(crate) fn leave(&mut self, key: CallKey, how: Leaving) {
+        half_close::leave(&mut self.calls, &mut self.connections, key, how);
+    }
+
+    /// The holder that `hold` has added has done with the request before its end.
+    pub(crate) fn stop_reading(&mut self, key: CallKey) {
+        half_close::stop_reading(&mut self.calls, &mut self.connections, key);
+    }
+
+    /// Adds a holder for the request, who must `release` the call.
     pub(crate) fn hold(&mut self, key: CallKey) {
-        self.calls.table[key].holders += 1;
+        self.calls.table[key].split();
     }
 
     /// Lets go of a call, which its last holder abandons. Returns whether this was the last.

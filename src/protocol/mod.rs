@@ -23,9 +23,11 @@ mod connections;
 mod credit;
 mod error;
 mod event;
+mod finishing;
 mod grant_order;
 mod grantor;
 mod grants;
+mod half_close;
 mod inbox;
 mod io;
 mod item;
@@ -39,6 +41,7 @@ mod outbox;
 mod overload;
 mod pacing;
 mod packet;
+mod reader;
 mod reassembly;
 mod replies;
 mod short_receiver;
@@ -64,6 +67,7 @@ mod wire;
 pub(crate) use self::batch::{MAX_BATCH_BYTES, MAX_BATCHED_BYTES, PREFIX_BYTES};
 pub(crate) use self::error::{CallError, Cause, CloseReason, ResetCause};
 pub(crate) use self::event::{CallKey, ConnectionLoad, Event, Role, Writable};
+pub(crate) use self::half_close::Leaving;
 pub(crate) use self::io::{Inbound, NoWire, Wire};
 pub(crate) use self::item::{
     Item, ItemKind, ItemRef, Label, MAX_ATTACHMENTS, MAX_INLINE_BYTES, MAX_ITEM_BYTES, Payload,

@@ -57,6 +57,7 @@ pub(super) struct Outbox {
     /// It takes no more items: the last has been written, or the peer wants no more.
     closed: bool,
     is_window_full: bool,
+    has_announced: bool,
     /// Its queued items are in no line, and wait for an announced one to leave.
     is_parked: bool,
 }
@@ -88,6 +89,16 @@ impl Outbox {
 
     pub(super) fn is_drained(&self) -> bool {
         self.closed && self.len == 0
+    }
+
+    /// Whether all of it is ahead of any control frame that is sent now. Chunks take another lane.
+    pub(super) fn is_ahead_of_control(&self) -> bool {
+        self.is_drained() && !self.has_announced
+    }
+
+    /// Hands the whole window back, since what has used it was thrown away.
+    pub(super) fn reopen_window(&mut self) {
+        (self.window_used, self.is_window_full) = (0, false);
     }
 
     /// Whether an item or the writer is waiting for the peer.
@@ -187,6 +198,7 @@ impl Outbox {
     /// Keeps the large item that the latest frame has announced.
     pub(super) fn push_announced(&mut self, item: Pending, is_offered: bool) {
         let sequence = self.next_sequence.wrapping_sub(1);
+        self.has_announced = true;
         self.queues_to_add_to().announced.push(Announced { item, is_offered, sequence });
     }
 
@@ -209,7 +221,7 @@ impl Outbox {
     }
 
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Pending> + use<> {
-        self.len = 0;
+        (self.len, self.is_parked) = (0, false);
         let Queues { queued, announced, .. } =
             self.queues.take().map_or_else(Queues::default, |it| *it);
         queued.into_iter().chain(announced.into_iter().map(|it| it.item))
@@ -219,7 +231,7 @@ impl Outbox {
     #[inline(always)]
     pub(super) fn clear(&mut self) {
         (self.window_used, self.next_sequence, self.closed) = (0, 0, false);
-        (self.is_window_full, self.is_parked) = (false, false);
+        (self.is_window_full, self.is_parked, self.has_announced) = (false, false, false);
         if self
             .queues
             .as_ref()

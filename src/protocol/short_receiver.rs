@@ -8,6 +8,7 @@ use super::error::{Cause, CloseReason, Violation};
 use super::event::{Event, Role};
 use super::grantor::Grantor;
 use super::grants::{HeldGrant, MAX_HELD_GRANTS};
+use super::half_close;
 use super::io::Inbound;
 use super::item::ItemKind;
 use super::item_receiver::{receive_fragment, receive_item};
@@ -165,6 +166,16 @@ impl<'a> ShortReceiver<'a> {
             Control::Reset { call, cause } => {
                 if let Some((key, _)) = calls.table.find(&connection.slots, call) {
                     calls.fail(connections, key, Cause::Reset(cause), !cause.precedes_handler());
+                }
+            }
+            Control::Reading { call, goes_on } => {
+                if let Some((key, _)) = calls.table.find(&connection.slots, call) {
+                    half_close::on_reading(calls, connections, key, goes_on)?;
+                }
+            }
+            Control::Unwanted { call, is_cancelled } => {
+                if let Some((key, _)) = calls.table.find(&connection.slots, call) {
+                    half_close::on_unwanted(calls, connections, key, is_cancelled)?;
                 }
             }
             Control::Window { call, bytes } => {

@@ -36,12 +36,22 @@ impl Upload {
     }
 
     /// Starts to send on the call that `reply` belongs to.
-    pub(super) fn start(mut self: Box<Self>, reply: &mut Inbound) -> Recall {
-        let (error_slot, (give_back, recall)) = (reply.upload_error(), oneshot::channel());
-        let Some(call) = reply.call() else { return recall };
-        let upload = call.split();
-        call.spawn(async move {
-            let mut give_back = Some(give_back);
+    pub(super) fn start(self: Box<Self>, reply: &mut Inbound) -> Recall {
+        let (give_back, recall) = oneshot::channel();
+        if let Some((sending, call)) = self.run(reply, Some(give_back)).zip(reply.call()) {
+            call.spawn(sending);
+        }
+        recall
+    }
+
+    /// The same as a future.
+    pub(super) fn run(
+        mut self: Box<Self>,
+        reply: &mut Inbound,
+        mut give_back: Option<oneshot::Sender<Box<Self>>>,
+    ) -> Option<impl Future<Output = ()> + use<>> {
+        let (error_slot, upload) = (reply.upload_error(), reply.call()?.split());
+        Some(async move {
             let sending = AssertUnwindSafe(self.send(&upload, &mut give_back)).catch_unwind();
             let panicked = |_| Err(Status::internal(STREAM_PANICKED));
             match (sending.await.unwrap_or_else(panicked), give_back) {
@@ -52,8 +62,7 @@ impl Upload {
                     upload.reset(ResetCause::Cancelled);
                 }
             }
-        });
-        recall
+        })
     }
 
     async fn send(

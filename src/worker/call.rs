@@ -17,8 +17,8 @@ use super::spin::yield_to_runtime;
 use super::state::State;
 use super::transport::Waiters;
 use crate::protocol::{
-    CallError, Item, ItemKind, ItemRef, MAX_INLINE_BYTES, MethodName, Read, ResetCause, ServerSpan,
-    Writable,
+    CallError, Item, ItemKind, ItemRef, Leaving, MAX_INLINE_BYTES, MethodName, Read, ResetCause,
+    ServerSpan, Writable,
 };
 use crate::settings::Wait;
 use crate::units::Time;
@@ -55,8 +55,8 @@ pub(crate) enum Piece {
 
 /// What a handle stands for.
 enum Stake {
-    /// The call, at its client. When this goes, the call is cancelled for other handles too.
-    Client { stats_row: usize, started: Time, polls_links: bool },
+    /// The call, at its client. What its going means for an upload depends on whether the reply has begun.
+    Client { stats_row: usize, started: Time, polls_links: bool, leaving: Leaving },
     /// The same at its server.
     Server { route: Arc<Route>, span: ServerSpan, has_replied: AtomicBool },
     /// One direction only.
@@ -71,7 +71,7 @@ impl Stake {
     }
 }
 
-/// Dropping it cancels the call, unless the reply is complete.
+/// Dropping it cancels the call, unless the reply is complete or an upload has to go on.
 pub(crate) struct Call {
     worker: Arc<Worker>,
     handle: CallHandle,
@@ -121,7 +121,7 @@ impl Call {
         if polls_links && let Some(waker) = new.waker {
             waker.wake_by_ref();
         }
-        let stake = Stake::Client { stats_row, started, polls_links };
+        let stake = Stake::Client { stats_row, started, polls_links, leaving: Leaving::Cancels };
         Some(Self { worker: worker.clone(), handle, stake })
     }
 
@@ -278,6 +278,9 @@ impl Call {
             if head.is_none() && matches!(first, Read::Pending) {
                 return wait(state, *call, cx, |waiters| &mut waiters.reader);
             }
+            if let Stake::Client { leaving: leaving @ Leaving::Cancels, .. } = stake {
+                *leaving = Leaving::DropsReply;
+            }
             after_read(state, *call, stake, first);
             Poll::Ready(Ok(()))
         })
@@ -312,6 +315,27 @@ impl Call {
         })
     }
 
+    /// Makes dropping a client's handle cancel the handler, and leave the upload to finish.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn keep_upload(&mut self) {
+        if let Stake::Client { leaving, .. } = &mut self.stake {
+            *leaving = Leaving::CancelsHandler;
+        }
+    }
+
+    /// Waits, in a reader's place, until the call has failed without all that the reader was to get.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn poll_cut(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let call = self.handle;
+        if matches!(self.stake, Stake::Released) {
+            return Poll::Pending;
+        }
+        self.worker.with(|state| match state.protocol(call).is_cut(call.key) {
+            true => Poll::Ready(()),
+            false => wait(state, call, cx, |waiters| &mut waiters.reader),
+        })
+    }
+
     /// Gives the call up, for every handle.
     pub(crate) fn reset(&self, cause: ResetCause) {
         self.worker.with(|state| {
@@ -343,8 +367,10 @@ impl Call {
             if stake.polls_links() {
                 state.leaders().leave();
             }
-            if !matches!(stake, Stake::Part) {
-                state.protocol(call).abandon(call.key);
+            match stake {
+                Stake::Client { leaving, .. } => state.protocol(call).leave(call.key, leaving),
+                Stake::Part => state.protocol(call).stop_reading(call.key),
+                _ => state.protocol(call).abandon(call.key),
             }
             release(state, call, &stake, outcome);
             state.flush(call.transport);

@@ -53,6 +53,8 @@ impl Terms {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::protocol) enum Control {
     Reset { call: CallId, cause: ResetCause },
+    Reading { call: CallId, goes_on: bool },
+    Unwanted { call: CallId, is_cancelled: bool },
     Window { call: CallId, bytes: u32 },
     Grant { call: CallId, sequence: u16, bytes: u32 },
     Recall,
@@ -73,6 +75,7 @@ impl Control {
         match self {
             Self::Grant { call, .. } => call != CallId::PROBE,
             Self::Reset { .. } | Self::Window { .. } => true,
+            Self::Reading { .. } | Self::Unwanted { .. } => true,
             Self::Borrow { .. } | Self::Loan { .. } | Self::Release { .. } => true,
             _ => false,
         }
@@ -83,6 +86,14 @@ impl Control {
             Self::Reset { call, cause } => {
                 out.put(call.encode());
                 (kind::RESET, cause as u8, &[])
+            }
+            Self::Reading { call, goes_on } => {
+                out.put(call.encode());
+                (kind::READING, flag(goes_on, 1), &[])
+            }
+            Self::Unwanted { call, is_cancelled } => {
+                out.put(call.encode());
+                (kind::UNWANTED, flag(is_cancelled, 1), &[])
             }
             Self::Window { call, bytes } => {
                 out.put(call.encode());
@@ -148,6 +159,10 @@ impl Control {
                     _ => ResetCause::Cancelled,
                 },
             },
+            kind::READING => Self::Reading { call: CallId::get(body)?, goes_on: flags & 1 != 0 },
+            kind::UNWANTED => {
+                Self::Unwanted { call: CallId::get(body)?, is_cancelled: flags & 1 != 0 }
+            }
             kind::WINDOW => {
                 Self::Window { call: CallId::get(body)?, bytes: body.try_get_u32_le()? }
             }

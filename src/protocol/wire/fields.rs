@@ -107,6 +107,8 @@ pub(super) mod kind {
     pub(in crate::protocol) const BATCH: u8 = 21;
     pub(in crate::protocol) const FRAGMENT: u8 = 22;
     pub(in crate::protocol) const STANDING: u8 = 23;
+    pub(in crate::protocol) const READING: u8 = 24;
+    pub(in crate::protocol) const UNWANTED: u8 = 25;
     /// A receiver skips unknown kinds from here up.
     pub(in crate::protocol) const FIRST_OPTIONAL: u8 = 0x80;
     pub(in crate::protocol) const TIMES: u8 = 0x81;

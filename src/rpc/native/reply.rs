@@ -15,7 +15,8 @@ use super::messages::{Next, Unbatcher};
 use crate::rpc::codec::Codec;
 use crate::rpc::inbound::Inbound;
 
-/// The messages of a streamed reply. Dropping it before its end cancels the call.
+/// The messages of a streamed reply. Dropping it before its end cancels the call, once any
+/// upload has ended.
 pub struct ReplyStream<T> {
     inbound: Inbound,
     messages: Unbatcher,

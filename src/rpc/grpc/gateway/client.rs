@@ -8,7 +8,7 @@ use std::task::Poll;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
-use h2::{Ping, Reason};
+use h2::{Ping, Reason, SendStream};
 use http::header::TE;
 use http::{HeaderValue, Method, Uri};
 use tonic::Status;
@@ -20,6 +20,7 @@ use crate::connect::translator::{GrpcServer, Io};
 use crate::connect::{Peer, Routes};
 use crate::protocol::ResetCause;
 use crate::rpc::grpc::server::send_response;
+use crate::rpc::inbound::Inbound;
 use crate::rpc::metadata::MAX_METADATA_BYTES;
 use crate::rpc::outgoing::Replied;
 use crate::rpc::respond::{self, Incoming, Serve};
@@ -128,20 +129,40 @@ impl Serve for Forwarder {
         (*http.method_mut(), *http.uri_mut()) = (Method::POST, self.uri.clone()?);
         *http.headers_mut() = headers;
         // A handle of its own lets the stream queue while the server is at its limit.
-        let Ok((response, mut stream)) = self.sender.clone().send_request(http, false) else {
+        let Ok((response, stream)) = self.sender.clone().send_request(http, false) else {
             return give_up(call, ResetCause::Refused);
         };
-        let upload = async {
-            if let Stop::End(_) = relay(&mut request.body, &mut stream).await {
-                let _ = stream.send_data(Bytes::new(), true);
-            }
-            // Whatever has stopped it ends the reply too, or the call.
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            outcome = upload => outcome,
-            outcome = self.download(call, deadline, response) => outcome,
+        // It may outlast the reply, and this handler.
+        let mut upload = Box::pin(Uploading { stream, is_whole: false }.run(request.body.take()));
+        if poll_fn(|cx| Poll::Ready(upload.as_mut().poll(cx))).await.is_pending() {
+            call.spawn(upload);
+        }
+        self.download(call, deadline, response).await
+    }
+}
+
+/// A request on its way to the server.
+struct Uploading {
+    stream: SendStream<Bytes>,
+    /// Nothing of it has been left out that the server wanted.
+    is_whole: bool,
+}
+
+impl Uploading {
+    async fn run(mut self, mut request: Inbound) {
+        match relay(&mut request, &mut self.stream).await {
+            Stop::End(_) => self.is_whole = self.stream.send_data(Bytes::new(), true).is_ok(),
+            Stop::Unwanted => self.is_whole = true,
+            Stop::Failed(_) => {}
+        }
+    }
+}
+
+impl Drop for Uploading {
+    /// h2 would reset the stream with `CANCEL`, which a tonic server takes for a clean end.
+    fn drop(&mut self) {
+        if !self.is_whole {
+            self.stream.send_reset(Reason::INTERNAL_ERROR);
         }
     }
 }

@@ -30,7 +30,14 @@ pub(super) async fn relay(inbound: &mut Inbound, stream: &mut SendStream<Bytes>)
         });
         match part.await {
             Some(Ok(Part::Messages(item))) => {
-                if !has_room(stream).await || write(stream, item).is_err() {
+                let has_room = tokio::select! {
+                    biased;
+                    has_room = has_room(stream) => has_room,
+                    () = poll_fn(|cx| inbound.call().map_or(Poll::Pending, |it| it.poll_cut(cx))) => {
+                        return Stop::Failed(skip_to_error(inbound).await);
+                    }
+                };
+                if !has_room || write(stream, item).is_err() {
                     return Stop::Unwanted;
                 }
             }
@@ -38,6 +45,17 @@ pub(super) async fn relay(inbound: &mut Inbound, stream: &mut SendStream<Bytes>)
             Some(Ok(Part::Announced { .. })) => unreachable!("no message is above the limit"),
             Some(Err(status)) => return Stop::Failed(status),
             None => return Stop::Unwanted,
+        }
+    }
+}
+
+/// Drops what is left of a direction that has been cut, which its peer has no room for.
+async fn skip_to_error(inbound: &mut Inbound) -> Status {
+    loop {
+        match poll_fn(|cx| inbound.poll_part(cx, usize::MAX)).await {
+            Ok(Part::Messages(_)) => {}
+            Ok(_) => return Status::aborted("the call ended early"),
+            Err(status) => return status,
         }
     }
 }

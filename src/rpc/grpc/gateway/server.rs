@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture, join};
 use h2::server::{Builder, Connection, SendResponse};
 use h2::{Reason, RecvStream};
 use http::header::CONTENT_TYPE;
@@ -72,7 +72,7 @@ impl Downstream {
     ) -> Result<(), h2::Error> {
         let (Self { mut connection, budget }, mut calls) = (self, JoinSet::new());
         let mut is_draining = false;
-        loop {
+        let outcome = loop {
             tokio::select! {
                 biased;
                 () = &mut draining, if !is_draining => {
@@ -81,26 +81,35 @@ impl Downstream {
                 }
                 Some(_) = calls.join_next() => {}
                 accepted = connection.accept() => {
-                    let Some((request, respond)) = accepted.transpose()? else { return Ok(()) };
+                    let Some(Ok((request, respond))) = accepted else {
+                        break accepted.and_then(Result::err).map_or(Ok(()), Err);
+                    };
                     if !is_grpc(&request) {
                         turn_away(respond);
                         continue;
                     }
-                    let reply = start(entrance, request, &budget);
+                    let (reply, upload) = match start(entrance, request, &budget) {
+                        Ok((reply, upload)) => (Ok(reply), upload),
+                        Err(status) => (Err(status), None),
+                    };
                     // The server has closed its side, so the client must connect again.
                     if reply.as_ref().is_err_and(was_never_sent) {
                         is_draining = true;
                         connection.graceful_shutdown();
                     }
-                    calls.spawn(answer(reply, respond));
+                    calls.spawn(join(answer(reply, respond), OptionFuture::from(upload)));
                 }
                 () = async { tokio::time::sleep(LINGER).await }, if is_draining => {
                     if !connection.has_streams() {
-                        return Ok(());
+                        break Ok(());
                     }
                 }
             }
-        }
+        };
+        // Uploads that have arrived whole are still passed on.
+        drop(connection);
+        while calls.join_next().await.is_some() {}
+        outcome
     }
 }
 
@@ -118,11 +127,12 @@ fn turn_away(mut respond: SendResponse<Bytes>) {
     let _ = respond.send_response(response, false).and_then(|mut body| body.send_data(text, true));
 }
 
+/// Starts a call, and returns its reply and what sends the rest of its request.
 fn start(
     entrance: &Entrance,
     request: Request<RecvStream>,
     budget: &Budget,
-) -> Result<Inbound, Status> {
+) -> Result<(Inbound, Option<impl Future<Output = ()> + use<>>), Status> {
     let (parts, stream) = request.into_parts();
     if parts.uri.path().len() > MAX_PATH_BYTES {
         return Err(Status::unimplemented(format!("no path has more than {MAX_PATH_BYTES} bytes")));
@@ -135,12 +145,16 @@ fn start(
     let mut outbound = Outbound::new(messages);
     request.start.item = outbound.first(&mut Context::from_waker(Waker::noop())).transpose()?;
     let call = entrance.start(&method, request.timeout, &request.start.items());
-    let call = call.ok_or_else(|| never_sent(Status::unavailable("the connection is closing")))?;
-    let mut reply = Inbound::reply(Some(call));
-    if request.has_more() {
-        drop(Upload::new(outbound.boxed()).start(&mut reply));
+    let mut call =
+        call.ok_or_else(|| never_sent(Status::unavailable("the connection is closing")))?;
+    if !request.has_more() {
+        return Ok((Inbound::reply(Some(call)), None));
     }
-    Ok(reply)
+    // When the client resets its stream, all of the request may already be in h2's buffers.
+    call.keep_upload();
+    let mut reply = Inbound::reply(Some(call));
+    let upload = Upload::new(outbound.boxed()).run(&mut reply, None);
+    Ok((reply, upload))
 }
 
 /// Returning lets go of the call, which cancels it if it is not over.
