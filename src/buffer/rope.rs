@@ -47,6 +47,11 @@ impl Rope {
         }
     }
 
+    pub(crate) fn parts(&self) -> impl DoubleEndedIterator<Item = &Bytes> {
+        let later = if let Self::Parts(parts) = self { &parts[1..] } else { &[] };
+        std::iter::once(self.first()).chain(later.iter().map(|(_, part)| part))
+    }
+
     /// The bytes from `offset` to the end of the part that it is in.
     pub(crate) fn part_at(&self, offset: usize) -> &[u8] {
         match self {

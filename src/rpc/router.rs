@@ -19,9 +19,9 @@ use super::{native, respond};
 use crate::connect::{Peer, Routes};
 use crate::worker::Handler;
 
-/// A server's tonic services, as the tower service that its layers wrap.
+/// A server's services, as the tower service that its layers wrap.
 #[derive(Clone, Default)]
-pub struct Router(pub(super) Arc<HashMap<&'static str, Arc<dyn GrpcService>>>);
+pub struct Router(pub(super) Arc<HashMap<String, Arc<dyn GrpcService>>>);
 
 fn split(path: &str) -> Option<(&str, &str)> {
     path.strip_prefix('/')?.rsplit_once('/')
@@ -68,15 +68,18 @@ pub(super) struct ServerRoutes {
 
 impl Routes for ServerRoutes {
     fn resolve(&self, path: &str, peer: &Peer) -> Arc<dyn Handler> {
-        let native = split(path)
-            .and_then(|(service, method)| self.native.get(service)?.handler(method, path, peer));
-        let handler = native.unwrap_or_else(|| {
+        let native = split(path).and_then(|(name, method)| Some((self.native.get(name)?, method)));
+        let handler = native
+            .filter(|(service, _)| !self.has_layers || service.bypasses_layers())
+            .and_then(|(service, method)| service.handler(method, path, peer));
+        let handler = handler.unwrap_or_else(|| {
             let direct = self.router.find(path).filter(|_| !self.has_layers);
             let service = direct.unwrap_or(&self.layered);
             // If the user's `Clone` panics, it will again in the call, where that fails only the call.
             let service = catch_unwind(AssertUnwindSafe(|| service.duplicate()))
                 .unwrap_or_else(|_| service.clone());
-            respond::handler(GrpcMethod::new(path, service, self.has_layers), path, peer)
+            let spawns_always = native.is_some_and(|(service, _)| service.spawns_always());
+            respond::handler(GrpcMethod::new(path, service, self.has_layers, spawns_always), path, peer)
         });
         self.completions.apply(path, handler)
     }

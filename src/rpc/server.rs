@@ -118,7 +118,7 @@ pub struct ServerBuilder<L = Identity> {
 }
 
 struct Parts {
-    services: HashMap<&'static str, Arc<dyn GrpcService>>,
+    services: HashMap<String, Arc<dyn GrpcService>>,
     native: HashMap<String, native::Service>,
     /// A name that two services have.
     duplicate: Option<String>,
@@ -135,7 +135,7 @@ struct Parts {
 
 impl Parts {
     fn claim(&mut self, name: &str) {
-        if self.services.contains_key(name) || self.native.contains_key(name) {
+        if self.services.contains_key(name) {
             self.duplicate = Some(name.into());
         }
     }
@@ -216,9 +216,9 @@ impl<L> ServerBuilder<L> {
 
     endpoint_setters!(endpoint);
 
-    /// Wraps all tonic services in a tower layer. The first layer added is the outermost.
+    /// Wraps every service in a tower layer. The first layer added is the outermost.
     ///
-    /// Native services do not pass through layers.
+    /// A native service can [ask to be left out](native::Service::bypass_layers).
     pub fn layer<Inner>(self, layer: Inner) -> ServerBuilder<Stack<Inner, L>> {
         let parts = Parts { has_layers: true, ..self.parts };
         ServerBuilder { layer: Stack::new(layer, self.layer), endpoint: self.endpoint, parts }
@@ -234,7 +234,7 @@ impl<L> ServerBuilder<L> {
         B::Error: Into<StdError>,
     {
         self.parts.claim(S::NAME);
-        self.parts.services.insert(S::NAME, grpc::erase(service));
+        self.parts.services.insert(S::NAME.into(), grpc::erase(service));
         self
     }
 
@@ -250,10 +250,10 @@ impl<L> ServerBuilder<L> {
         service.into_iter().fold(self, Self::add_service)
     }
 
-    /// Adds a native service. **It bypasses the server's layers, authentication included**: give
-    /// it an [interceptor](native::Service::with_interceptor) of its own.
+    /// Adds a native service.
     pub fn add_native_service(mut self, service: native::Service) -> Self {
         self.parts.claim(service.name());
+        self.parts.services.insert(service.name().into(), service.duplicate());
         self.parts.native.insert(service.name().into(), service);
         self
     }
@@ -297,7 +297,7 @@ where
         if self.parts.exposes_stats {
             self.parts.claim(statistics::SERVICE_NAME);
             let service = Arc::new(Statistics::new(endpoint.clone()));
-            self.parts.services.insert(statistics::SERVICE_NAME, service);
+            self.parts.services.insert(statistics::SERVICE_NAME.into(), service);
         }
         let Parts {
             services,
@@ -345,7 +345,6 @@ impl<L> fmt::Debug for ServerBuilder<L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerBuilder")
             .field("services", &self.parts.services.keys())
-            .field("native", &self.parts.native.keys())
             .finish_non_exhaustive()
     }
 }

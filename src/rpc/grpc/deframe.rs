@@ -10,7 +10,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use crate::buffer::Rope;
-use crate::protocol::{Item, Label, PREFIX_BYTES, Role};
+use crate::protocol::{Item, Label, MAX_BATCHED_BYTES, PREFIX_BYTES, Role};
 use crate::rpc::metadata;
 use crate::rpc::prefix::{batch_size, framed_size};
 use crate::worker::code_of_tail;
@@ -42,6 +42,15 @@ impl Deframed {
             if let Some(size) = framed_size(&self.frame).filter(|&size| size <= self.frame.len()) {
                 return Some(item_of(self.split_frame(size)));
             }
+        }
+        // A message whose prefix came in a frame of its own need not be copied.
+        if self.partial.len() == PREFIX_BYTES
+            && let Some(size) = framed_size(&self.partial).map(|size| size - PREFIX_BYTES)
+            && (MAX_BATCHED_BYTES + 1..=self.frame.len()).contains(&size)
+        {
+            let label = Label { compressed: self.partial[0] != 0, ..Label::MESSAGE };
+            self.partial.clear();
+            return Some(Item { label, bytes: self.split_frame(size) });
         }
         while !self.frame.is_empty() {
             let needed = framed_size(&self.partial).unwrap_or(PREFIX_BYTES) - self.partial.len();

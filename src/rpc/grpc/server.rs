@@ -74,6 +74,7 @@ pub(in crate::rpc) struct GrpcMethod {
     service: Arc<dyn GrpcService>,
     /// Layers may look at headers that generated services never do.
     restores_headers: bool,
+    spawns_always: bool,
 }
 
 impl GrpcMethod {
@@ -81,10 +82,12 @@ impl GrpcMethod {
         path: &str,
         service: Arc<dyn GrpcService>,
         restores_headers: bool,
+        spawns_always: bool,
     ) -> Self {
         // A layer that guards by path must see the very path that is routed.
         let uri = path.parse().ok().filter(|uri: &Uri| uri.path() == path);
-        Self { uri: uri.ok_or_else(|| status::unimplemented(path)), service, restores_headers }
+        let uri = uri.ok_or_else(|| status::unimplemented(path));
+        Self { uri, service, restores_headers, spawns_always }
     }
 }
 
@@ -105,6 +108,10 @@ impl Serve for GrpcMethod {
             self.service.call(http)
         };
         send_response(request.call, responding.await).await
+    }
+
+    fn spawns_always(&self) -> bool {
+        self.spawns_always
     }
 }
 

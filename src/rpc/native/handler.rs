@@ -6,12 +6,15 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::Stream;
+use futures::{Stream, StreamExt, stream};
+use http::HeaderMap;
+use tonic::body::Body;
 use tonic::metadata::MetadataMap;
 use tonic::{Extensions, Request, Response, Status, Streaming};
 
+use super::layered::{Items, into_http};
 use super::messages::{Batches, MessageLimits, Next, Unbatcher, no_compression};
-use super::request_stream::request_stream;
+use super::request_stream::{body_stream, request_stream};
 use crate::rpc::codec::Codec;
 use crate::rpc::inbound::Inbound;
 use crate::rpc::metadata;
@@ -27,7 +30,6 @@ pub(super) type Interceptor = dyn Fn(Request<()>) -> Result<Request<()>, Status>
 pub(super) struct Settings {
     pub(super) limits: MessageLimits,
     pub(super) interceptors: Vec<Arc<Interceptor>>,
-    pub(super) with_peer: bool,
     pub(super) spawns_always: bool,
 }
 
@@ -38,6 +40,9 @@ pub(super) struct Many<C>(PhantomData<fn() -> C>);
 
 pub(super) trait Takes<T>: 'static {
     fn take(body: &mut Inbound, limit: usize) -> impl Future<Output = Result<T, Status>> + Send;
+
+    /// The same for a request that has come through layers.
+    fn take_body(body: Body, limit: usize) -> impl Future<Output = Result<T, Status>> + Send;
 }
 
 pub(super) trait Gives<T>: 'static {
@@ -47,9 +52,12 @@ pub(super) trait Gives<T>: 'static {
         response: Response<T>,
         limits: MessageLimits,
     ) -> impl Future<Output = Result<Replied, Status>> + Send;
+
+    /// Encodes a reply that has to go through layers.
+    fn encode(reply: T, limits: MessageLimits) -> Result<Items, Status>;
 }
 
-impl<C: Codec<T>, T: Send> Takes<T> for One<C> {
+impl<C: Codec<T>, T: Send + 'static> Takes<T> for One<C> {
     #[inline]
     async fn take(body: &mut Inbound, limit: usize) -> Result<T, Status> {
         C::decode(match body.take_only_message(limit) {
@@ -57,21 +65,39 @@ impl<C: Codec<T>, T: Send> Takes<T> for One<C> {
             None => Box::pin(wait_for_only_message(body, limit)).await?,
         })
     }
+
+    async fn take_body(body: Body, limit: usize) -> Result<T, Status> {
+        let mut messages = body_stream::<C, T>(body, limit);
+        let message = messages.message().await?.ok_or_else(no_message)?;
+        messages.message().await?.map_or(Ok(message), |_| Err(second_message()))
+    }
+}
+
+fn no_message() -> Status {
+    Status::internal("the call ended without its message")
+}
+
+fn second_message() -> Status {
+    Status::internal("the request has more than one message")
 }
 
 async fn wait_for_only_message(body: &mut Inbound, limit: usize) -> Result<Bytes, Status> {
     let (mut messages, mut message) = (Unbatcher::default(), None);
     while let Next::Message(size) = poll_fn(|cx| messages.poll_next(body, cx, limit)).await? {
         if message.replace(messages.take(size)).is_some() {
-            return Err(Status::internal("the request has more than one message"));
+            return Err(second_message());
         }
     }
-    message.ok_or_else(|| Status::internal("the call ended without its message"))
+    message.ok_or_else(no_message)
 }
 
 impl<C: Codec<T>, T: Send + 'static> Takes<Streaming<T>> for Many<C> {
     async fn take(body: &mut Inbound, limit: usize) -> Result<Streaming<T>, Status> {
         Ok(request_stream::<C, T>(body.take(), limit))
+    }
+
+    async fn take_body(body: Body, limit: usize) -> Result<Streaming<T>, Status> {
+        Ok(body_stream::<C, T>(body, limit))
     }
 }
 
@@ -90,9 +116,13 @@ impl<C: Codec<T>, T: Send> Gives<T> for One<C> {
         }
         std::future::ready(sent.map(|()| out.reply(call)))
     }
+
+    fn encode(reply: T, limits: MessageLimits) -> Result<Items, Status> {
+        Ok(stream::iter([Ok(limits.encode_alone::<C, T>(reply)?)]).boxed())
+    }
 }
 
-impl<C: Codec<T>, T, S: Stream<Item = Result<T, Status>> + Send> Gives<S> for Many<C> {
+impl<C: Codec<T>, T, S: Stream<Item = Result<T, Status>> + Send + 'static> Gives<S> for Many<C> {
     async fn give(
         call: &Call,
         response: Response<S>,
@@ -109,18 +139,45 @@ impl<C: Codec<T>, T, S: Stream<Item = Result<T, Status>> + Send> Gives<S> for Ma
         let mut outbound = Outbound::new(batches);
         outbound.reply(call, &mut start).await
     }
+
+    fn encode(reply: S, limits: MessageLimits) -> Result<Items, Status> {
+        Ok(Batches::<_, C, _>::new(Box::pin(reply), limits, || false, HANDLER_PANICKED).boxed())
+    }
 }
 
 /// A method that takes requests as `I` does and gives replies as `O` does.
 pub(super) struct Native<I, O, Req, F> {
     function: Arc<F>,
     settings: Settings,
+    /// The function is given more of a request than its message.
+    sees_peer: bool,
     shape: PhantomData<fn(I, Req) -> O>,
 }
 
 impl<I, O, Req, F> Native<I, O, Req, F> {
-    pub(super) fn new(function: Arc<F>, settings: Settings) -> Self {
-        Self { function, settings, shape: PhantomData }
+    pub(super) fn new(function: Arc<F>, settings: Settings, sees_peer: bool) -> Self {
+        let sees_peer = sees_peer || !settings.interceptors.is_empty();
+        Self { function, settings, sees_peer, shape: PhantomData }
+    }
+
+    /// Answers a request that has come through layers.
+    pub(super) async fn respond<Res, Fut>(
+        self,
+        request: http::Request<Body>,
+    ) -> Result<http::Response<Body>, Status>
+    where
+        I: Takes<Req>,
+        O: Gives<Res>,
+        F: Fn(Request<Req>) -> Fut,
+        Fut: Future<Output = Result<Response<Res>, Status>>,
+    {
+        let (mut parts, body) = request.into_parts();
+        self.settings.admit(&mut parts.headers, &mut parts.extensions)?;
+        let (metadata, limits) = (MetadataMap::from_headers(parts.headers), self.settings.limits);
+        let message = I::take_body(body, limits.decoding).await?;
+        let responding = (self.function)(Request::from_parts(metadata, parts.extensions, message));
+        let (metadata, reply, extensions) = responding.await?.into_parts();
+        Ok(into_http(Response::from_parts(metadata, O::encode(reply, limits)?, extensions)))
     }
 }
 
@@ -139,7 +196,10 @@ where
         let replying = {
             let responding = {
                 let mut extensions = Extensions::new();
-                self.settings.admit(request, &mut extensions)?;
+                if self.sees_peer {
+                    request.peer.add_to(&mut extensions);
+                }
+                self.settings.admit(&mut request.headers, &mut extensions)?;
                 request.extend(&mut extensions).await?;
                 let message = I::take(&mut request.body, self.settings.limits.decoding).await?;
                 let metadata = MetadataMap::from_headers(std::mem::take(&mut request.headers));
@@ -158,29 +218,23 @@ where
 impl Settings {
     /// Looks at a request before its message is fetched.
     #[inline]
-    fn admit(&self, request: &mut Incoming<'_>, extensions: &mut Extensions) -> Result<(), Status> {
-        if self.with_peer {
-            self.intercept(request, extensions)?;
+    fn admit(&self, headers: &mut HeaderMap, extensions: &mut Extensions) -> Result<(), Status> {
+        if !self.interceptors.is_empty() {
+            self.intercept(headers, extensions)?;
         }
-        match metadata::find(&request.headers, "grpc-encoding") {
+        match metadata::find(headers, "grpc-encoding") {
             Some(encoding) if encoding != "identity" => Err(no_compression()),
             _ => Ok(()),
         }
     }
 
-    /// Adds the peer and runs the interceptors.
-    fn intercept(
-        &self,
-        incoming: &mut Incoming<'_>,
-        extensions: &mut Extensions,
-    ) -> Result<(), Status> {
-        let metadata = MetadataMap::from_headers(std::mem::take(&mut incoming.headers));
-        let mut request = Request::from_parts(metadata, Extensions::new(), ());
-        incoming.peer.add_to(request.extensions_mut());
+    fn intercept(&self, headers: &mut HeaderMap, extensions: &mut Extensions) -> Result<(), Status> {
+        let metadata = MetadataMap::from_headers(std::mem::take(headers));
+        let request = Request::from_parts(metadata, std::mem::take(extensions), ());
         let request =
             self.interceptors.iter().try_fold(request, |request, intercept| intercept(request))?;
         let (metadata, intercepted, ()) = request.into_parts();
-        (incoming.headers, *extensions) = (metadata.into_headers(), intercepted);
+        (*headers, *extensions) = (metadata.into_headers(), intercepted);
         Ok(())
     }
 }

@@ -86,6 +86,16 @@ impl MessageLimits {
         Ok(None)
     }
 
+    /// Encodes a message as an item of its own.
+    pub(super) fn encode_alone<C: Codec<T>, T>(self, message: T) -> Result<Item<Rope>, Status> {
+        let mut batch = Scratch::default();
+        let large = match self.encode_in_place::<C, T>(&message, batch.get()) {
+            true => None,
+            false => self.encode_apart::<C, T>(message, batch.get(), || false)?,
+        };
+        Ok(large.unwrap_or_else(|| Item { label: Label::BATCH, bytes: batch.freeze().into() }))
+    }
+
     /// Makes `message` the only one of its direction, where it could not be encoded in place.
     #[inline(never)]
     pub(super) fn encode_only<C: Codec<T>, T>(

@@ -25,6 +25,7 @@
 pub(super) mod call;
 mod client;
 mod handler;
+mod layered;
 pub(super) mod messages;
 pub(super) mod reply;
 mod request_stream;

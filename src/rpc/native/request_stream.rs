@@ -11,6 +11,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use http_body::Frame;
 use parking_lot::Mutex;
+use tonic::body::Body;
 use tonic::codec::{DecodeBuf, Decoder};
 use tonic::{Status, Streaming};
 
@@ -29,6 +30,12 @@ pub(super) fn request_stream<C: Codec<T>, T: 'static>(
     let bypass = Bypass::default();
     let decoder = Decoding::<C, T> { bypass: bypass.clone(), codec: PhantomData };
     Streaming::new_request(decoder, Requests { inbound, limit, bypass }, None, Some(limit))
+}
+
+/// The same for a request that has come through layers.
+pub(super) fn body_stream<C: Codec<T>, T: 'static>(body: Body, limit: usize) -> Streaming<T> {
+    let decoder = Decoding::<C, T> { bypass: Bypass::default(), codec: PhantomData };
+    Streaming::new_request(decoder, body, None, Some(limit))
 }
 
 struct Requests {

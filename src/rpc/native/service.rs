@@ -5,16 +5,29 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::{Stream, TryFutureExt};
+use futures::future::BoxFuture;
+use futures::{FutureExt, Stream, TryFutureExt};
+use tonic::body::Body;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::handler::{Gives, Many, Native, One, Settings, Takes};
 use crate::connect::Peer;
 use crate::rpc::codec::{Codec, Raw};
+use crate::rpc::grpc::GrpcService;
 use crate::rpc::respond;
+use crate::rpc::status::unimplemented;
 use crate::worker::Handler;
 
 type MakeHandler = dyn Fn(Settings, &str, &Peer) -> Arc<dyn Handler> + Send + Sync;
+type Respond = dyn Fn(Settings, http::Request<Body>) -> Responding + Send + Sync;
+type Responding = BoxFuture<'static, http::Response<Body>>;
+
+/// The two ways to call a method: straight from its connection, and through the server's layers.
+#[derive(Clone)]
+struct Method {
+    make_handler: Arc<MakeHandler>,
+    respond: Arc<Respond>,
+}
 
 /// A service for [`add_native_service`](crate::ServerBuilder::add_native_service).
 ///
@@ -27,14 +40,16 @@ type MakeHandler = dyn Fn(Settings, &str, &Peer) -> Arc<dyn Handler> + Send + Sy
 #[must_use]
 pub struct Service {
     name: String,
-    methods: HashMap<String, Arc<MakeHandler>>,
+    methods: HashMap<String, Method>,
     settings: Settings,
+    bypasses_layers: bool,
 }
 
 impl Service {
     /// A service with no methods, under a full name such as `helloworld.Greeter`.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), methods: HashMap::new(), settings: Settings::default() }
+        let (methods, settings) = Default::default();
+        Self { name: name.into(), methods, settings, bypasses_layers: false }
     }
 
     /// The service's full name.
@@ -43,19 +58,24 @@ impl Service {
     }
 
     /// Checks or changes each request's metadata and extensions before its handler runs, as a
-    /// tonic interceptor does. Several run in the order in which they were added. They and the
-    /// handler find the [`Peer`](crate::Peer) in the extensions.
+    /// tonic interceptor does. Several run in the order in which they were added.
     pub fn with_interceptor(
         mut self,
         interceptor: impl Fn(Request<()>) -> Result<Request<()>, Status> + Send + Sync + 'static,
     ) -> Self {
         self.settings.interceptors.push(Arc::new(interceptor));
-        self.with_peer()
+        self
     }
 
-    /// Puts the [`Peer`](crate::Peer) in each request's extensions, which takes three allocations.
-    pub fn with_peer(mut self) -> Self {
-        self.settings.with_peer = true;
+    /// Keeps the service out of the server's [layers](crate::ServerBuilder::layer), any that
+    /// authenticate included. Its calls then save the making of an HTTP request and response.
+    pub fn bypass_layers(mut self) -> Self {
+        self.bypasses_layers = true;
+        self
+    }
+
+    /// Changes nothing, since every request has its [`Peer`](crate::Peer) in its extensions.
+    pub fn with_peer(self) -> Self {
         self
     }
 
@@ -86,9 +106,8 @@ impl Service {
     where
         Fut: Future<Output = Result<Bytes, Status>> + Send + 'static,
     {
-        self.unary::<Raw, _, _, _>(name, move |request| {
-            handler(request.into_inner()).map_ok(Response::new)
-        })
+        let handler = move |request: Request<_>| handler(request.into_inner()).map_ok(Response::new);
+        self.add::<One<Raw>, One<Raw>, _, _, _, _>(name, handler, false)
     }
 
     /// Adds a method that takes one message and gives one.
@@ -103,7 +122,7 @@ impl Service {
         Res: Send + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
-        self.add::<One<C>, One<C>, _, _, _, _>(name, handler)
+        self.add::<One<C>, One<C>, _, _, _, _>(name, handler, true)
     }
 
     /// Adds a method that takes one message and gives a stream.
@@ -118,7 +137,7 @@ impl Service {
         S: Stream<Item = Result<Res, Status>> + Send + 'static,
         Fut: Future<Output = Result<Response<S>, Status>> + Send + 'static,
     {
-        self.add::<One<C>, Many<C>, _, _, _, _>(name, handler)
+        self.add::<One<C>, Many<C>, _, _, _, _>(name, handler, true)
     }
 
     /// Adds a method that takes a stream and gives one message.
@@ -133,7 +152,7 @@ impl Service {
         Res: Send + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
-        self.add::<Many<C>, One<C>, _, _, _, _>(name, handler)
+        self.add::<Many<C>, One<C>, _, _, _, _>(name, handler, true)
     }
 
     /// Adds a method that takes a stream and gives one.
@@ -148,24 +167,41 @@ impl Service {
         S: Stream<Item = Result<Res, Status>> + Send + 'static,
         Fut: Future<Output = Result<Response<S>, Status>> + Send + 'static,
     {
-        self.add::<Many<C>, Many<C>, _, _, _, _>(name, handler)
+        self.add::<Many<C>, Many<C>, _, _, _, _>(name, handler, true)
     }
 
     fn add<I: Takes<Req>, O: Gives<Res>, Req: Send + 'static, Res: Send + 'static, F, Fut>(
         mut self,
         name: &str,
         handler: F,
+        sees_peer: bool,
     ) -> Self
     where
         F: Fn(Request<Req>) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
         let handler = Arc::new(handler);
-        let make = move |settings, path: &str, peer: &Peer| {
-            respond::handler(Native::<I, O, Req, F>::new(handler.clone(), settings), path, peer)
+        let native =
+            Arc::new(move |settings| Native::<I, O, Req, F>::new(handler.clone(), settings, sees_peer));
+        let direct = native.clone();
+        let method = Method {
+            make_handler: Arc::new(move |settings, path, peer| {
+                respond::handler(direct(settings), path, peer)
+            }),
+            respond: Arc::new(move |settings, request| {
+                native(settings).respond(request).unwrap_or_else(Status::into_http).boxed()
+            }),
         };
-        self.methods.insert(name.into(), Arc::new(make));
+        self.methods.insert(name.into(), method);
         self
+    }
+
+    pub(in crate::rpc) fn bypasses_layers(&self) -> bool {
+        self.bypasses_layers
+    }
+
+    pub(in crate::rpc) fn spawns_always(&self) -> bool {
+        self.settings.spawns_always
     }
 
     pub(in crate::rpc) fn handler(
@@ -174,7 +210,21 @@ impl Service {
         path: &str,
         peer: &Peer,
     ) -> Option<Arc<dyn Handler>> {
-        Some(self.methods.get(method)?(self.settings.clone(), path, peer))
+        Some((self.methods.get(method)?.make_handler)(self.settings.clone(), path, peer))
+    }
+}
+
+impl GrpcService for Service {
+    fn call(&self, request: http::Request<Body>) -> Responding {
+        let path = request.uri().path();
+        match path.rsplit_once('/').and_then(|(_, method)| self.methods.get(method)) {
+            Some(method) => (method.respond)(self.settings.clone(), request),
+            None => std::future::ready(unimplemented(path).into_http()).boxed(),
+        }
+    }
+
+    fn duplicate(&self) -> Arc<dyn GrpcService> {
+        Arc::new(self.clone())
     }
 }
 
