@@ -228,7 +228,11 @@ impl Settings {
         }
     }
 
-    fn intercept(&self, headers: &mut HeaderMap, extensions: &mut Extensions) -> Result<(), Status> {
+    fn intercept(
+        &self,
+        headers: &mut HeaderMap,
+        extensions: &mut Extensions,
+    ) -> Result<(), Status> {
         let metadata = MetadataMap::from_headers(std::mem::take(headers));
         let request = Request::from_parts(metadata, std::mem::take(extensions), ());
         let request =

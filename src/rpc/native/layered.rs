@@ -20,7 +20,8 @@ pub(super) type Items = BoxStream<'static, Result<Item<Rope>, Status>>;
 
 pub(super) fn into_http(response: Response<Items>) -> http::Response<Body> {
     let (metadata, items, extensions) = response.into_parts();
-    let mut http = http::Response::new(Body::new(ReplyBody { items: Some(items), rest: Vec::new() }));
+    let mut http =
+        http::Response::new(Body::new(ReplyBody { items: Some(items), rest: Vec::new() }));
     (*http.version_mut(), *http.extensions_mut()) = (http::Version::HTTP_2, extensions);
     *http.headers_mut() = metadata.into_headers();
     http.headers_mut().entry(http::header::CONTENT_TYPE).or_insert(metadata::GRPC_CONTENT_TYPE);

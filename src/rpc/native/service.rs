@@ -106,7 +106,8 @@ impl Service {
     where
         Fut: Future<Output = Result<Bytes, Status>> + Send + 'static,
     {
-        let handler = move |request: Request<_>| handler(request.into_inner()).map_ok(Response::new);
+        let handler =
+            move |request: Request<_>| handler(request.into_inner()).map_ok(Response::new);
         self.add::<One<Raw>, One<Raw>, _, _, _, _>(name, handler, false)
     }
 
@@ -181,8 +182,9 @@ impl Service {
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
         let handler = Arc::new(handler);
-        let native =
-            Arc::new(move |settings| Native::<I, O, Req, F>::new(handler.clone(), settings, sees_peer));
+        let native = Arc::new(move |settings| {
+            Native::<I, O, Req, F>::new(handler.clone(), settings, sees_peer)
+        });
         let direct = native.clone();
         let method = Method {
             make_handler: Arc::new(move |settings, path, peer| {

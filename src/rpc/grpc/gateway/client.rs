@@ -6,15 +6,18 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use bytes::Bytes;
+use futures::StreamExt;
 use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream};
 use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
 use h2::{Ping, Reason, SendStream};
 use http::header::TE;
 use http::{HeaderValue, Method, Uri};
 use tonic::Status;
 
+use super::budget::Budget;
 use super::http2::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, make_head, status_of};
-use super::receive::{Budget, Messages};
+use super::receive::Messages;
 use super::send::{Stop, relay};
 use crate::connect::translator::{GrpcServer, Io};
 use crate::connect::{Peer, Routes};
@@ -33,6 +36,8 @@ pub(super) struct Upstream {
     connection: Option<Connection<Box<dyn Io>, Bytes>>,
     sender: SendRequest<Bytes>,
     routes: Arc<dyn Routes>,
+    /// Each size that the connection's window is to have.
+    windows: BoxStream<'static, u32>,
 }
 
 impl Upstream {
@@ -50,13 +55,19 @@ impl Upstream {
             .enable_push(false);
         let (sender, mut connection) =
             settings.handshake(socket).await.map_err(|error| error.to_string())?;
+        let windows = stream::unfold(budget.window(), async |mut window| {
+            window.changed().await.ok()?;
+            let bytes = *window.borrow();
+            Some((bytes, window))
+        });
+        let windows = windows.fuse().boxed();
         let routes = Arc::new(Forwarding { origin, sender: sender.clone(), budget });
         let mut pings = connection.ping_pong().expect("nobody has taken it");
         let error = tokio::select! {
             biased;
             outcome = &mut connection => outcome.err(),
             pong = pings.ping(Ping::opaque()) => match pong {
-                Ok(_) => return Ok(Self { connection: Some(connection), sender, routes }),
+                Ok(_) => return Ok(Self { connection: Some(connection), sender, routes, windows }),
                 Err(error) => Some(error),
             },
         };
@@ -64,6 +75,9 @@ impl Upstream {
     }
 
     fn drive(&mut self, cx: &mut std::task::Context<'_>) {
+        while let Poll::Ready(Some(bytes)) = self.windows.poll_next_unpin(cx) {
+            self.connection.iter_mut().for_each(|it| it.set_target_window_size(bytes));
+        }
         if let Some(Poll::Ready(outcome)) = self.connection.as_mut().map(|it| Pin::new(it).poll(cx))
         {
             tracing::debug!(?outcome, "gRPC connection closed");

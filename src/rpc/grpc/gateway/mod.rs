@@ -4,14 +4,15 @@
 //! endpoint's *gateway*. So a gRPC call meets the same layers, interceptors, limits, retries and
 //! statistics as any other, and none of them knows of HTTP/2.
 
+mod budget;
 mod client;
 mod http2;
 mod receive;
 mod send;
 mod server;
 
+use self::budget::Budget;
 use self::client::Upstream;
-use self::receive::Budget;
 use self::server::Downstream;
 use crate::connect::translator::{GrpcClient, GrpcServer, Io, Opening, Translator};
 use crate::protocol::Limits;

@@ -13,8 +13,9 @@ use http::{HeaderMap, Method, Request, Response, StatusCode};
 use tokio::task::JoinSet;
 use tonic::{Code, Status};
 
+use super::budget::Budget;
 use super::http2::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, make_fit_for_http2, make_head};
-use super::receive::{Budget, Messages};
+use super::receive::Messages;
 use super::send::{Stop, relay};
 use crate::connect::translator::{Entrance, GrpcClient, Io};
 use crate::protocol::{MAX_PATH_BYTES, MethodId, MethodName, Role};
@@ -71,7 +72,7 @@ impl Downstream {
         mut draining: BoxFuture<'_, ()>,
     ) -> Result<(), h2::Error> {
         let (Self { mut connection, budget }, mut calls) = (self, JoinSet::new());
-        let mut is_draining = false;
+        let (mut is_draining, mut window) = (false, budget.window());
         let outcome = loop {
             tokio::select! {
                 biased;
@@ -80,6 +81,7 @@ impl Downstream {
                     connection.graceful_shutdown();
                 }
                 Some(_) = calls.join_next() => {}
+                Ok(()) = window.changed() => connection.set_target_window_size(*window.borrow()),
                 accepted = connection.accept() => {
                     let Some(Ok((request, respond))) = accepted else {
                         break accepted.and_then(Result::err).map_or(Ok(()), Err);

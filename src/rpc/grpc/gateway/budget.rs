@@ -1,0 +1,126 @@
+//! The memory for large messages that are arriving over HTTP/2, or have yet to be passed on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tonic::Status;
+
+use super::http2::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES};
+
+/// The budget counts whole blocks, so a message smaller than one never depends on it.
+pub(super) const BLOCK_BYTES: usize = 64 << 10;
+/// The windows of the streams that wait may add up to this many budgets.
+const WAITING_BUDGETS: usize = 4;
+/// HTTP/2 allows a window of under 2 GiB.
+const MAX_WAITING_STREAMS: usize = 4000;
+
+/// One connection's view of the budget.
+#[derive(Clone)]
+pub(super) struct Budget {
+    all: Arc<AllPeers>,
+    own_blocks: Arc<Semaphore>,
+    /// The connection's window. It grows by that of each stream that waits, so that those cannot
+    /// stop the streams whose memory they are waiting for.
+    window: watch::Sender<u32>,
+}
+
+struct AllPeers {
+    blocks: Arc<Semaphore>,
+    /// Messages take blocks as they grow, so all could be waiting for each other. One at a time may
+    /// therefore do without.
+    overdraft: Arc<Semaphore>,
+    waiting_streams: Semaphore,
+    /// Counts the waits that have ended well.
+    turns: AtomicU64,
+    peer_bytes: usize,
+    progress_timeout: Duration,
+}
+
+/// Memory that a message holds until this is dropped.
+#[expect(dead_code, reason = "permits work by being dropped")]
+pub(super) enum Permit {
+    Blocks([OwnedSemaphorePermit; 2]),
+    /// All that the message needs.
+    Overdraft(OwnedSemaphorePermit),
+}
+
+impl Budget {
+    pub(super) fn new(bytes: usize, progress_timeout: Duration) -> Self {
+        let waiting_streams = bytes / STREAM_WINDOW_BYTES as usize * WAITING_BUDGETS;
+        Self::of(Arc::new(AllPeers {
+            blocks: Arc::new(Semaphore::new(bytes / BLOCK_BYTES)),
+            overdraft: Arc::new(Semaphore::new(1)),
+            waiting_streams: Semaphore::new(waiting_streams.min(MAX_WAITING_STREAMS)),
+            turns: AtomicU64::new(0),
+            peer_bytes: bytes / 2,
+            progress_timeout,
+        }))
+    }
+
+    fn of(all: Arc<AllPeers>) -> Self {
+        let own_blocks = Arc::new(Semaphore::new(all.peer_bytes / BLOCK_BYTES));
+        Self { all, own_blocks, window: watch::Sender::new(CONNECTION_WINDOW_BYTES) }
+    }
+
+    pub(super) fn for_connection(&self) -> Self {
+        Self::of(self.all.clone())
+    }
+
+    /// What one connection may have, which is half.
+    pub(super) fn peer_bytes(&self) -> usize {
+        self.all.peer_bytes
+    }
+
+    pub(super) fn progress_timeout(&self) -> Duration {
+        self.all.progress_timeout
+    }
+
+    /// The window that the connection is to have.
+    pub(super) fn window(&self) -> watch::Receiver<u32> {
+        self.window.subscribe()
+    }
+
+    pub(super) fn try_take(&self, blocks: u32) -> Option<Permit> {
+        let take = |pool: &Arc<Semaphore>| pool.clone().try_acquire_many_owned(blocks).ok();
+        Some(Permit::Blocks([take(&self.own_blocks)?, take(&self.all.blocks)?]))
+    }
+
+    /// Waits for as long as other streams are getting their turns.
+    pub(super) async fn take(self, blocks: u32) -> Result<Permit, Status> {
+        let exhausted = || {
+            Status::resource_exhausted(
+                "gRPC messages that are arriving have used up the receiver's reassembly_bytes",
+            )
+        };
+        let Self { all, own_blocks, window } = self;
+        let _waiting = all.waiting_streams.try_acquire().map_err(|_| exhausted())?;
+        window.send_modify(|bytes| *bytes += STREAM_WINDOW_BYTES);
+        scopeguard::defer!(window.send_modify(|bytes| *bytes -= STREAM_WINDOW_BYTES));
+        let within_budget = async {
+            let own = own_blocks.acquire_many_owned(blocks).await?;
+            Ok(Permit::Blocks([own, all.blocks.clone().acquire_many_owned(blocks).await?]))
+        };
+        let permit = tokio::select! {
+            biased;
+            permit = within_budget => permit,
+            permit = all.overdraft.clone().acquire_owned() => permit.map(Permit::Overdraft),
+            () = all.stalled() => return Err(exhausted()),
+        };
+        all.turns.fetch_add(1, Ordering::Relaxed);
+        Ok(permit.expect("no semaphore is closed"))
+    }
+}
+
+impl AllPeers {
+    async fn stalled(&self) {
+        loop {
+            let turns = self.turns.load(Ordering::Relaxed);
+            tokio::time::sleep(self.progress_timeout).await;
+            if self.turns.load(Ordering::Relaxed) == turns {
+                return;
+            }
+        }
+    }
+}
