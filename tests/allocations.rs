@@ -78,7 +78,8 @@ async fn allocations_a_call(in_flight: usize, call: impl AsyncFn()) -> f64 {
 }
 
 #[tokio::test]
-async fn a_raw_call_allocates_nothing_and_a_native_one_only_the_traits_boxed_future() {
+async fn a_raw_call_allocates_nothing_and_a_native_one_only_the_traits_future_and_its_peers_address()
+ {
     let (sender, address) = oneshot::channel();
     std::thread::spawn(|| serve(sender));
     let address = address.await.unwrap();
@@ -96,7 +97,9 @@ async fn a_raw_call_allocates_nothing_and_a_native_one_only_the_traits_boxed_fut
             });
             let (raw, native) = (raw.await, native.await);
             println!("{link}, {in_flight} in flight: raw {raw:.4}, native {native:.4}");
-            assert!(raw < 0.005 && native < 1.02);
+            // `Request::remote_addr` needs a map, its table and one entry.
+            let expected = if cfg!(feature = "stock-tonic") { 4.0 } else { 1.0 };
+            assert!(raw < 0.005 && native < expected + 0.02);
         }
     }
 }

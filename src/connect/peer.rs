@@ -6,7 +6,8 @@ use crate::connect::tls::PeerIdentity;
 use crate::link::shm::blocks::Audience;
 use crate::link::{AttachmentBuffer, LinkKind};
 
-/// The connection that a request came on. Handlers find it in the request's extensions.
+/// The connection that a request came on. Handlers find it in the request's extensions, and native
+/// ones if their service [asks for it](crate::native::Service::with_peer).
 ///
 /// ```
 /// fn log_client<T>(request: &tonic::Request<T>) {
@@ -39,15 +40,28 @@ impl Peer {
         AttachmentBuffer::for_audience(len, self.audience)
     }
 
-    /// Shows the peer to a handler, also in the form that `Request::remote_addr` looks for.
-    pub(crate) fn add_to(&self, extensions: &mut http::Extensions) {
-        extensions.insert(self.clone());
+    /// The extensions that `Request::remote_addr` and `peer_certs` look for. Cloning them for each
+    /// request is quicker than making them.
+    pub(crate) fn connect_info(&self) -> http::Extensions {
+        #[cfg_attr(
+            not(feature = "grpc"),
+            expect(unused_mut, reason = "tonic then has no such types")
+        )]
+        let mut extensions = http::Extensions::new();
         #[cfg(feature = "grpc")]
         extensions.insert(tonic::transport::server::TcpConnectInfo {
             local_addr: Some(self.local_addr),
             remote_addr: Some(self.remote_addr),
         });
         #[cfg(all(feature = "grpc", feature = "tls"))]
-        self.identity.iter().for_each(|identity| identity.add_to(extensions));
+        self.identity.iter().for_each(|identity| identity.add_to(&mut extensions));
+        extensions
+    }
+
+    /// The same with the peer itself.
+    pub(crate) fn extensions(&self) -> http::Extensions {
+        let mut extensions = self.connect_info();
+        extensions.insert(self.clone());
+        extensions
     }
 }

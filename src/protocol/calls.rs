@@ -456,7 +456,10 @@ impl Calls {
         };
         let keeps_whole = match call.role {
             Role::Client => has_left || call.inbox.is_whole(),
-            Role::Server => has_left && call.halves.has_reader,
+            Role::Server => {
+                let is_late = cause == Cause::Reset(ResetCause::DeadlineExceeded);
+                (has_left || is_late) && call.halves.has_reader
+            }
         };
         self.cut_inbox(connections, key, keeps_whole);
         self.events.push_back(Event::Failed(key));
@@ -496,6 +499,9 @@ impl Calls {
             self.deadlines.remove(key.index());
         }
         call.stage = Stage::Over;
+        if call.halves.is_split {
+            self.events.push_back(Event::Writable(key));
+        }
         if connection.queue.len() > 0 || matches!(connection.phase(), Phase::Draining) {
             self.review_waiting(connections, id);
         }

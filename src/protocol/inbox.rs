@@ -252,12 +252,13 @@ impl Inbox {
         })
     }
 
-    /// Drops every item, and returns the large ones.
+    /// Drops every item and the end, and returns the large ones.
     pub(super) fn discard(&mut self) -> Vec<TransferKey> {
         for item in [self.head.take(), self.first.take()].into_iter().flatten() {
-            (self.len, self.stream.ended) = (self.len - 1, false);
+            self.len -= 1;
             self.unread_bytes -= queued_cost(item.len());
         }
+        self.stream.ended = false;
         self.truncate(|_| false)
     }
 

@@ -24,7 +24,6 @@ pub(super) const HANDLER_PANICKED: &str = "the handler panicked";
 /// A request whose headers have been read.
 pub(super) struct Incoming<'a> {
     pub(super) call: &'a Call,
-    pub(super) peer: &'a Peer,
     pub(super) headers: HeaderMap,
     pub(super) body: Inbound,
     pub(super) deadline: Option<Time>,
@@ -76,7 +75,6 @@ impl<S: Serve> Handler for Responder<S> {
             let Request { call, opening, now, deadline, cancellation } = &mut request;
             let mut incoming = Incoming {
                 call,
-                peer: &self.peer,
                 headers: HeaderMap::new(),
                 body: Inbound::request(call, opening),
                 deadline: *deadline,

@@ -80,7 +80,7 @@ impl Routes for ServerRoutes {
                 .unwrap_or_else(|_| service.clone());
             let spawns_always = native.is_some_and(|(service, _)| service.spawns_always());
             respond::handler(
-                GrpcMethod::new(path, service, self.has_layers, spawns_always),
+                GrpcMethod::new((path, peer), service, self.has_layers, spawns_always),
                 path,
                 peer,
             )

@@ -44,18 +44,20 @@ impl Upload {
         recall
     }
 
-    /// The same as a future.
+    /// The same as a future. Without `give_back`, that lasts for as long as the call.
     pub(super) fn run(
         mut self: Box<Self>,
         reply: &mut Inbound,
         mut give_back: Option<oneshot::Sender<Box<Self>>>,
     ) -> Option<impl Future<Output = ()> + use<>> {
         let (error_slot, upload) = (reply.upload_error(), reply.call()?.split());
+        let outlasts_sending = give_back.is_none();
         Some(async move {
             let sending = AssertUnwindSafe(self.send(&upload, &mut give_back)).catch_unwind();
             let panicked = |_| Err(Status::internal(STREAM_PANICKED));
             match (sending.await.unwrap_or_else(panicked), give_back) {
                 (Ok(()), Some(give_back)) => drop(give_back.send(self)),
+                (Ok(()), None) if outlasts_sending => poll_fn(|cx| upload.poll_over(cx)).await,
                 (Ok(()), None) => {}
                 (Err(status), _) => {
                     let _ = error_slot.set(status);

@@ -251,6 +251,15 @@ impl Call {
         })
     }
 
+    /// Waits, in a writer's place, until all that has been written has arrived or never will.
+    pub(crate) fn poll_over(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let call = self.handle;
+        self.worker.with(|state| match state.protocol(call).connection_of(call.key) {
+            None => Poll::Ready(()),
+            Some(_) => wait(state, call, cx, |waiters| &mut waiters.writer),
+        })
+    }
+
     pub(crate) fn poll_failed(&self, cx: &mut Context<'_>) -> Poll<CallError> {
         let call = self.handle;
         self.worker.with(|state| match state.protocol(call).failure(call.key) {

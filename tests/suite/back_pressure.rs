@@ -145,3 +145,20 @@ async fn idle_rings_give_their_pages_back() {
             .await;
     }
 }
+
+/// More streams wait than one connection's window has room for.
+#[cfg(feature = "stock-tonic")]
+#[tokio::test]
+async fn grpc_peers_that_exceed_the_budget_are_held_back() {
+    let small = || weir_rpc::LocalEndpoint::builder().reassembly_bytes(8 * MIB).build().unwrap();
+    let server = weir_rpc::Server::builder().endpoint(small());
+    let server = server.add_native_service(weir_tests::Puppet::default().native());
+    let server = server.bind(ANY_PORT).await.unwrap();
+    let (address, stock_server) = (server.local_addr(), stock::Server::start());
+    tokio::spawn(server.serve());
+    let channel = weir_rpc::Channel::builder(stock_server.address).endpoint(small());
+    let to_stock = Client::new(Path::Native, connect(LinkKind::Grpc, channel).await);
+    for client in [stock::client(address).await, to_stock] {
+        or_fail("they hang", join_all((0..48).map(|_| client.assert_echoes(MIB)))).await;
+    }
+}

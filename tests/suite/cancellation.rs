@@ -17,7 +17,7 @@ use crate::support::*;
 on_every_link![
     dropping_a_call_drops_its_handler,
     dropping_a_reply_stream_drops_a_handler_that_is_writing,
-    dropping_a_reply_stream_ends_an_upload_that_is_still_open,
+    an_upload_outlasts_its_reply_stream_for_as_long_as_it_is_read,
     an_abandoned_upload_ends_in_an_error,
     an_upload_whose_client_vanishes_ends_in_an_error,
     everything_comes_back_after_cancellations_at_random_stages,
@@ -53,11 +53,16 @@ async fn dropping_a_reply_stream_drops_a_handler_that_is_writing(link: LinkKind)
     server.until_no_calls_are_left().await;
 }
 
-async fn dropping_a_reply_stream_ends_an_upload_that_is_still_open(link: LinkKind) {
+async fn an_upload_outlasts_its_reply_stream_for_as_long_as_it_is_read(link: LinkKind) {
     let server = ServerProcess::start(link).await;
     for client in server.clients().await {
         let (sender, orders) = open_stream([echo(8)]);
         client.exchange(orders).await.unwrap().into_inner().assert_next(8).await;
+        // The handler reads as its replies are taken, and these are far more than a window.
+        let (tag, sizes) = (&client.name, [8, 100 * KIB, 3 * KIB].repeat(20));
+        sizes.iter().for_each(|&size| sender.unbounded_send(tagged(tag, echo(size))).unwrap());
+        server.until_tag(tag, |progress| progress.replies == sizes.len()).await;
+        sender.unbounded_send(fail(Code::NotFound, "no more")).unwrap();
         until(async || sender.is_closed(), |&is_closed| is_closed).await;
     }
     server.until_no_calls_are_left().await;

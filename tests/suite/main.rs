@@ -16,6 +16,8 @@ mod cores;
 mod crashes;
 mod custom_links;
 mod deadlines;
+#[cfg(feature = "stock-tonic")]
+mod differential;
 mod ecosystem;
 mod faults;
 #[cfg(feature = "stock-tonic")]

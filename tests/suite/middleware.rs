@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use futures::stream;
 use tonic::body::Body;
 use tonic::service::InterceptorLayer;
 use tonic::service::interceptor::InterceptedService;
@@ -10,7 +11,7 @@ use tower::layer::layer_fn;
 use tower::limit::ConcurrencyLimitLayer;
 use tower::util::{MapRequestLayer, MapResultLayer};
 use tower::{BoxError, Layer, service_fn};
-use weir_rpc::{LinkKind, Router, Server};
+use weir_rpc::{Channel, LinkKind, Router, Server, native};
 use weir_tests::pb::puppet_client::PuppetClient;
 use weir_tests::{Path, Puppet};
 
@@ -20,13 +21,14 @@ on_every_link![
     tonic_interceptors_run_on_both_sides,
     a_client_interceptor_can_stop_a_call,
     native_interceptors_run_in_order_and_can_refuse,
-    native_services_bypass_layers,
     the_first_layer_is_outermost_and_sees_a_grpc_request,
     a_layer_that_is_not_ready_holds_calls_back,
     an_error_from_poll_ready_or_a_layer_becomes_a_status,
     a_plain_http_answer_maps_to_a_grpc_code,
     a_channel_can_be_wrapped_in_layers,
 ];
+
+once![layers_cover_native_services, a_native_service_can_ask_to_bypass_layers];
 
 const TOKEN: [(&str, &str); 1] = [("authorization", "open sesame")];
 
@@ -85,10 +87,49 @@ async fn native_interceptors_run_in_order_and_can_refuse(link: LinkKind) {
     assert_eq!(puppet.journal.progress("refused").started, 0);
 }
 
-async fn native_services_bypass_layers(link: LinkKind) {
+async fn layers_cover_native_services() {
+    let puppet = Puppet::default();
+    let raw = native::Service::new("suite.Bytes").raw("Echo", |bytes| async { Ok(bytes) });
+    let server = Server::builder().layer(InterceptorLayer::new(check_token));
+    let service = puppet.native().with_interceptor(adding(("echo", "inner")));
+    let server = server.add_native_service(service).add_native_service(raw);
+    let server = server.bind(ANY_PORT).await.unwrap();
+    let address = server.local_addr();
+    let mut clients = Vec::from(Client::all(&serve_here(LinkKind::Shm, Ok(server)).await));
+    #[cfg(feature = "stock-tonic")]
+    clients.push(stock::client(address).await);
+    clients
+        .push(Client::new(Path::Native, connect(LinkKind::Tcp, Channel::builder(address)).await));
+    for client in clients {
+        let refused = || tagged("refused", echo(8));
+        failure(client.unary(refused()).await, Code::Unauthenticated);
+        failure(client.download(refused()).await, Code::Unauthenticated);
+        failure(client.upload(stream::iter([refused()])).await, Code::Unauthenticated);
+        failure(client.exchange(stream::iter([refused()])).await, Code::Unauthenticated);
+        failure(client.call_by_path("/suite.Bytes/Echo").await, Code::Unauthenticated);
+
+        for size in [0, 8, 10 * KIB, MIB] {
+            let response = client.unary(with_metadata(echo(size), &TOKEN)).await.unwrap();
+            assert_eq!(response.metadata().get("echo").unwrap(), "inner");
+            assert_payload(&response.get_ref().payload, size);
+        }
+        failure(client.unary(with_metadata(echo(5 * MIB), &TOKEN)).await, Code::OutOfRange);
+        let orders = stream::iter([echo(8), echo(MIB), fail(Code::NotFound, "gone")]);
+        let mut replies =
+            client.exchange(with_metadata(orders, &TOKEN)).await.unwrap().into_inner();
+        for size in [8, MIB, 0] {
+            replies.assert_next(size).await;
+        }
+        failure(replies.next().await, Code::NotFound);
+    }
+    assert_eq!(puppet.journal.progress("refused").started, 0);
+}
+
+async fn a_native_service_can_ask_to_bypass_layers() {
+    let link = LinkKind::Shm;
     let server = Server::builder()
         .layer(InterceptorLayer::new(check_token))
-        .add_native_service(Puppet::default().native());
+        .add_native_service(Puppet::default().native().bypass_layers());
     for client in Client::all(&serve_here(link, server.bind(ANY_PORT).await).await) {
         client.assert_echoes(8).await;
         failure(client.call_by_path("/suite.Missing/Unary").await, Code::Unauthenticated);
@@ -189,5 +230,26 @@ async fn a_channel_can_be_wrapped_in_layers(link: LinkKind) {
     let mut client = PuppetClient::new(stamp.layer(channel));
     for _ in 0..2 {
         assert_eq!(client.unary(echo(8)).await.unwrap().metadata().get("stamped").unwrap(), "yes");
+    }
+}
+
+#[cfg(feature = "stock-tonic")]
+#[tokio::test]
+async fn a_native_handler_knows_both_addresses_with_no_setting() {
+    let tell = async |request: Request<bytes::Bytes>| {
+        let [remote, local] = [request.remote_addr(), request.local_addr()].map(Option::unwrap);
+        Ok(bytes::Bytes::from(format!("{} {local}", remote.ip())).into())
+    };
+    let service =
+        native::Service::new("suite.Bytes").unary::<weir_rpc::codec::Raw, _, _, _>("Echo", tell);
+    let server = Server::builder().add_native_service(service).bind(ANY_PORT).await.unwrap();
+    let address = server.local_addr();
+    tokio::spawn(server.serve());
+    for link in [LinkKind::Shm, LinkKind::Tcp, LinkKind::Grpc] {
+        let client = native::Client::new(connect(link, Channel::builder(address)).await);
+        assert_eq!(
+            client.raw(&ECHO, bytes::Bytes::new()).await.unwrap(),
+            format!("127.0.0.1 {address}")
+        );
     }
 }

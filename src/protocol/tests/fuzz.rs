@@ -138,7 +138,17 @@ impl Run {
                         fabric.write_all(node, key, &items(input));
                     }
                     4 => drop(protocol.read(key, 1 << 20)),
-                    5 => drop(protocol.take_head(key)),
+                    5 => match action / 64 {
+                        0 => drop(protocol.take_head(key)),
+                        1 => drop(protocol.take_piece(key)),
+                        2 if self.calls.len() < 64 => {
+                            protocol.hold(key);
+                            self.calls.push((node, key));
+                        }
+                        _ if node == SERVER => protocol.stop_reading(key),
+                        _ => protocol
+                            .leave(key, input.pick(&[Leaving::Cancels, Leaving::DropsReply])),
+                    },
                     6 => drop(protocol.release(self.calls.swap_remove(index).1)),
                     _ => {}
                 }

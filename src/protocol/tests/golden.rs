@@ -78,6 +78,8 @@ fn control_frames() {
     let (call, slot) = (CALL, LoanSlot::all().nth(3).unwrap());
     let terms = Terms::new(Loan { key: 0xaabb, address: 1 << 40 }, Duration::from_secs(20));
     for (control, expected) in [
+        (Control::Reading { call: CALL, goes_on: true }, "18 01 0400 02000500"),
+        (Control::Unwanted { call: CALL, is_cancelled: true }, "19 01 0400 02000500"),
         (Control::Window { call, bytes: 0x1_0000 }, "04 00 0800 02000500 00000100"),
         (Control::Grant { call, sequence: 1, bytes: 0x8000 }, "05 00 0a00 02000500 00800000 0100"),
         (Control::Recall, "08 00 0000"),

@@ -7,6 +7,7 @@ mod calls;
 mod fabric;
 pub(crate) mod fuzz;
 mod golden;
+mod half_close;
 mod hostile;
 mod keepalive;
 mod lending;

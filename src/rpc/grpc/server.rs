@@ -14,6 +14,7 @@ use tonic::{Code, Status};
 use tower_service::Service;
 
 use super::deframe::Deframed;
+use crate::connect::Peer;
 use crate::protocol::{Item, Label, Role};
 use crate::rpc::body::InboundBody;
 use crate::rpc::outbound::Outbound;
@@ -72,6 +73,8 @@ where
 pub(in crate::rpc) struct GrpcMethod {
     uri: Result<Uri, Status>,
     service: Arc<dyn GrpcService>,
+    /// What each request starts with.
+    extensions: http::Extensions,
     /// Layers may look at headers that generated services never do.
     restores_headers: bool,
     spawns_always: bool,
@@ -79,7 +82,7 @@ pub(in crate::rpc) struct GrpcMethod {
 
 impl GrpcMethod {
     pub(in crate::rpc) fn new(
-        path: &str,
+        (path, peer): (&str, &Peer),
         service: Arc<dyn GrpcService>,
         restores_headers: bool,
         spawns_always: bool,
@@ -87,15 +90,14 @@ impl GrpcMethod {
         // A layer that guards by path must see the very path that is routed.
         let uri = path.parse().ok().filter(|uri: &Uri| uri.path() == path);
         let uri = uri.ok_or_else(|| status::unimplemented(path));
-        Self { uri, service, restores_headers, spawns_always }
+        Self { uri, service, extensions: peer.extensions(), restores_headers, spawns_always }
     }
 }
 
 impl Serve for GrpcMethod {
     async fn serve(&self, request: &mut Incoming<'_>) -> Result<Replied, Status> {
-        let mut extensions = http::Extensions::new();
+        let mut extensions = self.extensions.clone();
         request.extend(&mut extensions).await?;
-        request.peer.add_to(&mut extensions);
         if self.restores_headers {
             request.headers.entry(CONTENT_TYPE).or_insert(metadata::GRPC_CONTENT_TYPE);
             request.headers.insert(TE, HeaderValue::from_static("trailers"));

@@ -30,6 +30,7 @@ pub(super) type Interceptor = dyn Fn(Request<()>) -> Result<Request<()>, Status>
 pub(super) struct Settings {
     pub(super) limits: MessageLimits,
     pub(super) interceptors: Vec<Arc<Interceptor>>,
+    pub(super) with_peer: bool,
     pub(super) spawns_always: bool,
 }
 
@@ -149,15 +150,14 @@ impl<C: Codec<T>, T, S: Stream<Item = Result<T, Status>> + Send + 'static> Gives
 pub(super) struct Native<I, O, Req, F> {
     function: Arc<F>,
     settings: Settings,
-    /// The function is given more of a request than its message.
-    sees_peer: bool,
+    /// What each request that comes straight from the connection starts with.
+    extensions: Extensions,
     shape: PhantomData<fn(I, Req) -> O>,
 }
 
 impl<I, O, Req, F> Native<I, O, Req, F> {
-    pub(super) fn new(function: Arc<F>, settings: Settings, sees_peer: bool) -> Self {
-        let sees_peer = sees_peer || !settings.interceptors.is_empty();
-        Self { function, settings, sees_peer, shape: PhantomData }
+    pub(super) fn new(function: Arc<F>, settings: Settings, extensions: Extensions) -> Self {
+        Self { function, settings, extensions, shape: PhantomData }
     }
 
     /// Answers a request that has come through layers.
@@ -195,10 +195,7 @@ where
         // The blocks keep what has been moved on out of this future, which is copied into its box.
         let replying = {
             let responding = {
-                let mut extensions = Extensions::new();
-                if self.sees_peer {
-                    request.peer.add_to(&mut extensions);
-                }
+                let mut extensions = self.extensions.clone();
                 self.settings.admit(&mut request.headers, &mut extensions)?;
                 request.extend(&mut extensions).await?;
                 let message = I::take(&mut request.body, self.settings.limits.decoding).await?;

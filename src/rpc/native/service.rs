@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, TryFutureExt};
 use tonic::body::Body;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Extensions, Request, Response, Status, Streaming};
 
 use super::handler::{Gives, Many, Native, One, Settings, Takes};
 use crate::connect::Peer;
@@ -58,13 +58,14 @@ impl Service {
     }
 
     /// Checks or changes each request's metadata and extensions before its handler runs, as a
-    /// tonic interceptor does. Several run in the order in which they were added.
+    /// tonic interceptor does. Several run in the order in which they were added. They and the
+    /// handler find the [`Peer`](crate::Peer) in the extensions.
     pub fn with_interceptor(
         mut self,
         interceptor: impl Fn(Request<()>) -> Result<Request<()>, Status> + Send + Sync + 'static,
     ) -> Self {
         self.settings.interceptors.push(Arc::new(interceptor));
-        self
+        self.with_peer()
     }
 
     /// Keeps the service out of the server's [layers](crate::ServerBuilder::layer), any that
@@ -74,8 +75,10 @@ impl Service {
         self
     }
 
-    /// Changes nothing, since every request has its [`Peer`](crate::Peer) in its extensions.
-    pub fn with_peer(self) -> Self {
+    /// Puts the [`Peer`](crate::Peer) in each request's extensions, which takes an allocation.
+    /// `Request::remote_addr` and `peer_certs` work without it.
+    pub fn with_peer(mut self) -> Self {
+        self.settings.with_peer = true;
         self
     }
 
@@ -175,23 +178,28 @@ impl Service {
         mut self,
         name: &str,
         handler: F,
-        sees_peer: bool,
+        sees_extensions: bool,
     ) -> Self
     where
         F: Fn(Request<Req>) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<Response<Res>, Status>> + Send + 'static,
     {
-        let handler = Arc::new(handler);
-        let native = Arc::new(move |settings| {
-            Native::<I, O, Req, F>::new(handler.clone(), settings, sees_peer)
-        });
-        let direct = native.clone();
+        let direct = Arc::new(handler);
+        let layered = direct.clone();
         let method = Method {
             make_handler: Arc::new(move |settings, path, peer| {
-                respond::handler(direct(settings), path, peer)
+                let extensions = match (settings.with_peer, sees_extensions) {
+                    (true, _) => peer.extensions(),
+                    (false, true) => peer.connect_info(),
+                    (false, false) => Extensions::new(),
+                };
+                let method = Native::<I, O, Req, F>::new(direct.clone(), settings, extensions);
+                respond::handler(method, path, peer)
             }),
             respond: Arc::new(move |settings, request| {
-                native(settings).respond(request).unwrap_or_else(Status::into_http).boxed()
+                let method =
+                    Native::<I, O, Req, F>::new(layered.clone(), settings, Extensions::new());
+                method.respond(request).unwrap_or_else(Status::into_http).boxed()
             }),
         };
         self.methods.insert(name.into(), method);

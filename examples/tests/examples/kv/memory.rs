@@ -44,12 +44,14 @@ async fn a_prepared_load_keeps_its_room_until_it_is_abandoned() {
     let kv = Kv::with(&["--max-memory", "300"]);
     let (client, entry) = (kv.client().await, Entry { key: "a".into(), value: "1".into() });
     let prepare = LoadRequest { entries: vec![entry.clone()], prepare: true, commit: false };
-    let load = client.load(stream::iter([prepare]).chain(stream::pending()));
+    let (requests, abandon) = stream::abortable(stream::iter([prepare]).chain(stream::pending()));
+    let load = client.load(requests);
     let mut replies = load.await.unwrap().into_inner();
     assert_eq!(replies.message().await.unwrap().unwrap().stored, 1);
     assert_eq!(client.put(entry.clone()).await.unwrap_err().code(), Code::ResourceExhausted);
     assert_eq!(printed(kv.run(&["scan"])), "");
 
+    abandon.abort();
     drop(replies);
     let retrying = async { while client.put(entry.clone()).await.is_err() {} };
     tokio::time::timeout(std::time::Duration::from_secs(60), retrying).await.unwrap();

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -13,6 +14,7 @@ use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
 use h2::{Ping, Reason, SendStream};
 use http::header::TE;
 use http::{HeaderValue, Method, Uri};
+use tokio::runtime::Handle;
 use tonic::Status;
 
 use super::budget::Budget;
@@ -30,6 +32,9 @@ use crate::rpc::respond::{self, Incoming, Serve};
 use crate::rpc::{attachments, status};
 use crate::units::Time;
 use crate::worker::{Call, Handler};
+
+/// How long a server has to take what is left of requests, once their channel has gone.
+const LINGER: Duration = Duration::from_secs(30);
 
 pub(super) struct Upstream {
     /// None once it has ended.
@@ -82,6 +87,17 @@ impl Upstream {
         {
             tracing::debug!(?outcome, "gRPC connection closed");
             self.connection = None;
+        }
+    }
+}
+
+impl Drop for Upstream {
+    /// A call is over once its request has reached the gateway, so some may still be on their way. h2
+    /// closes the connection when its last stream has gone.
+    fn drop(&mut self) {
+        if let Some((connection, runtime)) = self.connection.take().zip(Handle::try_current().ok())
+        {
+            runtime.spawn(async { tokio::time::timeout(LINGER, connection).await });
         }
     }
 }

@@ -1,0 +1,92 @@
+//! Plays seeded scripts on stock tonic, on Weir and on both mixed pairs, and compares what each end sees.
+//!
+//! `SCRIPTS=5000` plays more than the usual number.
+
+mod script;
+mod stage;
+
+use futures::{StreamExt, stream};
+use tonic::Code;
+use weir_rpc::LinkKind;
+use weir_tests::Path::{Native, Tonic};
+
+use self::script::{Script, Step};
+use self::stage::{Pair, Seen, play};
+use crate::support::*;
+
+const STOCK: Pair = Pair { client: None, server: None, link: LinkKind::Grpc };
+
+/// Each kind of client and of server is in one pair with Weir, and in one with tonic.
+const PAIRS: [Pair; 6] = [
+    Pair { client: Some(Tonic), server: Some(Native), link: LinkKind::Shm },
+    Pair { client: Some(Native), server: Some(Tonic), link: LinkKind::Tcp },
+    Pair { server: Some(Tonic), ..STOCK },
+    Pair { server: Some(Native), ..STOCK },
+    Pair { client: Some(Tonic), ..STOCK },
+    Pair { client: Some(Native), ..STOCK },
+];
+
+/// Checks Weir against tonic. Each difference that this allows is in `docs/porting.md`.
+fn compare(script: &Script, [tonic, weir]: [[Seen; 2]; 2]) -> Result<(), &'static str> {
+    let ([tonics_request, mut tonics_reply], [request, mut reply]) = (tonic, weir);
+    if script.has(&[Step::TimeOut]) {
+        for end in [&mut tonics_reply.end, &mut reply.end] {
+            *end =
+                end.map(|code| if code == Code::Cancelled { Code::DeadlineExceeded } else { code });
+        }
+    }
+    if reply != tonics_reply {
+        return Err("the client sees another reply");
+    }
+    if request.sizes != tonics_request.sizes {
+        return Err("the handler gets other messages");
+    }
+    match request.end {
+        Some(Code::Ok) if script.cuts_request() => Err("a request that was cut ends cleanly"),
+        Some(Code::Ok) if request.sizes != script.sent() => Err("a message is lost in silence"),
+        Some(_) if script.cuts_request() => Ok(()),
+        end if end != tonics_request.end => Err("the request ends in another way"),
+        _ => Ok(()),
+    }
+}
+
+async fn check(name: String, script: Script, pairs: impl Iterator<Item = Pair>) {
+    let play = async |pair| {
+        or_fail(&format!("{name} hangs on {pair:?}: {script:?}"), play(&script, pair)).await
+    };
+    let tonic = play(STOCK).await;
+    for pair in pairs {
+        let weir = play(pair).await;
+        if let Err(fault) = compare(&script, [tonic.clone(), weir.clone()]) {
+            panic!("{fault}, in {name} on {pair:?}\n{script:?}\ntonic: {tonic:?}\nWeir: {weir:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn seeded_scripts_end_as_they_do_on_tonic() {
+    let count = std::env::var("SCRIPTS").map_or(120, |count| count.parse().unwrap());
+    // A seed takes every other pair, so that more scripts fit in the time.
+    let seeds = stream::iter(0..count).for_each_concurrent(8, |seed| {
+        let pairs = PAIRS.into_iter().skip(seed % 2).step_by(2);
+        check(format!("seed {seed}"), Script::new(seed as u64), pairs)
+    });
+    seeds.await;
+}
+
+#[tokio::test]
+async fn an_upload_ends_as_it_does_on_tonic_whatever_becomes_of_the_reply() {
+    use Step::*;
+    let scripts = [
+        vec![Send(9), Begin, DropReply, Send(40_000), Reply(9), Send(9), HalfClose],
+        vec![Send(9), Begin, End(Code::Ok), Send(40_000), Send(9), HalfClose],
+        vec![End(Code::NotFound), Send(9), Send(40_000)],
+        vec![Send(9), Send(40_000), HalfClose, Cancel],
+        vec![Send(9), Send(40_000), Cancel],
+        vec![Send(9), Send(40_000), TimeOut],
+        vec![Begin, Reply(40_000), End(Code::Ok), Send(9), DropRequest, Send(40_000)],
+        vec![Begin, ShutDown, End(Code::Ok), Send(40_000), HalfClose],
+    ];
+    let check = |steps| check("a script".into(), Script(steps), PAIRS.into_iter());
+    futures::future::join_all(scripts.map(check)).await;
+}
