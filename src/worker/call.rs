@@ -471,8 +471,7 @@ fn release(state: &mut State, call: CallHandle, stake: &Stake, outcome: Option<C
     let (meter, transport) = state.meter(call);
     match stake {
         Stake::Client { stats_row, started, .. } => {
-            let succeeded = outcome == Some(Code::Ok);
-            meter.count_call((transport, call.key), *stats_row, (*started, now), succeeded);
+            meter.count_call((transport, call.key), *stats_row, (*started, now), outcome);
         }
         Stake::Server { route, span, .. } => {
             meter.count_served((transport, call.key), (route, span), now, outcome);
