@@ -29,13 +29,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         .prost_config(prost)
         .compile(&["proto/acme/bank.proto"], &["proto"])?;
 
-    weir_build::compile(&["proto/names.proto"], &["proto"])?;
+    weir_build::compile(&["proto/names.proto", "proto/comments.proto"], &["proto"])?;
 
     SerdeService::new("Words")
         .unary("new", "()", "Option<String>")
         .server_streaming("r#in", "String", "char")
         .client_streaming("join_all", "char", "String")
         .streaming("measure", "String", "(String, usize)")
+        .compile()?;
+    SerdeService::new("Chains")
+        .unary("measure", "super::Chain", "u32")
+        .unary("make", "u32", "super::Chain")
+        .streaming("mirror", "super::Chain", "super::Chain")
         .compile()?;
     Ok(())
 }

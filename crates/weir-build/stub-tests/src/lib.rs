@@ -1,9 +1,10 @@
 //! Compiles and calls the code that `build.rs` generates with `weir-build`.
 
-#![cfg(test)]
+#![cfg(any(test, doctest))]
 #![allow(unreachable_pub)]
 
 mod names;
+mod nesting;
 mod options;
 mod packages;
 mod serde_types;
@@ -13,6 +14,12 @@ use weir_rpc::{Channel, Server, ServerBuilder, native};
 /// Generated with `bytes` and `type_attribute`. Other stubs borrow its message by `extern_path`.
 mod shapes {
     tonic::include_proto!("shapes/shapes");
+}
+
+/// `cargo test --doc` fails if any block in these comments is taken for Rust.
+#[cfg(doctest)]
+mod comments {
+    tonic::include_proto!("comments");
 }
 
 async fn serve(builder: ServerBuilder) -> Channel {

@@ -1,24 +1,35 @@
 //! The codec for plain serde types.
 
+mod decoding;
+mod depth;
+mod encoding;
+#[cfg(test)]
+mod tests;
+
 use std::marker::PhantomData;
 
-use bincode::config::{self, Config, Configuration, Fixint, LittleEndian};
+use bincode::config::{self, Configuration, Fixint, LittleEndian};
+use bincode::error::{DecodeError, EncodeError};
 use bytes::{Buf, BufMut, Bytes};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::Status;
 use tonic::codec::{DecodeBuf, Decoder, EncodeBuf, Encoder};
 
+use self::decoding::ItemBudget;
 use super::Codec;
 use crate::buffer::with_arena;
 
-/// With integers of fixed width, bincode's limit counts the very bytes that it reads.
 const FORMAT: Configuration<LittleEndian, Fixint> = config::standard().with_fixed_int_encoding();
 
 /// Any serde type, by bincode 2 with little-endian integers of fixed width.
 ///
-/// A length in the bytes cannot make it allocate more than 64 times their size, or 64 KiB.
-/// It does not limit depth, so do not use it for recursive types with peers you do not trust.
+/// A message that breaks one of these limits fails its call with `Internal`:
+///
+/// - It may nest 256 levels deep. Each struct, tuple, sequence, map, `Some` and enum variant with
+///   fields is a level. A type whose levels are so large that they take 1 MiB of stack stops there.
+/// - Its sequences and maps may have, in all, 65,536 more items than it has bytes. Only items that
+///   take no bytes, such as `()`, can get there.
 #[derive(Clone, Copy, Debug)]
 pub enum Bincode {}
 
@@ -28,8 +39,7 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Bincode {
     }
 
     fn encode_small(message: &T, limit: usize, out: &mut Vec<u8>) -> bool {
-        bincode::serde::encode_into_std_write(message, &mut out.limit(limit).writer(), FORMAT)
-            .is_ok()
+        write(message, out.limit(limit)).is_ok()
     }
 
     fn decode(bytes: Bytes) -> Result<T, Status> {
@@ -37,27 +47,28 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Bincode {
     }
 }
 
+fn write(message: &impl Serialize, out: impl BufMut) -> Result<usize, EncodeError> {
+    let message = encoding::Bounded::new(message);
+    bincode::serde::encode_into_std_write(message, &mut out.writer(), FORMAT)
+}
+
 fn encode_into(message: &impl Serialize, out: impl BufMut) -> Result<(), Status> {
-    let written = bincode::serde::encode_into_std_write(message, &mut out.writer(), FORMAT);
-    written
-        .map(drop)
-        .map_err(|error| Status::internal(format!("cannot encode with bincode: {error}")))
+    let cause = match write(message, out) {
+        Ok(_) => return Ok(()),
+        Err(EncodeError::OtherString(cause)) => cause,
+        Err(error) => error.to_string(),
+    };
+    Err(Status::internal(format!("cannot encode the message with bincode: {cause}")))
 }
 
-/// The limit is a type parameter, so it goes in steps.
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Status> {
-    match bytes.len() {
-        ..0x1_0000 => decode_with(bytes, FORMAT.with_limit::<0x1_0000>()),
-        0x1_0000..0x40_0000 => decode_with(bytes, FORMAT.with_limit::<0x40_0000>()),
-        0x40_0000..0x1000_0000 => decode_with(bytes, FORMAT.with_limit::<0x1000_0000>()),
-        _ => decode_with(bytes, FORMAT.with_limit::<0xffff_ffff>()),
-    }
-}
-
-fn decode_with<T: DeserializeOwned>(bytes: &[u8], format: impl Config) -> Result<T, Status> {
-    let cause = match bincode::serde::decode_from_slice(bytes, format) {
+    let items = ItemBudget::for_message(bytes.len());
+    let seed = decoding::Bounded::new(PhantomData::<T>, &items);
+    let cause = match bincode::serde::seed_decode_from_slice(seed, bytes, FORMAT) {
         Ok((message, read)) if read == bytes.len() => return Ok(message),
         Ok((_, read)) => format!("{} bytes are left over", bytes.len() - read),
+        Err(DecodeError::UnexpectedEnd { .. }) => "it ends too soon".into(),
+        Err(DecodeError::OtherString(cause)) => cause,
         Err(error) => error.to_string(),
     };
     let expected = std::any::type_name::<T>();
@@ -108,30 +119,5 @@ impl<E, D: DeserializeOwned> Decoder for TonicBincode<E, D> {
 
     fn decode(&mut self, bytes: &mut DecodeBuf<'_>) -> Result<Option<D>, Status> {
         decode(&bytes.copy_to_bytes(bytes.remaining())).map(Some)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_length_that_the_bytes_cannot_hold_is_refused_before_it_is_allocated() {
-        let error = decode::<String>(&(1u64 << 60).to_le_bytes()).unwrap_err();
-        assert!(error.message().contains("LimitExceeded"), "{error}");
-    }
-
-    #[test]
-    fn messages_at_the_edge_of_each_limit_are_read() {
-        for size in [0xffff, 0x1_0000, 0x3f_ffff, 0x40_0000] {
-            let text = "x".repeat(size - 8);
-            assert_eq!(decode::<String>(&Bincode::encode(text.clone()).unwrap()).unwrap(), text);
-        }
-    }
-
-    #[test]
-    fn bytes_of_another_type_are_not_half_read() {
-        let error = decode::<u32>(&Bincode::encode(7u64).unwrap()).unwrap_err();
-        assert!(error.message().contains("not a u32"), "{error}");
     }
 }
