@@ -33,7 +33,7 @@ const MAX_READERS: usize = 16;
 /// Several times a row in which every bucket has been hit.
 const MAX_PART_BYTES: usize = 256 << 10;
 
-/// Not a native service, because those bypass the layers that may guard a server.
+/// Answers with a snapshot. Like any service, it is behind the layers that may guard a server.
 #[derive(Clone)]
 pub(super) struct Statistics {
     endpoint: LocalEndpoint,

@@ -180,7 +180,7 @@ impl Service<'_> {
         });
         let (full_name, conditions) = (self.full_name, conditions(module));
         Some(quote! {
-            /// Serves `inner` natively, which bypasses the server's tower layers.
+            /// Serves `inner` natively.
             #conditions
             pub fn service<T: #trait_path>(inner: T) -> ::weir_rpc::native::Service {
                 service_from_arc(::std::sync::Arc::new(inner))

@@ -27,13 +27,25 @@ pub(crate) fn parse(
     resolver.add(GoogleFileResolver::new());
     let mut compiler = Compiler::with_file_resolver(resolver);
     let opened = compiler.include_source_info(true).include_imports(true).open_files(protos);
-    // Only its debug form has the file, line and column.
-    opened.map_err(|error| Error(format!("{error:?}")))?;
+    opened.map_err(|error| explain(&error))?;
 
     for path in compiler.files().filter_map(|file| find(file.name().as_ref())) {
         println!("cargo:rerun-if-changed={}", path.display());
     }
     Ok(compiler)
+}
+
+fn explain(error: &protox::Error) -> Error {
+    // Only its debug form has the file, line and column.
+    let text = format!("{error:?}");
+    match text.split_once(": expected 'enum', 'extend', 'import'") {
+        Some((place, rest)) if rest.ends_with("found 'edition'") => Error(format!(
+            "{place}: editions are not supported, since prost cannot generate code for them. \
+             Write `syntax = \"proto3\";` in place of this line, remove any `features` options, and \
+             mark as `optional` each singular field whose presence matters"
+        )),
+        _ => Error(text),
+    }
 }
 
 /// An include path whose files may start with a byte order mark, as `protoc` allows.

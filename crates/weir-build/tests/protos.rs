@@ -52,6 +52,19 @@ fn a_syntax_error_names_its_file_and_line() {
 }
 
 #[test]
+fn an_edition_is_refused_with_what_to_write() {
+    let edition = "// A licence.\n\nedition = \"2023\";\npackage other;\n\
+                   option features.field_presence = IMPLICIT;\nmessage M { int32 a = 1; }\n";
+    let importer = format!("{SERVICE}import \"new.proto\";\n");
+    let files = [("new.proto", edition.as_bytes()), ("demo.proto", importer.as_bytes())];
+    for proto in ["new.proto", "demo.proto"] {
+        let error = generate(&files, proto).unwrap_err();
+        assert!(error.starts_with("new.proto:3:1: editions are not supported"), "{error}");
+        assert!(error.contains("`syntax = \"proto3\";`"), "{error}");
+    }
+}
+
+#[test]
 fn an_unknown_type_names_its_file_and_line() {
     let error = generate_from(SERVICE.replace("Call(Nothing)", "Call(Nohting)")).unwrap_err();
     assert!(error.contains("demo.proto:5:") && error.contains("Nohting"), "{error}");
