@@ -18,8 +18,8 @@
 //! short = { traffic-class = 106, service-level = 3 }
 //! ```
 //!
-//! They are read once. If a key is unknown or a value is bad, no endpoint starts, and the error
-//! names it.
+//! They are read once. If a value is bad or the file has an unknown key, no endpoint starts, and the
+//! error names it. An unknown variable is logged as a warning, and ignored.
 
 mod backoff;
 mod config;
@@ -36,7 +36,7 @@ pub(crate) mod wait;
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Once};
 use std::time::Duration;
 
 pub(crate) use self::backoff::Backoff;
@@ -78,7 +78,10 @@ pub(crate) fn starting_config() -> Config {
 
 /// Fails if the operator has made a mistake, for an endpoint that is about to start.
 pub(crate) fn check(config: &Config) -> Result<(), Error> {
-    // Not when it is read, since the program may have yet to register the controller.
+    // Not when they are read, since a program may do that before it has a log.
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| environment::warn_of_unknown(std::env::vars_os()));
+    // The controller too is checked only now, since the program has had to register it.
     let is_controller = |it: &&Setting| it.key() == "congestion" && it.value == config.congestion;
     match in_force()?.iter().find(is_controller) {
         Some(it) => congestion::lookup(&it.value).map(drop).map_err(|cause| it.refuse(cause)),

@@ -93,11 +93,14 @@ fn mistakes_in_a_file_are_named_with_their_line() {
 }
 
 #[test]
-fn unknown_variables_are_mistakes_unless_they_are_another_programs() {
+fn unknown_variables_change_nothing() {
     let read = |name, value| from_variables(&[(name, value)], Path::new(""));
-    assert!(read("WEIR_RDMA_GID", "3").unwrap_err().contains("unknown setting WEIR_RDMA_GID "));
     assert!(read("WEIR_RDMA_PORT", "one").unwrap_err().starts_with("WEIR_RDMA_PORT: bad value"));
     for (name, value) in [
+        ("WEIR_RDMA_GID", "3"),
+        ("WEIR_VERSION", "1"),
+        ("WEIR_HOME", "/x"),
+        ("WEIR_", ""),
         ("WEIR", "target/weir"),
         ("WEIR_LOG", "info"),
         ("WEIR_TEST_HOST", "192.0.2.2:7000"),

@@ -30,9 +30,22 @@ fn a_mistake_stops_the_program_and_is_named() {
         ("rdma.gid = 3", &[][..], "line 2: unknown key \"rdma.gid\""),
         ("congestion = 'bbr'", &[], "line 2: bad value for congestion"),
         ("", &[("WEIR_LINK", "ib")], "WEIR_LINK: bad value for link"),
-        ("", &[("WEIR_LNIK", "tcp")], "unknown setting WEIR_LNIK"),
     ] {
         let error = bench(file, variables, "").unwrap_err();
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn an_unknown_variable_is_logged_with_the_nearest_name_and_stops_nothing() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
+    command.args(["bench", "--json", "--duration=10ms"]).env("WEIR_LOG", "warn");
+    command.envs([("WEIR_LNIK", "tcp"), ("WEIR_TOKEN", "hunter2"), ("WEIR_SERVICE_HOST", "a")]);
+    let output = command.output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["link"], "shm");
+    assert!(log.contains("unknown variable WEIR_LNIK; the nearest is WEIR_LINK"), "{log}");
+    assert!(log.contains("WEIR_TOKEN") && !log.contains("hunter2"), "{log}");
+    assert!(!log.contains("WEIR_SERVICE_HOST"), "{log}");
 }
