@@ -52,7 +52,9 @@ pub use tower::discover::Change;
 
 pub use self::connect::tls::PeerIdentity;
 #[cfg(feature = "tls")]
-pub use self::connect::tls::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+pub use self::connect::tls::{
+    Certificate, ClientTlsConfig, Identity, RevocationList, ServerTlsConfig,
+};
 pub use self::connect::{EndpointBuilder, LinkChoice, LocalEndpoint, Peer};
 pub use self::error::{Error, ErrorKind};
 pub use self::link::verbs::{Finding, Severity};

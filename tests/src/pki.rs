@@ -1,6 +1,9 @@
 //! Certificates that are made afresh for each test, so that no key is kept in the repository.
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SanType};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer, DnType,
+    IsCa, KeyIdMethod, KeyPair, RevokedCertParams, SanType,
+};
 use serde::{Deserialize, Serialize};
 use weir_rpc::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 
@@ -13,6 +16,7 @@ pub const SERVER_NAME: &str = "server.test";
 pub struct Credentials {
     pub cert: String,
     pub key: String,
+    serial: u64,
 }
 
 impl Credentials {
@@ -53,10 +57,22 @@ pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 impl Authority {
     /// Makes one with a new key.
     pub fn new(name: &str) -> Self {
+        Self(
+            CertifiedIssuer::self_signed(Self::params(name), KeyPair::generate().unwrap()).unwrap(),
+        )
+    }
+
+    /// Makes an intermediate one, which this one has signed.
+    pub fn delegate(&self, name: &str) -> Self {
+        let key = KeyPair::generate().unwrap();
+        Self(CertifiedIssuer::signed_by(Self::params(name), key, &self.0).unwrap())
+    }
+
+    fn params(name: &str) -> CertificateParams {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        params
     }
 
     /// Its own certificate.
@@ -76,9 +92,31 @@ impl Authority {
         params.subject_alt_names.push(SanType::URI(uri));
         params.not_before = rcgen::date_time_ymd(first, 1, 1);
         params.not_after = rcgen::date_time_ymd(end, 1, 1);
+        let serial = fastrand::u64(..);
+        params.serial_number = Some(serial.into());
         let key = KeyPair::generate().unwrap();
         let cert = params.signed_by(&key, &self.0).unwrap().pem();
-        Credentials { cert, key: key.serialize_pem() }
+        Credentials { cert, key: key.serialize_pem(), serial }
+    }
+
+    /// A revocation list in PEM, whose next update is due at the start of the year `due`.
+    pub fn revoke(&self, revoked: &[&Credentials], due: i32) -> String {
+        let this_update = rcgen::date_time_ymd(1990, 1, 1);
+        let entry = |credentials: &&Credentials| RevokedCertParams {
+            serial_number: credentials.serial.into(),
+            revocation_time: this_update,
+            reason_code: None,
+            invalidity_date: None,
+        };
+        let params = CertificateRevocationListParams {
+            this_update,
+            next_update: rcgen::date_time_ymd(due, 1, 1),
+            crl_number: 1.into(),
+            issuing_distribution_point: None,
+            revoked_certs: revoked.iter().map(entry).collect(),
+            key_identifier_method: KeyIdMethod::Sha256,
+        };
+        params.signed_by(&self.0).unwrap().pem().unwrap()
     }
 
     /// For a server that admits only the clients that this authority has signed.

@@ -1,5 +1,10 @@
 //! TLS: who is admitted, what they learn, and which connections are encrypted.
 
+mod renewal;
+mod revocation;
+#[cfg(feature = "stock-tonic")]
+mod versions;
+
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
@@ -9,7 +14,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Request};
 use weir_rpc::{
     Certificate, Channel, ChannelBuilder, ClientTlsConfig, ErrorKind, Identity, LinkKind, Peer,
-    Server, ServerTlsConfig, native, was_never_sent,
+    RevocationList, Server, ServerTlsConfig, native, was_never_sent,
 };
 use weir_tests::control::Settings;
 use weir_tests::pki::{Authority, SERVER_NAME, ServerTls};
@@ -31,6 +36,7 @@ once!(
     asking_for_tls_never_yields_plaintext,
     connections_are_shared_by_address_and_credentials,
     unusable_settings_are_named,
+    the_systems_roots_are_trusted_on_request,
 );
 
 pub(crate) async fn serve(link: LinkKind, tls: ServerTls) -> ServerProcess {
@@ -39,6 +45,23 @@ pub(crate) async fn serve(link: LinkKind, tls: ServerTls) -> ServerProcess {
 
 pub(crate) fn secure(address: SocketAddr, tls: ClientTlsConfig) -> ChannelBuilder {
     Channel::builder(format!("https://{address}")).tls_config(tls).unwrap()
+}
+
+/// Runs a server on the test's own runtime.
+async fn start(tls: ServerTlsConfig) -> SocketAddr {
+    let server = Server::builder().tls_config(tls).unwrap().add_service(Puppet::default().tonic());
+    let server = server.bind(ANY_PORT).await.unwrap();
+    let address = server.local_addr();
+    tokio::spawn(server.serve());
+    address
+}
+
+/// Makes a call on a new connection, and gives the error's text if that cannot open.
+async fn call_anew(builder: &ChannelBuilder) -> Result<(), String> {
+    let builder = builder.clone().endpoint(small_endpoint());
+    let channel = builder.connect().await.map_err(|error| error.to_string())?;
+    Client::new(Path::Native, channel).assert_echoes(8).await;
+    Ok(())
 }
 
 async fn assert_refused(builder: ChannelBuilder, why: &[&str]) {
@@ -239,6 +262,10 @@ async fn unusable_settings_are_named() {
     let server = |tls| Server::builder().tls_config(tls).map(drop);
     let trusting = |pem| ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem));
     let showing = |cert, key| ServerTlsConfig::new().identity(Identity::from_pem(cert, key));
+    let from_files = |path| ServerTlsConfig::new().identity(Identity::from_pem_files(path, path));
+    let failing = Identity::from_pem_fn(|| Err::<(String, String), _>("sealed".into()));
+    let (list, revoked) = (RevocationList::from_pem, authority.revoke(&[], 4000));
+    let not_a_list = not_x509.replace("CERTIFICATE", "X509 CRL");
     for (outcome, why) in [
         (client(ClientTlsConfig::new()), "add a ca_certificate"),
         (client(trusting("ca.pem")), "a CA certificate has none in PEM"),
@@ -250,6 +277,12 @@ async fn unusable_settings_are_named() {
         (server(showing(&own.cert, &own.key[..90])), "private key is damaged"),
         (server(showing(&own.cert, &other.key)), "does not belong"),
         (server(showing(not_x509, &own.key)), "cannot be used"),
+        (server(from_files("/absent.pem")), "cannot read \"/absent.pem\""),
+        (server(from_files("/dev/null")), "has none in PEM (in \"/dev/null\""),
+        (client(authority.anonymous().identity(failing)), "the callback failed: sealed"),
+        (client(authority.anonymous().revocation_list(list(&own.cert))), "list has none in PEM"),
+        (client(authority.anonymous().revocation_list(list(&not_a_list))), "version 2"),
+        (server(showing(&own.cert, &own.key).revocation_list(list(&revoked))), "client_ca_root"),
     ] {
         let error = outcome.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidConfig);
@@ -257,4 +290,35 @@ async fn unusable_settings_are_named() {
     }
     let shown = format!("{:?}", authority.client("a.test"));
     assert!(shown.len() < 300, "{shown}");
+}
+
+/// A variable names the system's roots, so this test runs again in a process that has it.
+async fn the_systems_roots_are_trusted_on_request() {
+    const SERVER: &str = "WEIR_TEST_SERVER_WITH_SYSTEM_ROOTS";
+    let nobody = ClientTlsConfig::new().domain_name(SERVER_NAME);
+    if let Ok(address) = std::env::var(SERVER) {
+        let address = address.parse().unwrap();
+        let other = nobody.clone().ca_certificate(Certificate::from_pem(Authority::new("b").pem()));
+        for tls in [nobody.with_enabled_roots(), other.clone().with_native_roots()] {
+            let channel = secure(address, tls).connect().await.unwrap();
+            Client::new(Path::Tonic, channel).assert_echoes(8).await;
+        }
+        return assert_refused(secure(address, other), &["not signed by a trusted"]).await;
+    }
+    let authority = Authority::new("ours");
+    let address =
+        start(ServerTlsConfig::new().identity(authority.issue(SERVER_NAME).identity())).await;
+    for (roots, expected) in
+        [(authority.pem(), "1 passed"), (String::new(), "the system has no CA")]
+    {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, roots).unwrap();
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again
+            .arg("once::the_systems_roots_are_trusted_on_request")
+            .env(SERVER, address.to_string());
+        again.env("SSL_CERT_FILE", file.path()).env_remove("SSL_CERT_DIR");
+        let output = tokio::task::spawn_blocking(move || again.output()).await.unwrap().unwrap();
+        assert_mentions([output.stdout, output.stderr].concat().escape_ascii(), &[expected]);
+    }
 }

@@ -1,20 +1,15 @@
 //! The `--tls-*` options, for any command that calls, serves or does both.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use weir_rpc::{
-    Certificate, ChannelBuilder, ClientTlsConfig, Identity, LinkKind, ServerBuilder,
-    ServerTlsConfig,
+    Certificate, ChannelBuilder, ClientTlsConfig, Identity, LinkKind, RevocationList,
+    ServerBuilder, ServerTlsConfig,
 };
 
-use crate::files::read_at_most;
-
-/// Many times a system's whole bundle of authorities.
-const MAX_FILE_BYTES: u64 = (16 << 20) - 1;
-
-/// Any of them turns TLS on.
+/// Any of them turns TLS on. New connections follow changes to the files.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 pub(crate) struct Tls {
     /// The authorities to trust, in PEM. A server with this admits only clients that they have signed
@@ -28,6 +23,10 @@ pub(crate) struct Tls {
     /// The certificate's private key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "TLS")]
     tls_key: Option<PathBuf>,
+
+    /// The authorities' lists of revoked certificates, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_ca", help_heading = "TLS")]
+    tls_crl: Option<PathBuf>,
 
     /// The name that a server's certificate must have, if not the host that is called
     #[arg(long, value_name = "NAME", help_heading = "TLS")]
@@ -48,9 +47,10 @@ impl Tls {
         if !self.is_on() {
             return Ok(None);
         }
-        let authority = self.authority()?.context("calling over TLS needs --tls-ca")?;
+        let authority = self.authority().context("calling over TLS needs --tls-ca")?;
         let mut config = ClientTlsConfig::new().ca_certificate(authority);
-        config = self.identity()?.into_iter().fold(config, ClientTlsConfig::identity);
+        config = self.identity().into_iter().fold(config, ClientTlsConfig::identity);
+        config = self.revocation_list().into_iter().fold(config, ClientTlsConfig::revocation_list);
         config = self.tls_name.iter().fold(config, ClientTlsConfig::domain_name);
         let links = self.tls_unencrypted_on.iter().copied();
         Ok(Some(links.fold(config, ClientTlsConfig::unencrypted_on)))
@@ -61,9 +61,10 @@ impl Tls {
         if !self.is_on() {
             return Ok(None);
         }
-        let identity = self.identity()?.context("serving TLS needs --tls-cert and --tls-key")?;
+        let identity = self.identity().context("serving TLS needs --tls-cert and --tls-key")?;
         let mut config = ServerTlsConfig::new().identity(identity);
-        config = self.authority()?.into_iter().fold(config, ServerTlsConfig::client_ca_root);
+        config = self.authority().into_iter().fold(config, ServerTlsConfig::client_ca_root);
+        config = self.revocation_list().into_iter().fold(config, ServerTlsConfig::revocation_list);
         let links = self.tls_unencrypted_on.iter().copied();
         Ok(Some(links.fold(config, ServerTlsConfig::unencrypted_on)))
     }
@@ -78,7 +79,12 @@ impl Tls {
 
     /// The same options, for a server in another process.
     pub(crate) fn to_arguments(&self) -> Vec<OsString> {
-        let files = [("ca", &self.tls_ca), ("cert", &self.tls_cert), ("key", &self.tls_key)];
+        let files = [
+            ("ca", &self.tls_ca),
+            ("cert", &self.tls_cert),
+            ("key", &self.tls_key),
+            ("crl", &self.tls_crl),
+        ];
         let files = files.into_iter().filter_map(|(name, path)| {
             let mut argument = OsString::from(format!("--tls-{name}="));
             argument.push(path.as_ref()?);
@@ -88,18 +94,15 @@ impl Tls {
         files.chain(links.map(|link| format!("--tls-unencrypted-on={link}").into())).collect()
     }
 
-    fn authority(&self) -> anyhow::Result<Option<Certificate>> {
-        self.tls_ca.as_deref().map(|path| read(path).map(Certificate::from_pem)).transpose()
+    fn authority(&self) -> Option<Certificate> {
+        self.tls_ca.as_ref().map(Certificate::from_pem_file)
     }
 
-    fn identity(&self) -> anyhow::Result<Option<Identity>> {
-        let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) else { return Ok(None) };
-        Ok(Some(Identity::from_pem(read(cert)?, read(key)?)))
+    fn identity(&self) -> Option<Identity> {
+        Some(Identity::from_pem_files(self.tls_cert.as_ref()?, self.tls_key.as_ref()?))
     }
-}
 
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let text =
-        read_at_most(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {path:?}"))?;
-    text.with_context(|| format!("{path:?} is too large to be a PEM file"))
+    fn revocation_list(&self) -> Option<RevocationList> {
+        self.tls_crl.as_ref().map(RevocationList::from_pem_file)
+    }
 }

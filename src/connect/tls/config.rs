@@ -1,47 +1,46 @@
 //! The settings for TLS, under the names that tonic has for them.
 
-use std::fmt;
-
+use super::credentials::{Certificate, Identity, RevocationList};
 use crate::LinkKind;
 
-/// One or more X.509 certificates.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Certificate {
-    pub(super) pem: Vec<u8>,
+/// How certificates are checked for revocation. The defaults are those of rustls.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Revocation {
+    pub(super) lists: Vec<RevocationList>,
+    pub(super) end_entity_only: bool,
+    pub(super) allows_unknown_status: bool,
+    pub(super) enforces_expiration: bool,
 }
 
-impl Certificate {
-    /// Takes PEM text, which `tls_config` checks.
-    pub fn from_pem(pem: impl AsRef<[u8]>) -> Self {
-        Self { pem: pem.as_ref().into() }
-    }
-}
+/// The methods for revocation, which are the same for a client and a server.
+macro_rules! revocation_methods {
+    () => {
+        /// Refuses the certificates that this list revokes. Once there is any list, each authority
+        /// in a peer's chain needs one, and only its first counts.
+        pub fn revocation_list(mut self, list: RevocationList) -> Self {
+            self.revocation.lists.push(list);
+            self
+        }
 
-impl fmt::Debug for Certificate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Certificate").finish_non_exhaustive()
-    }
-}
+        /// Looks up only the peer's own certificate in the lists, and not the intermediate ones.
+        pub fn only_check_end_entity_revocation(mut self) -> Self {
+            self.revocation.end_entity_only = true;
+            self
+        }
 
-/// A certificate, followed by any intermediate ones, and its private key.
-#[derive(Clone)]
-pub struct Identity {
-    pub(super) chain: Certificate,
-    pub(super) key: Vec<u8>,
-}
+        /// Accepts a certificate whose authority has no list here.
+        pub fn allow_unknown_revocation_status(mut self) -> Self {
+            self.revocation.allows_unknown_status = true;
+            self
+        }
 
-impl Identity {
-    /// Takes PEM texts, which `tls_config` checks. The key is PKCS #8, PKCS #1 or SEC1, with no
-    /// password.
-    pub fn from_pem(cert: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        Self { chain: Certificate::from_pem(cert), key: key.as_ref().into() }
-    }
-}
-
-impl fmt::Debug for Identity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Identity").finish_non_exhaustive()
-    }
+        /// Refuses a certificate whose authority's list is past its `nextUpdate`. By default such a
+        /// list stays in use.
+        pub fn enforce_revocation_expiration(mut self) -> Self {
+            self.revocation.enforces_expiration = true;
+            self
+        }
+    };
 }
 
 /// A channel's settings for TLS. See [`tls_config`](crate::ChannelBuilder::tls_config).
@@ -50,7 +49,7 @@ impl fmt::Debug for Identity {
 /// use weir_rpc::{Certificate, Channel, ClientTlsConfig};
 ///
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
-/// let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(std::fs::read("ca.pem")?));
+/// let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem_file("ca.pem"));
 /// let channel = Channel::builder("https://storage-7:50051").tls_config(tls)?.connect().await?;
 /// # Ok(()) }
 /// ```
@@ -59,7 +58,9 @@ impl fmt::Debug for Identity {
 pub struct ClientTlsConfig {
     pub(super) domain_name: Option<String>,
     pub(super) authorities: Vec<Certificate>,
+    pub(super) native_roots: bool,
     pub(super) identity: Option<Identity>,
+    pub(super) revocation: Revocation,
     pub(super) unencrypted: Vec<LinkKind>,
 }
 
@@ -75,7 +76,7 @@ impl ClientTlsConfig {
         self
     }
 
-    /// Trusts the servers that this authority has signed. At least one is required.
+    /// Trusts the servers that this authority has signed.
     pub fn ca_certificate(self, ca_certificate: Certificate) -> Self {
         self.ca_certificates([ca_certificate])
     }
@@ -89,11 +90,25 @@ impl ClientTlsConfig {
         self
     }
 
+    /// Trusts the system's authorities too, or those that `SSL_CERT_FILE` or `SSL_CERT_DIR` names.
+    /// `tls_config` reads them once.
+    pub fn with_native_roots(mut self) -> Self {
+        self.native_roots = true;
+        self
+    }
+
+    /// The same as [`with_native_roots`](Self::with_native_roots). Weir has no built-in roots.
+    pub fn with_enabled_roots(self) -> Self {
+        self.with_native_roots()
+    }
+
     /// Sets what to show to a server that asks for the client's certificate.
     pub fn identity(mut self, identity: Identity) -> Self {
         self.identity = Some(identity);
         self
     }
+
+    revocation_methods!();
 
     /// Leaves the packets on `link` **neither encrypted nor authenticated**, if the server has
     /// [said the same](ServerTlsConfig::unencrypted_on). The handshake still checks certificates.
@@ -110,7 +125,7 @@ impl ClientTlsConfig {
 /// use weir_rpc::{Identity, Server, ServerTlsConfig};
 ///
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
-/// let identity = Identity::from_pem(std::fs::read("server.pem")?, std::fs::read("server.key")?);
+/// let identity = Identity::from_pem_files("server.pem", "server.key");
 /// let builder = Server::builder().tls_config(ServerTlsConfig::new().identity(identity))?;
 /// builder.bind("0.0.0.0:50051").await?.serve().await?;
 /// # Ok(()) }
@@ -121,6 +136,7 @@ pub struct ServerTlsConfig {
     pub(super) identity: Option<Identity>,
     pub(super) client_authority: Option<Certificate>,
     pub(super) client_auth_optional: bool,
+    pub(super) revocation: Revocation,
     pub(super) unencrypted: Vec<LinkKind>,
 }
 
@@ -147,6 +163,8 @@ impl ServerTlsConfig {
         self.client_auth_optional = optional;
         self
     }
+
+    revocation_methods!();
 
     /// Leaves the packets on `link` **neither encrypted nor authenticated**, for clients that have
     /// [said the same](ClientTlsConfig::unencrypted_on). The handshake still checks certificates.

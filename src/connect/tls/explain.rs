@@ -27,13 +27,18 @@ pub(super) fn explain(error: io::Error, role: Role) -> io::Error {
         | Error::PeerIncompatible(
             PeerIncompatible::SupportedVersionsExtensionRequired
             | PeerIncompatible::Tls12NotOfferedOrEnabled
+            | PeerIncompatible::Tls12NotOffered
+            | PeerIncompatible::ServerDoesNotSupportTls12Or13
             | PeerIncompatible::ServerTlsVersionIsDisabledByOurConfig,
-        ) => format!("the {peer} does not speak TLS 1.3"),
+        ) => format!("the {peer}'s TLS is too old: Weir needs TLS 1.3, and gRPC 1.2 or 1.3"),
         Error::AlertReceived(alert) => match describe_alert(*alert) {
             Some(flaw) => format!("the {peer} says that this {own}'s certificate {flaw}"),
             None => format!("the {peer} ended TLS with the alert {alert:?}"),
         },
         Error::InvalidMessage(flaw) => format!("the {peer} does not speak TLS ({flaw:?})"),
+        Error::InvalidCertRevocationList(flaw) => {
+            format!("the revocation list for the {peer}'s certificate cannot be used ({flaw:?})")
+        }
         other => format!("TLS failed: {other}"),
     };
     // A certificate's names are the peer's text.
@@ -55,6 +60,14 @@ fn describe(flaw: &CertificateError) -> String {
         }
         CertificateError::NotValidForNameContext { expected, presented } => {
             format!("is not for {}, but for [{}]", expected.to_str(), presented.join(", "))
+        }
+        CertificateError::Revoked => "is revoked".into(),
+        CertificateError::UnknownRevocationStatus => "is from an authority that has no revocation \
+            list here; add its list, or allow_unknown_revocation_status"
+            .into(),
+        CertificateError::ExpiredRevocationListContext { time, next_update } => {
+            let age = time.as_secs().saturating_sub(next_update.as_secs());
+            format!("cannot be checked: its authority's revocation list expired {age} s ago")
         }
         other => format!("is not valid: {other}"),
     }

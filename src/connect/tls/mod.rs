@@ -6,20 +6,30 @@
 #[cfg(feature = "tls")]
 mod config;
 #[cfg(feature = "tls")]
+mod credentials;
+#[cfg(feature = "tls")]
 mod explain;
 #[cfg(feature = "tls")]
 mod exporter;
 mod identity;
 #[cfg(feature = "tls")]
+mod pem;
+#[cfg(feature = "tls")]
+mod renewal;
+#[cfg(feature = "tls")]
 mod session;
 mod socket;
+#[cfg(feature = "tls")]
+mod source;
 
 use std::io;
 #[cfg(feature = "tls")]
 use std::sync::Arc;
 
 #[cfg(feature = "tls")]
-pub use self::config::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+pub use self::config::{ClientTlsConfig, ServerTlsConfig};
+#[cfg(feature = "tls")]
+pub use self::credentials::{Certificate, Identity, RevocationList};
 pub use self::identity::PeerIdentity;
 use self::socket::UNENCRYPTED;
 pub(crate) use self::socket::{Alpn, Rejected, Socket};

@@ -1,21 +1,27 @@
-//! TLS 1.3 with rustls, from the user's settings to an encrypted socket.
+//! TLS with rustls, from the user's settings to an encrypted socket. Weir's own connections need
+//! TLS 1.3, and gRPC peers may have 1.2.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use ring::digest;
-use tokio_rustls::rustls::client::Resumption;
-use tokio_rustls::rustls::crypto::CryptoProvider;
-use tokio_rustls::rustls::crypto::ring::cipher_suite;
-use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio_rustls::rustls::client::{Resumption, WebPkiServerVerifier};
+use tokio_rustls::rustls::pki_types::{ServerName, TrustAnchor};
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig, version::TLS13};
+use tokio_rustls::rustls::sign::SingleCertAndKey;
+use tokio_rustls::rustls::version::{TLS12, TLS13};
+use tokio_rustls::rustls::{
+    ClientConfig, CommonState, ProtocolVersion, ServerConfig, SupportedProtocolVersion,
+};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::config::Revocation;
 use super::explain::explain;
-use super::{Alpn, Certificate, ClientTlsConfig, Identity, Rejected, ServerTlsConfig, Socket};
+use super::pem::{self, provider};
+use super::renewal::{Material, Renewing};
+use super::socket::NEEDS_TLS_1_3;
+use super::source::Source;
+use super::{Alpn, ClientTlsConfig, Rejected, ServerTlsConfig, Socket};
 use crate::link::Stream;
 use crate::protocol::Role;
 use crate::{Error, LinkKind};
@@ -29,35 +35,87 @@ const SERVED: &[Alpn] = &[
     Alpn::HTTP2,
 ];
 
+/// Gives either of rustls's builders of verifiers the lists and the settings for revocation.
+macro_rules! with_revocation {
+    ($builder:expr, $material:expr, $revocation:expr) => {{
+        let mut builder = $builder.with_crls($material.revocation_lists());
+        let Revocation { end_entity_only, allows_unknown_status, enforces_expiration, .. } =
+            $revocation;
+        if end_entity_only {
+            builder = builder.only_check_end_entity_revocation();
+        }
+        if allows_unknown_status {
+            builder = builder.allow_unknown_revocation_status();
+        }
+        if enforces_expiration {
+            builder = builder.enforce_revocation_expiration();
+        }
+        builder
+    }};
+}
+
 pub(crate) struct Connector {
-    tls: TlsConnector,
+    tls: Renewing<Connectors>,
     name: Option<ServerName<'static>>,
     pub(super) unencrypted: Vec<LinkKind>,
-    /// Stands for all the settings, so that channels which were built apart share a connection.
-    fingerprint: Vec<u8>,
+    key: SharingKey,
+}
+
+#[derive(Clone)]
+struct Connectors {
+    weir_only: TlsConnector,
+    with_http2: TlsConnector,
+}
+
+/// Stands for all the settings, so that channels which were built apart share a connection.
+#[derive(PartialEq, Eq, Hash)]
+struct SharingKey {
+    domain_name: Option<String>,
+    sources: [Vec<Source>; 3],
+    switches: [bool; 4],
+    unencrypted: Vec<LinkKind>,
+}
+
+impl SharingKey {
+    fn new(settings: &ClientTlsConfig, material: &Material) -> Self {
+        // No field is passed over with `..`, so that a new setting cannot be forgotten here.
+        let ClientTlsConfig {
+            domain_name,
+            authorities: _,
+            native_roots,
+            identity: _,
+            revocation,
+            unencrypted,
+        } = settings.clone();
+        let Revocation { lists: _, end_entity_only, allows_unknown_status, enforces_expiration } =
+            revocation;
+        let switches = [native_roots, end_entity_only, allows_unknown_status, enforces_expiration];
+        Self { domain_name, sources: material.sources(), switches, unencrypted }
+    }
 }
 
 impl Connector {
     pub(super) fn new(settings: &ClientTlsConfig) -> Result<Self, Error> {
-        if settings.authorities.is_empty() {
-            return Err(invalid("it trusts no server; add a ca_certificate"));
-        }
-        let builder = ClientConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&TLS13])
-            .map_err(invalid)?
-            .with_root_certificates(roots(&settings.authorities)?);
-        let mut config = match settings.identity.as_ref().map(parse_identity).transpose()? {
-            Some((chain, key)) => {
-                builder.with_client_auth_cert(chain, key).map_err(bad_identity)?
+        let ClientTlsConfig { authorities, identity, revocation, .. } = settings;
+        let native_roots = match settings.native_roots.then(pem::native_authorities) {
+            Some(Ok(roots)) => roots,
+            Some(Err(cause)) => return Err(invalid(cause)),
+            None if authorities.is_empty() => {
+                return Err(invalid(
+                    "it trusts no server; add a ca_certificate, or with_native_roots",
+                ));
             }
-            None => builder.with_no_client_auth(),
+            None => Vec::new(),
         };
-        config.resumption = Resumption::disabled();
+        let material =
+            Material::read(identity.as_ref(), authorities, &revocation.lists).map_err(invalid)?;
+        let (key, revocation) = (SharingKey::new(settings, &material), revocation.clone());
+        let build = move |material: &Material| connectors(material, &native_roots, &revocation);
         Ok(Self {
-            tls: Arc::new(config).into(),
+            tls: Renewing::new(material, build).map_err(invalid)?,
             name: settings.domain_name.as_deref().map(server_name).transpose().map_err(invalid)?,
             unencrypted: named_links(&settings.unencrypted)?,
-            fingerprint: fingerprint(settings),
+            key,
         })
     }
 
@@ -69,8 +127,11 @@ impl Connector {
     ) -> io::Result<Socket> {
         let refusal = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
         let name = self.name.clone().map_or_else(|| server_name(host), Ok).map_err(refusal)?;
-        let connecting = self.tls.with_alpn(names(offers)).connect(name, socket);
+        let Connectors { weir_only, with_http2 } = self.tls.current().await;
+        let tls = if offers.contains(&Alpn::HTTP2) { with_http2 } else { weir_only };
+        let connecting = tls.with_alpn(names(offers)).connect(name, socket);
         let stream = connecting.await.map_err(|error| explain(error, Role::Client))?;
+        check_version(stream.get_ref().1)?;
         let socket = Socket::Tls(Box::new(stream.into()));
         if !offers.iter().any(|&offer| socket.has_agreed_on(offer)) {
             return Err(refusal("the server speaks TLS, but not Weir inside it".into()));
@@ -79,9 +140,34 @@ impl Connector {
     }
 }
 
+fn connectors(
+    material: &Material,
+    native_roots: &[TrustAnchor<'static>],
+    revocation: &Revocation,
+) -> Result<Connectors, String> {
+    let mut roots = material.roots();
+    roots.extend(native_roots.iter().cloned());
+    let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider());
+    let verifier = with_revocation!(verifier, material, *revocation).build();
+    let verifier = verifier.map_err(|error| error.to_string())?;
+    let connector = |offers: &[Alpn]| {
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(versions(offers))
+            .map_err(|error| error.to_string())?
+            .with_webpki_verifier(verifier.clone());
+        let mut config = match material.identity().map(SingleCertAndKey::from) {
+            Some(identity) => builder.with_client_cert_resolver(Arc::new(identity)),
+            None => builder.with_no_client_auth(),
+        };
+        config.resumption = Resumption::disabled();
+        Ok::<_, String>(Arc::new(config).into())
+    };
+    Ok(Connectors { weir_only: connector(&[Alpn::WEIR])?, with_http2: connector(&[Alpn::HTTP2])? })
+}
+
 impl PartialEq for Connector {
     fn eq(&self, other: &Self) -> bool {
-        self.fingerprint == other.fingerprint
+        self.key == other.key
     }
 }
 
@@ -89,7 +175,7 @@ impl Eq for Connector {}
 
 impl Hash for Connector {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.fingerprint.hash(state);
+        self.key.hash(state);
     }
 }
 
@@ -100,37 +186,25 @@ impl fmt::Debug for Connector {
 }
 
 pub(crate) struct Acceptor {
-    tls: TlsAcceptor,
+    tls: Renewing<TlsAcceptor>,
     pub(super) unencrypted: Vec<LinkKind>,
 }
 
 impl Acceptor {
     pub(super) fn new(settings: &ServerTlsConfig) -> Result<Self, Error> {
-        let identity = settings.identity.as_ref();
-        let (chain, key) =
-            parse_identity(identity.ok_or_else(|| invalid("a server needs an identity"))?)?;
-        let verifier = match &settings.client_authority {
-            None => WebPkiClientVerifier::no_client_auth(),
-            Some(authority) => {
-                let roots = Arc::new(roots([authority])?);
-                let mut verifier = WebPkiClientVerifier::builder_with_provider(roots, provider());
-                if settings.client_auth_optional {
-                    verifier = verifier.allow_unauthenticated();
-                }
-                verifier.build().map_err(invalid)?
-            }
-        };
-        let mut config = ServerConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&TLS13])
-            .map_err(invalid)?
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(chain, key)
-            .map_err(bad_identity)?;
-        config.alpn_protocols = names(SERVED);
-        // A ticket would reach a bulk socket after its client has left TLS.
-        config.send_tls13_tickets = 0;
-        config.session_storage = Arc::new(NoServerSessionStorage {});
-        Ok(Self { tls: Arc::new(config).into(), unencrypted: named_links(&settings.unencrypted)? })
+        let ServerTlsConfig { identity, client_authority, revocation, .. } = settings;
+        if client_authority.is_none() && !revocation.lists.is_empty() {
+            return Err(invalid("a revocation_list has no effect without a client_ca_root"));
+        }
+        let material =
+            Material::read(identity.as_ref(), client_authority.as_slice(), &revocation.lists)
+                .map_err(invalid)?;
+        let (is_optional, revocation) = (settings.client_auth_optional, revocation.clone());
+        let build = move |material: &Material| acceptor(material, is_optional, &revocation);
+        Ok(Self {
+            tls: Renewing::new(material, build).map_err(invalid)?,
+            unencrypted: named_links(&settings.unencrypted)?,
+        })
     }
 
     pub(super) async fn accept(&self, mut socket: Stream) -> Result<Socket, Rejected> {
@@ -140,73 +214,63 @@ impl Acceptor {
             Ok(_) if first != [HANDSHAKE_RECORD] => return Err(Rejected::Plaintext(socket)),
             Ok(_) => {}
         }
-        match self.tls.accept(socket).into_fallible().await {
-            Ok(stream) => Ok(Socket::Tls(Box::new(stream.into()))),
+        match self.tls.current().await.accept(socket).into_fallible().await {
+            Ok(stream) => match check_version(stream.get_ref().1) {
+                Ok(()) => Ok(Socket::Tls(Box::new(stream.into()))),
+                Err(error) => Err(Rejected::Failed(stream.into_inner().0, error)),
+            },
             Err((error, socket)) => Err(Rejected::Failed(socket, explain(error, Role::Server))),
         }
     }
 }
 
-/// Not the process's default, which the program may have set to suit something else.
-fn provider() -> Arc<CryptoProvider> {
-    let cipher_suites = vec![
-        cipher_suite::TLS13_AES_128_GCM_SHA256,
-        cipher_suite::TLS13_AES_256_GCM_SHA384,
-        cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
-    ];
-    // rustls deprecates ring for its lack of post-quantum key exchange, as the manual says.
-    #[allow(deprecated)]
-    let ring = rustls::crypto::ring::default_provider();
-    Arc::new(CryptoProvider { cipher_suites, ..ring })
+fn acceptor(
+    material: &Material,
+    client_auth_optional: bool,
+    revocation: &Revocation,
+) -> Result<TlsAcceptor, String> {
+    let identity = SingleCertAndKey::from(material.identity().ok_or("a server needs an identity")?);
+    // A `client_ca_root` always has an authority, so there is none only if it was not set.
+    let roots = material.roots();
+    let verifier = if roots.is_empty() {
+        WebPkiClientVerifier::no_client_auth()
+    } else {
+        let mut verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
+        if client_auth_optional {
+            verifier = verifier.allow_unauthenticated();
+        }
+        with_revocation!(verifier, material, *revocation).build().map_err(|it| it.to_string())?
+    };
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(versions(SERVED))
+        .map_err(|error| error.to_string())?
+        .with_client_cert_verifier(verifier)
+        .with_cert_resolver(Arc::new(identity));
+    config.alpn_protocols = names(SERVED);
+    // A ticket would reach a bulk socket after its client has left TLS.
+    config.send_tls13_tickets = 0;
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    Ok(Arc::new(config).into())
+}
+
+/// The versions of TLS that at least one of these protocols may use.
+fn versions(protocols: &[Alpn]) -> &'static [&'static SupportedProtocolVersion] {
+    static BOTH: [&SupportedProtocolVersion; 2] = [&TLS13, &TLS12];
+    if protocols.contains(&Alpn::HTTP2) { &BOTH } else { &BOTH[..1] }
+}
+
+/// TLS agrees on its version and on the protocol separately, so the pair is checked afterwards.
+/// A gRPC client may name no protocol at all, as Envoy does by default.
+fn check_version(session: &CommonState) -> io::Result<()> {
+    let is_weir = session.alpn_protocol() == Some(Alpn::WEIR.0);
+    match is_weir && session.protocol_version() != Some(ProtocolVersion::TLSv1_3) {
+        true => Err(io::Error::new(io::ErrorKind::InvalidData, NEEDS_TLS_1_3)),
+        false => Ok(()),
+    }
 }
 
 fn invalid(cause: impl fmt::Display) -> Error {
     Error::config(format!("invalid TLS configuration: {cause}"))
-}
-
-fn bad_identity(error: rustls::Error) -> Error {
-    match error {
-        rustls::Error::InconsistentKeys(_) => {
-            invalid("the identity's private key does not belong to its first certificate")
-        }
-        other => invalid(format!("the identity cannot be used: {other}")),
-    }
-}
-
-/// The parser's own message would quote the text, which may be a key.
-fn bad_pem(what: &str, error: &pem::Error) -> Error {
-    match error {
-        pem::Error::NoItemsFound => invalid(format!("the text given as {what} has none in PEM")),
-        _ => invalid(format!("the PEM text given as {what} is damaged")),
-    }
-}
-
-fn parse_certificates(what: &str, text: &Certificate) -> Result<Chain, Error> {
-    match CertificateDer::pem_slice_iter(&text.pem).collect::<Result<Chain, _>>() {
-        Ok(chain) if chain.is_empty() => Err(bad_pem(what, &pem::Error::NoItemsFound)),
-        parsed => parsed.map_err(|error| bad_pem(what, &error)),
-    }
-}
-
-type Chain = Vec<CertificateDer<'static>>;
-
-fn parse_identity(identity: &Identity) -> Result<(Chain, PrivateKeyDer<'static>), Error> {
-    let chain = parse_certificates("the identity's certificate", &identity.chain)?;
-    let key = PrivateKeyDer::from_pem_slice(&identity.key);
-    Ok((chain, key.map_err(|error| bad_pem("the identity's unencrypted private key", &error))?))
-}
-
-fn roots<'a>(texts: impl IntoIterator<Item = &'a Certificate>) -> Result<RootCertStore, Error> {
-    let mut roots = RootCertStore::empty();
-    for text in texts {
-        // A system's bundle may hold a few that webpki cannot read.
-        let (added, _) =
-            roots.add_parsable_certificates(parse_certificates("a CA certificate", text)?);
-        if added == 0 {
-            return Err(invalid("a CA certificate is not valid X.509"));
-        }
-    }
-    Ok(roots)
 }
 
 fn server_name(name: &str) -> Result<ServerName<'static>, String> {
@@ -225,20 +289,4 @@ fn named_links(links: &[LinkKind]) -> Result<Vec<LinkKind>, Error> {
 
 fn names(protocols: &[Alpn]) -> Vec<Vec<u8>> {
     protocols.iter().map(|protocol| protocol.0.into()).collect()
-}
-
-fn fingerprint(settings: &ClientTlsConfig) -> Vec<u8> {
-    let ClientTlsConfig { domain_name, authorities, identity, unencrypted } = settings;
-    let mut hash = digest::Context::new(&digest::SHA256);
-    let mut add = |field: u8, bytes: &[u8]| {
-        hash.update(&[field]);
-        hash.update(&bytes.len().to_le_bytes());
-        hash.update(bytes);
-    };
-    domain_name.iter().for_each(|name| add(0, name.as_bytes()));
-    authorities.iter().for_each(|authority| add(1, &authority.pem));
-    // rustls has checked that the key is this certificate's.
-    identity.iter().for_each(|identity| add(2, &identity.chain.pem));
-    unencrypted.iter().for_each(|link| add(3, link.name().as_bytes()));
-    hash.finish().as_ref().into()
 }

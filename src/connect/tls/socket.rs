@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 #[cfg(feature = "tls")]
-use tokio_rustls::TlsStream;
+use tokio_rustls::{TlsStream, rustls::ProtocolVersion::TLSv1_3};
 
 use super::PeerIdentity;
 use crate::link::Stream;
@@ -14,6 +14,9 @@ use crate::link::sealing::Seal;
 
 /// The handshake's feature bit for packets in the clear after TLS. Unset is the safe way round.
 pub(super) const UNENCRYPTED: u64 = 4;
+
+#[cfg(feature = "tls")]
+pub(super) const NEEDS_TLS_1_3: &str = "Weir needs TLS 1.3, and only gRPC may use TLS 1.2";
 
 /// What is spoken inside TLS, by its ALPN name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,10 +93,15 @@ impl Socket {
     }
 
     /// The keys for the connection's packets, if with these agreed features it is to have any.
+    /// Fails under TLS 1.2, which only gRPC may use.
     #[cfg_attr(not(feature = "tls"), allow(unused_variables))]
     pub(crate) fn seal(&self, features: u64) -> Result<Option<Box<Seal>>, String> {
         match self {
             Self::Plain(_) => Ok(None),
+            #[cfg(feature = "tls")]
+            Self::Tls(stream) if stream.get_ref().1.protocol_version() != Some(TLSv1_3) => {
+                Err(NEEDS_TLS_1_3.into())
+            }
             #[cfg(feature = "tls")]
             Self::Tls(_) if features & UNENCRYPTED != 0 => Ok(None),
             #[cfg(feature = "tls")]
