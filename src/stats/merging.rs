@@ -12,22 +12,27 @@ use super::{MethodStats, PeerStats, SlowCall};
 pub(super) trait Row: Clone {
     fn empty(name: &str) -> Self;
     fn name(&self) -> &str;
-    fn parts(&self) -> (u64, &Histogram<u64>, &Stages);
-    fn parts_mut(&mut self) -> (&mut u64, &mut Histogram<u64>, &mut Stages);
+    /// A method's errors by the number of their status code, or a peer's as one count.
+    fn error_counts(&self) -> &[u64];
+    fn error_counts_mut(&mut self) -> &mut [u64];
+    fn parts(&self) -> (&Histogram<u64>, &Stages);
+    fn parts_mut(&mut self) -> (&mut Histogram<u64>, &mut Stages);
 
     /// That of the latency, and then those of the stages.
     fn histograms(&self) -> impl Iterator<Item = &Histogram<u64>> {
-        let (_, latency, stages) = self.parts();
+        let (latency, stages) = self.parts();
         [latency].into_iter().chain(&stages.0)
     }
 
     fn histograms_mut(&mut self) -> impl Iterator<Item = &mut Histogram<u64>> {
-        let (_, latency, stages) = self.parts_mut();
+        let (latency, stages) = self.parts_mut();
         [latency].into_iter().chain(&mut stages.0)
     }
 
     fn add(&mut self, other: &Self) {
-        *self.parts_mut().0 += other.parts().0;
+        for (sum, part) in self.error_counts_mut().iter_mut().zip(other.error_counts()) {
+            *sum += part;
+        }
         for (sum, part) in self.histograms_mut().zip(other.histograms()) {
             sum.add(part).expect("rows of one kind have the same bounds");
         }
@@ -36,7 +41,9 @@ pub(super) trait Row: Clone {
     /// None if the row has started afresh since `earlier`.
     fn less(&self, earlier: &Self) -> Option<Self> {
         let mut rest = self.clone();
-        *rest.parts_mut().0 = self.parts().0.checked_sub(earlier.parts().0)?;
+        for (count, &earlier) in rest.error_counts_mut().iter_mut().zip(earlier.error_counts()) {
+            *count = count.checked_sub(earlier)?;
+        }
         rest.histograms_mut()
             .zip(earlier.histograms())
             .try_for_each(|(a, b)| a.subtract(b))
@@ -56,12 +63,20 @@ macro_rules! row {
                 &self.$name
             }
 
-            fn parts(&self) -> (u64, &Histogram<u64>, &Stages) {
-                (self.errors, &self.latency, &self.stages)
+            fn error_counts(&self) -> &[u64] {
+                &self.errors
             }
 
-            fn parts_mut(&mut self) -> (&mut u64, &mut Histogram<u64>, &mut Stages) {
-                (&mut self.errors, &mut self.latency, &mut self.stages)
+            fn error_counts_mut(&mut self) -> &mut [u64] {
+                &mut self.errors
+            }
+
+            fn parts(&self) -> (&Histogram<u64>, &Stages) {
+                (&self.latency, &self.stages)
+            }
+
+            fn parts_mut(&mut self) -> (&mut Histogram<u64>, &mut Stages) {
+                (&mut self.latency, &mut self.stages)
             }
         }
     };
@@ -106,6 +121,8 @@ pub(super) fn subtract_rows<R: Row>(rows: &mut [R], earlier: &[R]) {
 
 #[cfg(test)]
 mod tests {
+    use tonic::Code;
+
     use crate::stats::{COUNTERS, GAUGES, Stage, Stats};
 
     #[test]
@@ -119,6 +136,8 @@ mod tests {
         assert!(COUNTERS.iter().chain(GAUGES).all(|figure| (figure.get)(&sum) == 3), "{sum:?}");
         let (method, peer) = (&sum.server[0], &sum.server_by_peer[0]);
         assert_eq!([method.calls(), peer.calls(), method.stage(Stage::Handler).len()], [3; 3]);
+        assert_eq!(sum.server_connections_by_link, [("tcp".into(), 3)].into());
+        assert!(method.errors_by_code().any(|count| count == (Code::NotFound, 3)));
         let slowest: Vec<_> = method.slowest().iter().map(|it| it.latency().as_millis()).collect();
         assert_eq!(slowest, [3, 2, 1]);
     }
@@ -136,6 +155,7 @@ mod tests {
         let new = later.since(&earlier);
         assert_eq!((new.retries, new.connections), (1, 3));
         assert_eq!((new.server[0].calls(), new.server[0].latency(1.0).as_millis()), (1, 5));
+        assert!(new.server[0].errors_by_code().any(|count| count == (Code::NotFound, 1)));
         assert_eq!(new.server_by_peer[0].stage(Stage::Handler).len(), 1);
 
         let restarted = Stats::example(&[7]).since(&later);

@@ -5,14 +5,18 @@ use std::fmt;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
+use tonic::Code;
 
 use super::peers::{OTHER, PeerStats, PeerTable};
 use super::slowest::{SlowCall, Slowest};
 use super::stage::{ALWAYS_COUNTED, EndedCall, Stage, Stages};
+use crate::protocol::Role;
 use crate::units::{Time, saturating_nanos};
 
 /// A method's histograms take 56 KiB, and it is peers that choose a server's paths.
 const MAX_METHODS: usize = 1024;
+/// How many status codes gRPC has, `Ok` included.
+const CODES: usize = Code::Unauthenticated as usize + 1;
 const SIGNIFICANT_FIGURES: u8 = 2;
 const LONGEST_CALL: Duration = Duration::from_secs(3600);
 
@@ -20,7 +24,8 @@ const LONGEST_CALL: Duration = Duration::from_secs(3600);
 #[derive(Clone)]
 pub struct MethodStats {
     pub(super) path: String,
-    pub(super) errors: u64,
+    /// By the number of the status code. The count for `Ok` stays zero.
+    pub(super) errors: [u64; CODES],
     pub(super) latency: Histogram<u64>,
     pub(super) stages: Stages,
     pub(super) slowest: Vec<SlowCall>,
@@ -30,7 +35,7 @@ impl MethodStats {
     pub(super) fn new(path: String) -> Self {
         let latency = Histogram::new_with_max(saturating_nanos(LONGEST_CALL), SIGNIFICANT_FIGURES)
             .expect("the bounds are valid constants");
-        Self { path, errors: 0, latency, stages: Stages::new(), slowest: Vec::new() }
+        Self { path, errors: [0; CODES], latency, stages: Stages::new(), slowest: Vec::new() }
     }
 
     /// `/package.Service/Method`. Unknown methods, and those past the 1,024th, share `(other)`.
@@ -45,7 +50,13 @@ impl MethodStats {
 
     /// How many of them ended in a status other than `Ok`, or were dropped.
     pub fn errors(&self) -> u64 {
-        self.errors
+        self.errors.iter().sum()
+    }
+
+    /// The same for each status code other than `Ok`, zeros included. A call that its caller has
+    /// dropped counts as `Cancelled`, at both ends.
+    pub fn errors_by_code(&self) -> impl Iterator<Item = (Code, u64)> + use<> {
+        (0..).map(Code::from_i32).zip(self.errors).skip(1)
     }
 
     /// The latency at a quantile between 0 and 1, to two significant figures.
@@ -78,12 +89,12 @@ impl fmt::Debug for MethodStats {
         f.debug_struct("MethodStats")
             .field("path", &self.path)
             .field("calls", &self.calls())
-            .field("errors", &self.errors)
+            .field("errors", &self.errors())
             .finish_non_exhaustive()
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct MethodTable {
     rows: Vec<(MethodStats, Slowest)>,
     by_path: HashMap<String, usize>,
@@ -91,6 +102,11 @@ pub(crate) struct MethodTable {
 }
 
 impl MethodTable {
+    /// A table for the calls that this end has in `role`.
+    pub(crate) fn new(role: Role) -> Self {
+        Self { rows: Vec::new(), by_path: HashMap::new(), peers: PeerTable::new(role) }
+    }
+
     /// The row of a path. Callers keep it, so that recording hashes nothing.
     pub(crate) fn row(&mut self, path: &str) -> usize {
         if let Some(&row) = self.by_path.get(path) {
@@ -106,10 +122,12 @@ impl MethodTable {
 
     /// Every call is counted here.
     #[inline]
-    pub(crate) fn record(&mut self, row: usize, nanos: u64, succeeded: bool) {
+    pub(crate) fn record(&mut self, row: usize, nanos: u64, outcome: Code) {
         let (row, _) = &mut self.rows[row];
         row.latency.saturating_record(nanos);
-        row.errors += u64::from(!succeeded);
+        if outcome != Code::Ok {
+            row.errors[outcome as usize] += 1;
+        }
     }
 
     /// Samples, and calls that were slow or have failed, are counted here as well.

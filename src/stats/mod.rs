@@ -13,6 +13,7 @@ mod sampler;
 mod slowest;
 mod stage;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 pub(crate) use self::assembly::Assembly;
@@ -52,12 +53,17 @@ pub struct Stats {
     pub server: Vec<MethodStats>,
     /// The calls that it made, by server.
     pub client_by_peer: Vec<PeerStats>,
-    /// The calls that it served, by client.
+    /// The calls that it served, by the client's host.
     pub server_by_peer: Vec<PeerStats>,
     /// Up to 64 open connections, those with most calls waiting and under way first.
     pub busiest_connections: Vec<ConnectionStats>,
     /// Connections in either direction, those that are opening or closing included.
     pub connections: u64,
+    /// Its open connections to servers, by the [name](crate::LinkKind::name) of their link. Those
+    /// of a channel that has fallen back to gRPC are under `grpc`.
+    pub client_connections_by_link: BTreeMap<String, u64>,
+    /// The same for its connections from clients.
+    pub server_connections_by_link: BTreeMap<String, u64>,
     /// Calls that are under way, or that the application still holds.
     pub live_calls: u64,
     /// RDMA queue pairs: two for each connection on that link.
@@ -173,6 +179,12 @@ impl Stats {
     /// Adds what another endpoint holds now, after its history.
     pub(crate) fn add_holdings(&mut self, other: &Self) {
         GAUGES.iter().for_each(|gauge| *(gauge.place)(self) += (gauge.get)(other));
+        for (sums, parts) in [
+            (&mut self.client_connections_by_link, &other.client_connections_by_link),
+            (&mut self.server_connections_by_link, &other.server_connections_by_link),
+        ] {
+            parts.iter().for_each(|(link, count)| *sums.entry(link.clone()).or_default() += count);
+        }
         self.busiest_connections.extend_from_slice(&other.busiest_connections);
         ConnectionStats::keep_busiest(&mut self.busiest_connections);
         add_slowest(&mut self.client, &other.client);
@@ -183,6 +195,7 @@ impl Stats {
         let figures = COUNTERS.iter().chain(GAUGES).map(|it| (it.name.into(), (it.get)(self)));
         Part::split(
             figures.collect(),
+            [&self.client_connections_by_link, &self.server_connections_by_link],
             &self.busiest_connections,
             [&self.client, &self.server],
             [&self.client_by_peer, &self.server_by_peer],
@@ -202,6 +215,10 @@ impl Stats {
         let metrics = prometheus::Metrics {
             counters: COUNTERS.iter().map(read).collect(),
             gauges: GAUGES.iter().map(read).collect(),
+            links: [
+                self.client_connections_by_link.clone(),
+                self.server_connections_by_link.clone(),
+            ],
             methods: [self.client.clone(), self.server.clone()],
             peers: [self.client_by_peer.clone(), self.server_by_peer.clone()],
         };
@@ -246,7 +263,7 @@ impl fmt::Display for Stats {
             }
             write!(f, "  method {side}")?;
             for method in methods {
-                write!(f, "\n{:>10} {:>8}", method.calls(), method.errors)?;
+                write!(f, "\n{:>10} {:>8}", method.calls(), method.errors())?;
                 for quantile in [0.5, 0.99, 0.999, 1.0] {
                     write!(f, " {:>10.1}", method.latency(quantile).as_secs_f64() * 1e6)?;
                 }
@@ -260,23 +277,26 @@ impl fmt::Display for Stats {
 
 #[cfg(test)]
 impl Stats {
-    /// A server that has had these calls from one client. Each plain number is their count.
+    /// A server that has had these calls from one client, and answered each with `NotFound`. Each
+    /// plain number is their count.
     fn example(millis: &[u64]) -> Self {
         use std::num::NonZeroU128;
         use std::time::Duration;
 
         use crate::units::Time;
 
-        let (mut table, peer) = (MethodTable::default(), "10.0.0.1:7".into());
+        let (mut table, peer) =
+            (MethodTable::new(crate::protocol::Role::Server), "10.0.0.1:7".into());
         let (row, trace_id) = (table.row("/a.B/C"), NonZeroU128::new(u128::MAX - 1));
         for &millis in millis {
             let call = EndedCall { peer: Some(&peer), trace_id, ..EndedCall::example(1, millis) };
-            table.record(row, call.latency.as_nanos() as u64, true);
+            table.record(row, call.latency.as_nanos() as u64, tonic::Code::NotFound);
             table.record_stages(row, &call);
         }
         let server = table.methods(Time::ZERO + Duration::from_secs(2));
         let mut stats = Self { server, server_by_peer: table.peers(), ..Self::default() };
         COUNTERS.iter().chain(GAUGES).for_each(|it| *(it.place)(&mut stats) = millis.len() as u64);
+        stats.server_connections_by_link.insert("tcp".into(), millis.len() as u64);
         stats
     }
 }

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU128;
 use std::time::Duration;
 
+use tonic::Code;
+
 use super::merging::Row as AnyRow;
 use super::slowest::MAX_SLOW_CALLS;
 use super::{ConnectionStats, MethodStats, PeerStats, Stage};
@@ -11,6 +13,8 @@ use crate::units::saturating_nanos;
 
 /// Enough for all four tables when they are full.
 pub(super) const MAX_ROWS: usize = 4200;
+/// Far more than the links that any program registers.
+const MAX_LINKS: usize = 256;
 /// That of a method's path.
 const MAX_NAME_BYTES: usize = 1024;
 /// No server gets this far, and sums of such counts over all rows cannot overflow.
@@ -24,6 +28,10 @@ pub(crate) struct Part {
     pub(super) connections: Vec<Connection>,
     #[prost(message, optional, tag = "3")]
     pub(super) row: Option<Row>,
+    #[prost(btree_map = "string, uint64", tag = "4")]
+    pub(super) client_connections_by_link: BTreeMap<String, u64>,
+    #[prost(btree_map = "string, uint64", tag = "5")]
+    pub(super) server_connections_by_link: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -60,6 +68,8 @@ pub(super) struct Row {
     stages: BTreeMap<String, Histogram>,
     #[prost(message, repeated, tag = "6")]
     slowest: Vec<SlowCall>,
+    #[prost(btree_map = "int32, uint64", tag = "7")]
+    errors_by_code: BTreeMap<i32, u64>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -90,6 +100,7 @@ impl Part {
     /// Splits a snapshot. Each pair of tables has the client's first.
     pub(super) fn split(
         figures: BTreeMap<String, u64>,
+        links: [&BTreeMap<String, u64>; 2],
         connections: &[ConnectionStats],
         methods: [&[MethodStats]; 2],
         peers: [&[PeerStats]; 2],
@@ -97,17 +108,36 @@ impl Part {
         let connections = connections.iter().map(Connection::new).collect();
         let mut rows = Vec::new();
         for (table, methods) in ["client", "server"].into_iter().zip(methods) {
-            let slowest = |it: &MethodStats| it.slowest.iter().map(SlowCall::new).collect();
-            rows.extend(
-                methods.iter().map(|it| Row { slowest: slowest(it), ..Row::new(table, it) }),
-            );
+            rows.extend(methods.iter().map(|method| Row::of_method(table, method)));
         }
         rows.extend(peers[0].iter().map(|peer| Row::new("client_by_peer", peer)));
         rows.extend(peers[1].iter().map(|peer| Row::new("server_by_peer", peer)));
         let rows =
             rows.into_iter().take(MAX_ROWS).map(|row| Self { row: Some(row), ..Self::default() });
-        [Self { figures, connections, row: None }].into_iter().chain(rows).collect()
+        let [client_connections_by_link, server_connections_by_link] = links.map(Clone::clone);
+        let first = Self {
+            figures,
+            connections,
+            row: None,
+            client_connections_by_link,
+            server_connections_by_link,
+        };
+        [first].into_iter().chain(rows).collect()
     }
+}
+
+/// Adds the counts of connections that a part has to those of the parts before it.
+pub(super) fn read_links(
+    sent: BTreeMap<String, u64>,
+    links: &mut BTreeMap<String, u64>,
+) -> Result<(), &'static str> {
+    for (link, connections) in sent {
+        links.insert(name(&link)?.into(), count(connections)?);
+        if links.len() > MAX_LINKS {
+            return Err("it has too many links");
+        }
+    }
+    Ok(())
 }
 
 fn name(text: &str) -> Result<&str, &'static str> {
@@ -149,13 +179,22 @@ impl Row {
         let mut histograms = row.histograms().map(Histogram::new);
         let latency = histograms.next();
         let stages = Stage::ALL.iter().map(Stage::to_string).zip(histograms).collect();
-        let (table, name, errors) = (table.into(), row.name().into(), row.parts().0);
-        Self { table, name, errors, latency, stages, slowest: Vec::new() }
+        let (table, name, errors) =
+            (table.into(), row.name().into(), row.error_counts().iter().sum());
+        Self { table, name, errors, latency, stages, ..Self::default() }
     }
 
-    pub(super) fn read<R: AnyRow>(&self) -> Result<R, &'static str> {
+    fn of_method(table: &str, method: &MethodStats) -> Self {
+        let errors = method.errors_by_code().filter(|&(_, errors)| errors > 0);
+        Self {
+            slowest: method.slowest.iter().map(SlowCall::new).collect(),
+            errors_by_code: errors.map(|(code, errors)| (code.into(), errors)).collect(),
+            ..Self::new(table, method)
+        }
+    }
+
+    fn read_histograms<R: AnyRow>(&self) -> Result<R, &'static str> {
         let mut row = R::empty(name(&self.name)?);
-        *row.parts_mut().0 = count(self.errors)?;
         let stages = Stage::ALL.iter().map(|stage| self.stages.get(stage.name()));
         for (histogram, sent) in
             row.histograms_mut().zip([self.latency.as_ref()].into_iter().chain(stages))
@@ -169,9 +208,22 @@ impl Row {
         Ok(row)
     }
 
+    pub(super) fn read_peer(&self) -> Result<PeerStats, &'static str> {
+        Ok(PeerStats { errors: [count(self.errors)?], ..self.read_histograms()? })
+    }
+
+    /// Errors for which the server gives no code count as `Unknown`.
     pub(super) fn read_method(&self) -> Result<MethodStats, &'static str> {
         let slowest = self.slowest.iter().take(MAX_SLOW_CALLS).map(SlowCall::read);
-        Ok(MethodStats { slowest: slowest.collect::<Result<_, _>>()?, ..self.read()? })
+        let slowest = slowest.collect::<Result<_, _>>()?;
+        let mut method = MethodStats { slowest, ..self.read_histograms()? };
+        let mut left = count(self.errors)?;
+        for (&code, &errors) in self.errors_by_code.range(1..) {
+            left = left.checked_sub(errors).ok_or("the counts of errors do not add up")?;
+            method.errors[Code::from_i32(code) as usize] += errors;
+        }
+        method.errors[Code::Unknown as usize] += left;
+        Ok(method)
     }
 }
 
@@ -229,6 +281,8 @@ mod tests {
         assert_eq!(received.to_parts(), sent.to_parts());
         assert_eq!(received.server[0].histogram(), sent.server[0].histogram());
         assert_eq!(received.server[0].slowest(), sent.server[0].slowest());
+        assert!(received.server[0].errors_by_code().eq(sent.server[0].errors_by_code()));
+        assert_eq!(received.server_connections_by_link, [("tcp".into(), 3)].into());
         assert_eq!((received.server_by_peer[0].calls(), received.retries), (3, 3));
     }
 
@@ -253,6 +307,7 @@ mod tests {
             latency: Some(times.clone()),
             stages: [("s".into(), times)].into(),
             slowest: vec![slow],
+            errors_by_code: [].into(),
         };
         let connection = Connection {
             peer: "p".into(),
@@ -268,6 +323,7 @@ mod tests {
             figures: [("f".into(), 1)].into(),
             connections: vec![connection],
             row: Some(row),
+            ..Part::default()
         };
         let expected: [&[u8]; 6] = [
             b"\x0a\x05\x0a\x01f\x10\x01",
@@ -278,6 +334,33 @@ mod tests {
             b"\x32\x13\x08\x01\x10\x02\x18\x01\x22\x05\x0a\x01s\x10\x04\x2a\x01p\x32\x01\x06",
         ];
         assert_eq!(part.encode_to_vec(), expected.concat());
+
+        let part = Part {
+            row: Some(Row { errors_by_code: [(5, 2)].into(), ..Row::default() }),
+            client_connections_by_link: [("c".into(), 3)].into(),
+            server_connections_by_link: [("s".into(), 4)].into(),
+            ..Part::default()
+        };
+        let expected: [&[u8]; 3] = [
+            b"\x1a\x06\x3a\x04\x08\x05\x10\x02",
+            b"\x22\x05\x0a\x01c\x10\x03",
+            b"\x2a\x05\x0a\x01s\x10\x04",
+        ];
+        assert_eq!(part.encode_to_vec(), expected.concat());
+    }
+
+    #[test]
+    fn errors_with_no_code_or_a_strange_one_are_unknown() {
+        let errors = |errors_by_code: &[(i32, u64)]| {
+            let errors_by_code = errors_by_code.iter().copied().collect();
+            let row = Row { table: "server".into(), errors: 5, errors_by_code, ..Row::default() };
+            let stats = assemble([Part { row: Some(row), ..Part::default() }])?;
+            Ok(stats.server[0].errors_by_code().filter(|&(_, errors)| errors > 0).collect())
+        };
+        assert_eq!(errors(&[]), Ok(vec![(Code::Unknown, 5)]));
+        let mixed = errors(&[(-1, 1), (0, 1), (5, 2), (99, 1)]);
+        assert_eq!(mixed, Ok(vec![(Code::Unknown, 3), (Code::NotFound, 2)]));
+        assert_eq!(errors(&[(5, u64::MAX)]), Err("the counts of errors do not add up"));
     }
 
     #[test]
@@ -289,5 +372,8 @@ mod tests {
         assert_eq!(assemble([part(long)]).err(), Some("a name is too long"));
         assert!(assemble([part(Row { latency, ..Row::default() })]).unwrap_err().contains("count"));
         assert!(assemble(std::iter::repeat(Part::default())).unwrap_err().contains("too many"));
+        let server_connections_by_link = (0..1000).map(|link| (link.to_string(), 1)).collect();
+        let links = Part { server_connections_by_link, ..Part::default() };
+        assert_eq!(assemble([links]).err(), Some("it has too many links"));
     }
 }

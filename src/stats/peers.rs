@@ -10,6 +10,7 @@ use hdrhistogram::Histogram;
 
 use super::stage::{EndedCall, Stage, Stages, coarse_histogram};
 use crate::LinkKind;
+use crate::protocol::Role;
 use crate::units::Time;
 
 /// The name of the row that takes what has none of its own.
@@ -27,18 +28,19 @@ pub(crate) const MAX_LISTED_CONNECTIONS: usize = 64;
 #[derive(Clone)]
 pub struct PeerStats {
     pub(super) address: Arc<str>,
-    pub(super) errors: u64,
+    /// One count for all status codes, in the form that a method has for its many.
+    pub(super) errors: [u64; 1],
     pub(super) latency: Histogram<u64>,
     pub(super) stages: Stages,
 }
 
 impl PeerStats {
     pub(super) fn new(address: Arc<str>) -> Self {
-        Self { address, errors: 0, latency: coarse_histogram(), stages: Stages::new() }
+        Self { address, errors: [0], latency: coarse_histogram(), stages: Stages::new() }
     }
 
-    /// A server's address as its channel names it, or a client's end of its handshake's socket.
-    /// Peers past the 64th share `(other)`.
+    /// A server's address as its channel names it, or a client's IP address. All the connections
+    /// from one host count together. Peers past the 64th share `(other)`.
     pub fn address(&self) -> &str {
         &self.address
     }
@@ -50,7 +52,7 @@ impl PeerStats {
 
     /// Exactly how many ended in a status other than `Ok`, or were dropped.
     pub fn errors(&self) -> u64 {
-        self.errors
+        self.errors[0]
     }
 
     /// The latencies, in nanoseconds, to within 1 part in 16.
@@ -69,7 +71,7 @@ impl fmt::Debug for PeerStats {
         f.debug_struct("PeerStats")
             .field("address", &self.address)
             .field("calls", &self.calls())
-            .field("errors", &self.errors)
+            .field("errors", &self.errors())
             .finish_non_exhaustive()
     }
 }
@@ -78,7 +80,7 @@ impl fmt::Debug for PeerStats {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConnectionStats {
-    /// The other end, as in [`PeerStats::address`].
+    /// A server's address as its channel names it, or a client's IP address and port.
     pub peer: String,
     /// The link that carries it.
     pub link: LinkKind,
@@ -103,8 +105,10 @@ impl ConnectionStats {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct PeerTable {
+    /// This end's role in the calls.
+    role: Role,
     /// Each with when it was last counted.
     rows: Vec<(PeerStats, Time)>,
     by_address: HashMap<Arc<str>, usize>,
@@ -114,31 +118,45 @@ pub(super) struct PeerTable {
 }
 
 impl PeerTable {
+    pub(super) fn new(role: Role) -> Self {
+        let (rows, by_address, latest, next_sweep) = Default::default();
+        Self { role, rows, by_address, latest, next_sweep }
+    }
+
     pub(super) fn record(&mut self, call: &EndedCall<'_>) {
         let row = match (call.peer, &self.latest) {
             (Some(peer), Some((latest, row))) if Arc::ptr_eq(peer, latest) => *row,
             (peer, _) => {
-                let row = self.row(call.at, peer);
-                self.latest =
-                    peer.filter(|&it| *it == self.rows[row].0.address).cloned().zip(Some(row));
+                let name = peer.map(|address| self.name_of(address));
+                let row = self.row(call.at, name);
+                let has_own_row = name == Some(&self.rows[row].0.address);
+                self.latest = peer.filter(|_| has_own_row).cloned().zip(Some(row));
                 row
             }
         };
         let (peer, counted_at) = &mut self.rows[row];
         *counted_at = call.at;
-        peer.errors += u64::from(!call.succeeded);
+        peer.errors[0] += u64::from(!call.succeeded);
         call.count(call.latency, &mut peer.latency);
         peer.stages.record(call);
     }
 
-    fn row(&mut self, now: Time, peer: Option<&Arc<str>>) -> usize {
-        if let Some(&row) = self.by_address.get(peer.map_or(OTHER, |peer| peer)) {
+    /// A client has another port for each connection, so that is left out.
+    fn name_of<'a>(&self, address: &'a str) -> &'a str {
+        match (self.role, address.rsplit_once(':')) {
+            (Role::Server, Some((host, _))) => host.trim_matches(['[', ']']),
+            _ => address,
+        }
+    }
+
+    fn row(&mut self, now: Time, peer: Option<&str>) -> usize {
+        if let Some(&row) = self.by_address.get(peer.unwrap_or(OTHER)) {
             return row;
         }
         if peer.is_some() && !self.make_room(now) {
             return self.row(now, None);
         }
-        let address = peer.map_or_else(|| OTHER.into(), Arc::clone);
+        let address = Arc::<str>::from(peer.unwrap_or(OTHER));
         self.by_address.insert(address.clone(), self.rows.len());
         self.rows.push((PeerStats::new(address), now));
         self.rows.len() - 1
@@ -167,8 +185,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_server_counts_its_clients_by_host() {
+        let mut table = PeerTable::new(Role::Server);
+        for peer in (1..=100).flat_map(|port| [format!("10.0.0.1:{port}"), format!("[::1]:{port}")])
+        {
+            table.record(&EndedCall { peer: Some(&peer.into()), ..EndedCall::example(1, 2) });
+        }
+        let rows = table.snapshot();
+        assert!(
+            rows.iter().map(|it| (it.address(), it.calls())).eq([("10.0.0.1", 100), ("::1", 100)])
+        );
+    }
+
+    #[test]
     fn peers_past_the_bound_share_a_row_until_silent_ones_make_room() {
-        let mut table = PeerTable::default();
+        let mut table = PeerTable::new(Role::Client);
         let mut call_from = |peer: usize, second| {
             let peer = Arc::from(format!("10.0.0.1:{peer}"));
             table.record(&EndedCall { peer: Some(&peer), ..EndedCall::example(second, 2) });

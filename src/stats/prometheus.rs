@@ -1,5 +1,6 @@
 //! Statistics in the text format that Prometheus scrapes.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use hdrhistogram::Histogram;
@@ -10,18 +11,23 @@ use prometheus_client::registry::Registry;
 
 use super::merging::Row;
 use super::{MethodStats, PeerStats, Stage};
+use crate::LinkKind;
 use crate::text::printable;
 
 /// The buckets' upper bounds are these in each decade, from 1 µs to 50 s.
 const STEP_NANOS: [u64; 3] = [1000, 2500, 5000];
 const DECADES: u32 = 8;
+/// These have a series even while they have no connection, so that an alert can test for zero.
+const USUAL_LINKS: [LinkKind; 4] = [LinkKind::Rdma, LinkKind::Shm, LinkKind::Tcp, LinkKind::Grpc];
+const ERRORS_HELP: &str = "Calls that failed or were dropped.";
 
 #[derive(Debug)]
 pub(super) struct Metrics {
     /// Each has a name, a description and a value, as the gauges do.
     pub(super) counters: Vec<(&'static str, &'static str, u64)>,
     pub(super) gauges: Vec<(&'static str, &'static str, u64)>,
-    /// The client's and the server's, as the peers are.
+    /// The client's and the server's, as the methods and the peers are.
+    pub(super) links: [BTreeMap<String, u64>; 2],
     pub(super) methods: [Vec<MethodStats>; 2],
     pub(super) peers: [Vec<PeerStats>; 2],
 }
@@ -47,41 +53,85 @@ impl Collector for Metrics {
             let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
             metric.encode_gauge(&(value as f64))?;
         }
-        encode_table(encoder, "client", "method", &self.methods[0])?;
-        encode_table(encoder, "server", "method", &self.methods[1])?;
-        encode_table(encoder, "client_peer", "peer", &self.peers[0])?;
-        encode_table(encoder, "server_peer", "peer", &self.peers[1])
+        for (index, side) in ["client", "server"].into_iter().enumerate() {
+            encode_links(encoder, side, &self.links[index])?;
+            let (methods, peers) = (&self.methods[index], &self.peers[index]);
+            if !methods.is_empty() {
+                encode_method_errors(encoder, side, methods)?;
+                encode_times(encoder, side, "method", methods)?;
+            }
+            if !peers.is_empty() {
+                encode_peer_errors(encoder, side, peers)?;
+                encode_times(encoder, &format!("{side}_peer"), "peer", peers)?;
+            }
+        }
+        Ok(())
     }
 }
 
-fn encode_table(
+fn encode_links(
+    encoder: &mut DescriptorEncoder<'_>,
+    side: &str,
+    open: &BTreeMap<String, u64>,
+) -> fmt::Result {
+    let (name, help) = (format!("{side}_connections"), "Open connections, by link.");
+    let mut family = encoder.encode_descriptor(&name, help, None, MetricType::Gauge)?;
+    let mut counts = BTreeMap::from(USUAL_LINKS.map(|link| (link.name().to_owned(), 0)));
+    counts.extend(open.iter().map(|(link, &count)| (printable(link), count)));
+    for (link, count) in counts {
+        family.encode_family(&[("link", link)])?.encode_gauge(&(count as f64))?;
+    }
+    Ok(())
+}
+
+/// Every code has a series from the start, since `rate` misses the error with which one appears.
+fn encode_method_errors(
+    encoder: &mut DescriptorEncoder<'_>,
+    side: &str,
+    methods: &[MethodStats],
+) -> fmt::Result {
+    let name = format!("{side}_errors");
+    let mut family = encoder.encode_descriptor(&name, ERRORS_HELP, None, MetricType::Counter)?;
+    for method in methods {
+        for (code, errors) in method.errors_by_code() {
+            let labels = [("method", printable(method.path())), ("code", format!("{code:?}"))];
+            family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&errors, None)?;
+        }
+    }
+    Ok(())
+}
+
+fn encode_peer_errors(
+    encoder: &mut DescriptorEncoder<'_>,
+    side: &str,
+    peers: &[PeerStats],
+) -> fmt::Result {
+    let name = format!("{side}_peer_errors");
+    let mut family = encoder.encode_descriptor(&name, ERRORS_HELP, None, MetricType::Counter)?;
+    for peer in peers {
+        let (labels, errors) = ([("peer", printable(peer.address()))], peer.errors());
+        family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&errors, None)?;
+    }
+    Ok(())
+}
+
+fn encode_times(
     encoder: &mut DescriptorEncoder<'_>,
     table: &str,
     key: &str,
     rows: &[impl Row],
 ) -> fmt::Result {
-    if rows.is_empty() {
-        return Ok(());
-    }
     let named = || rows.iter().map(|row| (printable(row.name()), row.parts()));
-
-    let (name, help) = (format!("{table}_errors"), "Calls that failed or were dropped.");
-    let mut family = encoder.encode_descriptor(&name, help, None, MetricType::Counter)?;
-    for (name, (errors, ..)) in named() {
-        family
-            .encode_family(&[(key, name)])?
-            .encode_counter::<NoLabelSet, _, u64>(&errors, None)?;
-    }
 
     let (name, help) = (format!("{table}_call_seconds"), "How long calls took.");
     let mut family = encoder.encode_descriptor(&name, help, None, MetricType::Histogram)?;
-    for (name, (_, latency, _)) in named() {
+    for (name, (latency, _)) in named() {
         encode_histogram(family.encode_family(&[(key, name)])?, latency)?;
     }
 
     let (name, help) = (format!("{table}_stage_seconds"), "How long calls spent in each stage.");
     let mut family = encoder.encode_descriptor(&name, help, None, MetricType::Histogram)?;
-    for (name, (.., stages)) in named() {
+    for (name, (_, stages)) in named() {
         for (stage, histogram) in Stage::ALL.iter().zip(&stages.0) {
             let labels = [(key, &*name), ("stage", stage.name())];
             encode_histogram(family.encode_family(&labels)?, histogram)?;
@@ -119,7 +169,12 @@ mod tests {
             format!("weir_server_call_seconds_bucket{{le=\"0.001\",{method}}} 0"),
             format!("weir_server_call_seconds_bucket{{le=\"0.0025\",{method}}} 2"),
             format!("weir_server_call_seconds_bucket{{le=\"+Inf\",{method}}} 3"),
-            "weir_server_peer_stage_seconds_count{peer=\"10.0.0.1:7\",stage=\"handler\"} 3".into(),
+            "weir_server_peer_stage_seconds_count{peer=\"10.0.0.1\",stage=\"handler\"} 3".into(),
+            format!("weir_server_errors_total{{{method},code=\"NotFound\"}} 3"),
+            format!("weir_server_errors_total{{{method},code=\"Unauthenticated\"}} 0"),
+            "weir_server_peer_errors_total{peer=\"10.0.0.1\"} 0".into(),
+            "weir_server_connections{link=\"tcp\"} 3.0".into(),
+            "weir_client_connections{link=\"grpc\"} 0.0".into(),
             "# EOF".into(),
         ] {
             assert!(page.lines().any(|it| it == line), "{line} is not in {page}");

@@ -6,19 +6,28 @@ use tonic::Code;
 
 use super::route::Route;
 use super::transport::Transport;
-use crate::protocol::{CallKey, ConnectionLoad, MethodId, MethodName, ServerSpan};
+use crate::link::LinkKind;
+use crate::protocol::{
+    CallKey, Cause, ConnectionLoad, MethodId, MethodName, ResetCause, Role, ServerSpan,
+};
 use crate::stats::{
     ALWAYS_COUNTED, ConnectionStats, EndedCall, MAX_LISTED_CONNECTIONS, MethodTable, OTHER_METHODS,
     Stats,
 };
 use crate::units::Time;
 
-#[derive(Default)]
 pub(super) struct Meter {
     client: MethodTable,
     /// The row of each method that this process has called, by its identifier.
     client_rows: Vec<Option<usize>>,
     server: MethodTable,
+}
+
+impl Default for Meter {
+    fn default() -> Self {
+        let (client, server) = (MethodTable::new(Role::Client), MethodTable::new(Role::Server));
+        Self { client, client_rows: Vec::new(), server }
+    }
 }
 
 impl Meter {
@@ -38,16 +47,19 @@ impl Meter {
         *self.client_rows[index].insert(self.client.row(path))
     }
 
-    /// Counts a client's call that ends now. It must not have been released.
+    /// Counts a client's call that ends now. It must not have been released. One that is dropped
+    /// has no `outcome`.
     #[inline]
     pub(super) fn count_call(
         &mut self,
         (transport, key): (&mut Transport, CallKey),
         row: usize,
         (started, now): (Time, Time),
-        succeeded: bool,
+        outcome: Option<Code>,
     ) {
-        self.client.record(row, now.nanos_since(started), succeeded);
+        let outcome = outcome.unwrap_or_else(|| failure_code(transport, key, Code::Cancelled));
+        let succeeded = outcome == Code::Ok;
+        self.client.record(row, now.nanos_since(started), outcome);
         if now >= started + ALWAYS_COUNTED || !succeeded || transport.protocol().is_timed(key) {
             count_stages(&mut self.client, (transport, key), row, (started, now), succeeded);
         }
@@ -68,8 +80,14 @@ impl Meter {
             (None, Some(Code::Unimplemented)) => self.server.row(OTHER_METHODS),
             (None, _) => *route.stats_row.get_or_init(|| self.server.row(&route.path)),
         };
-        let succeeded = outcome == Some(Code::Ok);
-        self.server.record(row, now.nanos_since(span.arrived), succeeded);
+        let outcome = match outcome {
+            None => failure_code(transport, key, Code::Cancelled),
+            // A server ends calls that it has refused, or that have been cancelled, with this code.
+            Some(Code::Aborted) => failure_code(transport, key, Code::Aborted),
+            Some(code) => code,
+        };
+        let succeeded = outcome == Code::Ok;
+        self.server.record(row, now.nanos_since(span.arrived), outcome);
         if !succeeded || transport.protocol().is_timed(key) {
             transport.protocol().note_span(now, key, *span);
             count_stages(&mut self.server, (transport, key), row, (span.arrived, now), succeeded);
@@ -85,7 +103,9 @@ impl Meter {
             ..Stats::default()
         };
         for transport in transports {
-            stats.busiest_connections.extend(busiest_connections(transport));
+            let loads: Vec<_> = transport.protocol().connection_loads().collect();
+            count_links(&mut stats, transport, &loads);
+            stats.busiest_connections.extend(busiest_connections(transport, loads));
             let (usage, protocol) = (transport.link().usage(), transport.protocol());
             let counters = protocol.counters();
             stats.connections += protocol.connection_count() as u64;
@@ -104,6 +124,22 @@ impl Meter {
         }
         ConnectionStats::keep_busiest(&mut stats.busiest_connections);
         stats
+    }
+}
+
+/// The code that the client of a failed call has been given.
+#[cold]
+fn failure_code(transport: &mut Transport, key: CallKey, otherwise: Code) -> Code {
+    match transport.protocol().failure(key).map(|failure| &failure.cause) {
+        None | Some(Cause::Answered) => otherwise,
+        Some(Cause::Reset(ResetCause::Cancelled)) => Code::Cancelled,
+        Some(Cause::Reset(ResetCause::DeadlineExceeded)) => Code::DeadlineExceeded,
+        Some(
+            Cause::Closed(_)
+            | Cause::GoingAway
+            | Cause::Reset(ResetCause::Lost | ResetCause::Refused),
+        ) => Code::Unavailable,
+        Some(Cause::Reset(_) | Cause::QueueFull(_)) => Code::ResourceExhausted,
     }
 }
 
@@ -131,8 +167,26 @@ fn count_stages(
     table.record_stages(row, &ended);
 }
 
-fn busiest_connections(transport: &mut Transport) -> Vec<ConnectionStats> {
-    let mut loads: Vec<_> = transport.protocol().connection_loads().collect();
+fn count_links(stats: &mut Stats, transport: &mut Transport, loads: &[ConnectionLoad]) {
+    for load in loads {
+        // A connection through a multiplexer is `Auto` until it learns its link.
+        let link = transport.peer(load.id).map(|peer| peer.link);
+        let Some(link) = link.filter(|&link| link != LinkKind::Auto) else { continue };
+        let counts = match load.is_serving {
+            true => &mut stats.server_connections_by_link,
+            false => &mut stats.client_connections_by_link,
+        };
+        match counts.get_mut(link.name()) {
+            Some(count) => *count += 1,
+            None => _ = counts.insert(link.name().into(), 1),
+        }
+    }
+}
+
+fn busiest_connections(
+    transport: &mut Transport,
+    mut loads: Vec<ConnectionLoad>,
+) -> Vec<ConnectionStats> {
     if loads.len() > MAX_LISTED_CONNECTIONS {
         loads.select_nth_unstable_by(MAX_LISTED_CONNECTIONS, |a, b| b.cmp(a));
         loads.truncate(MAX_LISTED_CONNECTIONS);

@@ -1,6 +1,7 @@
 //! Statistics, spans, and what a handler can learn of its caller.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Request};
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, Level, Span};
-use weir_rpc::{LinkKind, Peer, Server};
+use weir_rpc::{Channel, LinkKind, MethodStats, Peer, Server};
 use weir_tests::control::Settings;
 use weir_tests::{Path, Puppet};
 
@@ -22,6 +23,12 @@ on_every_link![
     a_handler_runs_in_a_span_that_names_its_method_and_client,
     a_call_runs_in_a_span,
     handlers_learn_their_peer,
+];
+
+once![
+    both_ends_count_errors_by_status_code,
+    clients_that_come_and_go_add_no_series,
+    connections_are_counted_by_link,
 ];
 
 async fn both_ends_count_calls_and_errors_by_method(link: LinkKind) {
@@ -138,4 +145,86 @@ async fn handlers_learn_their_peer(link: LinkKind) {
         assert_eq!((peer.link, peer.local_addr), (link, address));
         assert!(peer.remote_addr.ip().is_loopback() && peer.remote_addr != address);
     }
+}
+
+async fn start(server: weir_rpc::ServerBuilder) -> SocketAddr {
+    let server = server.bind(ANY_PORT).await.unwrap();
+    let address = server.local_addr();
+    tokio::spawn(server.serve());
+    address
+}
+
+async fn both_ends_count_errors_by_status_code() {
+    let puppet = Puppet::default();
+    let server = Server::builder().add_service(puppet.tonic()).bind(ANY_PORT).await;
+    let channel = serve_here(LinkKind::Tcp, server).await;
+    for client in Client::all(&channel) {
+        client.assert_echoes(8).await;
+        for code in [Code::NotFound, Code::NotFound, Code::Internal, Code::Aborted] {
+            failure(client.unary(fail(code, "")).await, code);
+        }
+        let dropped = tokio::spawn(client.unary(wait(&client.name)));
+        until(async || puppet.journal.progress(&client.name), |it| it.started == 1).await;
+        dropped.abort();
+        let mut late = Request::new(wait("late"));
+        late.set_timeout(Duration::from_millis(100));
+        failure(client.unary(late).await, Code::DeadlineExceeded);
+    }
+    let stats = until(async || channel.stats(), |stats| stats.live_calls == 0).await;
+    let errors = |method: &MethodStats| -> Vec<_> {
+        method.errors_by_code().filter(|&(_, errors)| errors > 0).collect()
+    };
+    let expected = [
+        (Code::Cancelled, 3),
+        (Code::DeadlineExceeded, 3),
+        (Code::NotFound, 6),
+        (Code::Aborted, 3),
+        (Code::Internal, 3),
+    ];
+    assert_eq!([errors(&stats.client[0]), errors(&stats.server[0])], [expected; 2]);
+    let line = r#"weir_server_errors_total{method="/suite.Puppet/Unary",code="NotFound"} 6"#;
+    assert_mentions(stats.to_prometheus(), &[line]);
+}
+
+async fn clients_that_come_and_go_add_no_series() {
+    let server = Server::builder().add_service(Puppet::default().tonic());
+    let address = start(server).await;
+    let observer = connect(LinkKind::Tcp, Channel::builder(address)).await;
+    let series_after = async |clients| {
+        for _ in 0..clients {
+            let builder = Channel::builder(address).endpoint(small_endpoint());
+            let client = Client::new(Path::Native, connect(LinkKind::Tcp, builder).await);
+            // A call that fails is always counted for its peer.
+            failure(client.unary(fail(Code::NotFound, "")).await, Code::NotFound);
+        }
+        let page = observer.stats().to_prometheus();
+        let names = page.lines().filter_map(|line| Some(line.rsplit_once(' ')?.0.to_owned()));
+        names.collect::<BTreeSet<_>>()
+    };
+    let (first, later) = (series_after(1).await, series_after(70).await);
+    assert_eq!(later.difference(&first).next(), None);
+    let line = r#"weir_server_peer_errors_total{peer="127.0.0.1"} 71"#;
+    assert_mentions(observer.stats().to_prometheus(), &[line]);
+}
+
+async fn connections_are_counted_by_link() {
+    let serving = small_endpoint();
+    let server = |link| Server::builder().link(link).endpoint(serving.clone());
+    let serve = |link| start(server(link).add_service(Puppet::default().tonic()));
+    let (weir, only_grpc) = (serve(LinkKind::Auto).await, serve(LinkKind::Grpc).await);
+    let endpoint = small_endpoint();
+    let mut channels = Vec::new();
+    for (address, link) in
+        [(weir, LinkKind::Tcp), (weir, LinkKind::Shm), (only_grpc, LinkKind::Auto)]
+    {
+        let builder = Channel::builder(address).link(link).endpoint(endpoint.clone());
+        channels.push(builder.connect().await.unwrap());
+        Client::new(Path::Native, channels.last().unwrap().clone()).assert_echoes(8).await;
+    }
+    let expected = ["grpc", "shm", "tcp"].map(|link| (link.to_owned(), 1)).into();
+    let calling = channels[0].stats();
+    assert_eq!(calling.client_connections_by_link, expected);
+    assert!(calling.server_connections_by_link.is_empty());
+    assert_mentions(calling.to_prometheus(), &[r#"weir_client_connections{link="grpc"} 1"#]);
+    assert_eq!(serving.stats().server_connections_by_link, expected);
 }

@@ -150,5 +150,8 @@ async fn statistics_are_exposed_by_choice_and_behind_the_layers(link: LinkKind) 
     let unary = method(&stats.server, &Method::new("/suite.Puppet/Unary"));
     assert_eq!((unary.calls(), unary.errors(), unary.slowest().len()), (2, 1, 2));
     let [connection] = &stats.busiest_connections[..] else { panic!("{stats:?}") };
-    assert_eq!((connection.link, &*connection.peer), (link, stats.server_by_peer[0].address()));
+    let host = connection.peer.parse::<std::net::SocketAddr>().unwrap().ip().to_string();
+    assert_eq!((connection.link, &*host), (link, stats.server_by_peer[0].address()));
+    assert_eq!(stats.server_connections_by_link, [(link.to_string(), 1)].into());
+    assert!(unary.errors_by_code().any(|count| count == (Code::NotFound, 1)));
 }
