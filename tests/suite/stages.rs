@@ -133,8 +133,14 @@ async fn statistics_are_exposed_by_choice_and_behind_the_layers(link: LinkKind) 
     let serve = async |exposes| {
         let server = Server::builder().endpoint(LocalEndpoint::builder().build().unwrap());
         let server = server.layer(InterceptorLayer::new(guard)).expose_stats(exposes);
-        serve_here(link, server.add_native_service(Puppet::default().native()).bind(ANY_PORT).await)
-            .await
+        serve_here(
+            link,
+            server
+                .add_native_service(Puppet::default().native().bypass_layers())
+                .bind(ANY_PORT)
+                .await,
+        )
+        .await
     };
     let refusal =
         failure(serve(false).await.server_stats(as_operator()).await, Code::Unimplemented);
