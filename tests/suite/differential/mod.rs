@@ -9,6 +9,8 @@ use futures::{StreamExt, stream};
 use tonic::Code;
 use weir_rpc::LinkKind;
 use weir_tests::Path::{Native, Tonic};
+use weir_tests::payload;
+use weir_tests::pb::Order;
 
 use self::script::{Script, Step};
 use self::stage::{Pair, Seen, play};
@@ -27,7 +29,7 @@ const PAIRS: [Pair; 6] = [
 ];
 
 /// Checks Weir against tonic. Each difference that this allows is in `docs/porting.md`.
-fn compare(script: &Script, [tonic, weir]: [[Seen; 2]; 2]) -> Result<(), &'static str> {
+fn compare(script: &Script, pair: Pair, [tonic, weir]: [[Seen; 2]; 2]) -> Result<(), &'static str> {
     let ([tonics_request, mut tonics_reply], [request, mut reply]) = (tonic, weir);
     if script.has(&[Step::TimeOut]) {
         for end in [&mut tonics_reply.end, &mut reply.end] {
@@ -38,13 +40,19 @@ fn compare(script: &Script, [tonic, weir]: [[Seen; 2]; 2]) -> Result<(), &'stati
     if reply != tonics_reply {
         return Err("the client sees another reply");
     }
-    if request.sizes != tonics_request.sizes {
+    // Once its reply is dropped, tonic's client sends a reset in place of the request's end, and with
+    // that it drops the messages that it has yet to send. Only after a shutdown are there any.
+    let is_reset = pair.client.is_none() && script.has(&[Step::DropReply]);
+    let may_lose = is_reset && script.has(&[Step::ShutDown]);
+    let has_lost = !request.sizes.starts_with(&tonics_request.sizes);
+    if has_lost && !may_lose || !script.sent().starts_with(&request.sizes) {
         return Err("the handler gets other messages");
     }
     match request.end {
         Some(Code::Ok) if script.cuts_request() => Err("a request that was cut ends cleanly"),
         Some(Code::Ok) if request.sizes != script.sent() => Err("a message is lost in silence"),
         Some(_) if script.cuts_request() => Ok(()),
+        Some(Code::Aborted | Code::Unavailable) if is_reset => Ok(()),
         end if end != tonics_request.end => Err("the request ends in another way"),
         _ => Ok(()),
     }
@@ -57,7 +65,7 @@ async fn check(name: String, script: Script, pairs: impl Iterator<Item = Pair>) 
     let tonic = play(STOCK).await;
     for pair in pairs {
         let weir = play(pair).await;
-        if let Err(fault) = compare(&script, [tonic.clone(), weir.clone()]) {
+        if let Err(fault) = compare(&script, pair, [tonic.clone(), weir.clone()]) {
             panic!("{fault}, in {name} on {pair:?}\n{script:?}\ntonic: {tonic:?}\nWeir: {weir:?}");
         }
     }
@@ -89,4 +97,17 @@ async fn an_upload_ends_as_it_does_on_tonic_whatever_becomes_of_the_reply() {
     ];
     let check = |steps| check("a script".into(), Script(steps), PAIRS.into_iter());
     futures::future::join_all(scripts.map(check)).await;
+}
+
+/// It is several windows long, and the handler reads it as its replies are taken.
+#[tokio::test]
+async fn a_stock_server_gets_all_of_an_upload_whose_reply_is_dropped() {
+    let server = stock::Server::start();
+    let channel = connect(LinkKind::Grpc, weir_rpc::Channel::builder(server.address)).await;
+    for client in Client::all(&channel) {
+        let (tag, orders) = (&client.name, std::iter::repeat_n(fetch(&[8]), 1000));
+        let orders = orders.map(|order| Order { payload: payload(4 * KIB), ..tagged(tag, order) });
+        drop(client.exchange(stream::iter(orders.collect::<Vec<_>>())).await.unwrap());
+        until(async || server.journal.progress(tag).started, |&started| started == 1000).await;
+    }
 }

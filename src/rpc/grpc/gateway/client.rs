@@ -1,17 +1,16 @@
 //! Serves a channel's calls by making each again on a connection to a gRPC server.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
-use h2::{Ping, Reason, SendStream};
+use h2::{Ping, Reason};
 use http::header::TE;
 use http::{HeaderValue, Method, Uri};
 use tokio::runtime::Handle;
@@ -20,21 +19,17 @@ use tonic::Status;
 use super::budget::Budget;
 use super::http2::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, make_head, status_of};
 use super::receive::Messages;
-use super::send::{Stop, relay};
+use super::uploading::{LINGER, Uploading};
 use crate::connect::translator::{GrpcServer, Io};
 use crate::connect::{Peer, Routes};
 use crate::protocol::ResetCause;
 use crate::rpc::grpc::server::send_response;
-use crate::rpc::inbound::Inbound;
 use crate::rpc::metadata::MAX_METADATA_BYTES;
 use crate::rpc::outgoing::Replied;
 use crate::rpc::respond::{self, Incoming, Serve};
 use crate::rpc::{attachments, status};
 use crate::units::Time;
 use crate::worker::{Call, Handler};
-
-/// How long a server has to take what is left of requests, once their channel has gone.
-const LINGER: Duration = Duration::from_secs(30);
 
 pub(super) struct Upstream {
     /// None once it has ended.
@@ -162,38 +157,17 @@ impl Serve for Forwarder {
         let Ok((response, stream)) = self.sender.clone().send_request(http, false) else {
             return give_up(call, ResetCause::Refused);
         };
-        // It may outlast the reply, and this handler.
-        let mut upload = Box::pin(Uploading { stream, is_whole: false }.run(request.body.take()));
-        if poll_fn(|cx| Poll::Ready(upload.as_mut().poll(cx))).await.is_pending() {
-            call.spawn(upload);
+        let mut upload = Uploading::new(stream, request.body.take(), call);
+        let mut download = pin!(self.download(call, deadline, response));
+        let outcome = poll_fn(|cx| {
+            upload.poll(cx);
+            download.as_mut().poll(cx)
+        });
+        let outcome = outcome.await;
+        if outcome.is_ok() {
+            upload.outlast_reply();
         }
-        self.download(call, deadline, response).await
-    }
-}
-
-/// A request on its way to the server.
-struct Uploading {
-    stream: SendStream<Bytes>,
-    /// Nothing of it has been left out that the server wanted.
-    is_whole: bool,
-}
-
-impl Uploading {
-    async fn run(mut self, mut request: Inbound) {
-        match relay(&mut request, &mut self.stream).await {
-            Stop::End(_) => self.is_whole = self.stream.send_data(Bytes::new(), true).is_ok(),
-            Stop::Unwanted => self.is_whole = true,
-            Stop::Failed(_) => {}
-        }
-    }
-}
-
-impl Drop for Uploading {
-    /// h2 would reset the stream with `CANCEL`, which a tonic server takes for a clean end.
-    fn drop(&mut self) {
-        if !self.is_whole {
-            self.stream.send_reset(Reason::INTERNAL_ERROR);
-        }
+        outcome
     }
 }
 

@@ -10,6 +10,7 @@ mod http2;
 mod receive;
 mod send;
 mod server;
+mod uploading;
 
 use self::budget::Budget;
 use self::client::Upstream;
