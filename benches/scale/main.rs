@@ -1,9 +1,10 @@
-//! Measures one server under many peers, and under too many calls.
+//! Measures a server under many peers and under too many calls, and hedging round a slow one.
 //!
-//! `cargo bench --bench scale -- [peers] [overload]`. It starts itself again as the servers and as
-//! the crowd, and fails if a figure misses its target. `docs/scaling.md` and `docs/limits.md` have
-//! the method.
+//! `cargo bench --bench scale -- [peers | overload | hedging]`. It starts itself again as the servers
+//! and as the crowd, and fails if a figure misses its target. `docs/scaling.md`, `docs/limits.md`
+//! and `docs/balancing.md` have the method.
 
+mod hedging;
 mod overload;
 mod peers;
 mod process;
@@ -27,14 +28,15 @@ fn main() -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let is_met = runtime.block_on(async {
         Ok(match arguments[..] {
-            ["serve", limit] => server::serve(limit.parse()?).await.map(|()| true)?,
+            ["serve", slow_percent] => server::serve(slow_percent.parse()?).await.map(|()| true)?,
             ["crowd", link, port] => {
                 peers::crowd(link.parse()?, port.parse()?).await.map(|()| true)?
             }
             ["peers"] => peers::measure().await?,
             ["overload"] => overload::measure().await?,
-            [] | ["peers", "overload"] => peers::measure().await? & overload::measure().await?,
-            _ => bail!("usage: cargo bench --bench scale -- [peers] [overload]"),
+            ["hedging"] => hedging::measure().await?,
+            [] => peers::measure().await? & overload::measure().await? & hedging::measure().await?,
+            _ => bail!("usage: cargo bench --bench scale -- [peers | overload | hedging]"),
         })
     })?;
     Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })

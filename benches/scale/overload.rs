@@ -29,15 +29,13 @@ struct Phase {
 pub(crate) async fn measure() -> Result<bool> {
     println!("Calls of 256 bytes with a deadline of {DEADLINE:?}; rates are a second");
     println!(
-        "link  handler  max_calls_in_progress  peak  load  goodput  of peak  refused  late  \
+        "link  handler  peak  load  goodput  of peak  refused  late  \
          heap KiB, first half  second"
     );
     let mut is_met = true;
     for link in [LinkKind::Shm, LinkKind::Tcp] {
-        // The second shows what the limit is for, and has no target.
-        let cases = [(&COMPUTE, None, true), (&WAIT, None, false), (&WAIT, Some(64), true)];
-        for (method, limit, has_target) in cases {
-            let mut server = server::start(limit)?;
+        for method in [&COMPUTE, &WAIT] {
+            let mut server = server::start()?;
             let address =
                 SocketAddr::from((Ipv4Addr::LOCALHOST, server::report(&mut server)?.port));
             let channel = Channel::builder(address).link(link).timeout(DEADLINE).connect().await?;
@@ -51,13 +49,12 @@ pub(crate) async fn measure() -> Result<bool> {
                 let (good, refused, late) =
                     (rate(|it| it.good), rate(|it| it.refused), rate(|it| it.late));
                 let heap = [first.most_heap_bytes >> 10, second.most_heap_bytes >> 10];
-                let holds = !has_target || good >= 0.8 * peak && heap[1] <= heap[0] * 3 / 2;
+                let holds = good >= 0.8 * peak && heap[1] <= heap[0] * 3 / 2;
                 is_met &= holds;
                 println!(
-                    "{link:4}  {:7}  {:>21}  {peak:4.0}  {load:3}x  {good:7.0}  {:6.0}%  {refused:7.0}  \
+                    "{link:4}  {:7}  {peak:4.0}  {load:3}x  {good:7.0}  {:6.0}%  {refused:7.0}  \
                      {late:4.0}  {:20}  {:6}{}",
                     method.path().rsplit('/').next().unwrap_or_default(),
-                    limit.map_or("default".into(), |calls| calls.to_string()),
                     100.0 * good / peak,
                     heap[0],
                     heap[1],

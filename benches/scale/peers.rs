@@ -47,7 +47,7 @@ pub(crate) async fn measure() -> Result<bool> {
 }
 
 async fn measure_on(link: LinkKind) -> Result<bool> {
-    let (mut alone, mut crowded) = (server::start(None)?, server::start(None)?);
+    let (mut alone, mut crowded) = (server::start()?, server::start()?);
     let mut clients = Vec::new();
     for server in [&mut alone, &mut crowded] {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, server::report(server)?.port));

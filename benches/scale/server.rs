@@ -16,6 +16,8 @@ pub(crate) static ECHO: Method = Method::from_static("/scale.Work/Echo");
 pub(crate) static COMPUTE: Method = Method::from_static("/scale.Work/Compute");
 /// Holds one of 8 permits for 4 ms.
 pub(crate) static WAIT: Method = Method::from_static("/scale.Work/Wait");
+/// Sleeps for 1 ms, or for 50 ms in the share of calls in which its server is slow.
+pub(crate) static READ: Method = Method::from_static("/scale.Work/Read");
 
 static PERMITS: Semaphore = Semaphore::const_new(8);
 
@@ -25,8 +27,12 @@ pub(crate) struct Report {
     pub(crate) heap_bytes: u64,
 }
 
-pub(crate) fn start(max_calls_in_progress: Option<usize>) -> Result<Process> {
-    Process::start(&["serve", &max_calls_in_progress.unwrap_or(0).to_string()])
+pub(crate) fn start() -> Result<Process> {
+    start_slow(0)
+}
+
+pub(crate) fn start_slow(slow_percent: u32) -> Result<Process> {
+    Process::start(&["serve", &slow_percent.to_string()])
 }
 
 pub(crate) fn report(server: &mut Process) -> Result<Report> {
@@ -34,17 +40,18 @@ pub(crate) fn report(server: &mut Process) -> Result<Report> {
     Ok(Report { port: port as u16, connections, heap_bytes })
 }
 
-/// A limit of 0 leaves the default.
-pub(crate) async fn serve(max_calls_in_progress: usize) -> Result<()> {
-    let endpoint = match max_calls_in_progress {
-        0 => LocalEndpoint::builder().build()?,
-        calls => LocalEndpoint::builder().max_calls_in_progress(calls).build()?,
-    };
+pub(crate) async fn serve(slow_percent: u32) -> Result<()> {
+    let endpoint = LocalEndpoint::builder().build()?;
     let work = native::Service::new("scale.Work")
         .raw("Echo", |bytes| async { Ok(bytes) })
         .raw("Compute", |_| async {
             let started = Instant::now();
             while started.elapsed() < Duration::from_micros(500) {}
+            Ok(Bytes::new())
+        })
+        .raw("Read", move |_| async move {
+            let millis = if fastrand::u32(..100) < slow_percent { 50 } else { 1 };
+            tokio::time::sleep(Duration::from_millis(millis)).await;
             Ok(Bytes::new())
         })
         .raw("Wait", |_| async {

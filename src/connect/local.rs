@@ -288,8 +288,8 @@ impl EndpointBuilder {
     /// Limits the calls that are being served on each link, from all clients together. Further ones
     /// fail at once with `ResourceExhausted`, and never run. The default is 262,144.
     ///
-    /// Where handlers queue for something scarce, set it to the number that they can finish in half
-    /// of a typical deadline. The calls that are taken then end in time however many are refused.
+    /// Calls that have a deadline or a timeout do not need it: an overloaded server finds out by
+    /// itself how many of those it can answer in time.
     pub fn max_calls_in_progress(mut self, calls: usize) -> Self {
         self.0.limits.overload.calls_in_progress = calls;
         self

@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::routes::Routes;
 use crate::protocol::{ItemRef, Limits, MethodName};
-use crate::worker::{Call, ConnectionKey, NewCall, Worker};
+use crate::worker::{Call, ConnectionKey, NewCall, Timeouts, Worker};
 
 pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Io for S {}
@@ -37,7 +37,8 @@ impl Entrance {
         timeout: Option<Duration>,
         items: &[ItemRef<'_>],
     ) -> Option<Call> {
-        let call = NewCall { method, timeout, items, waker: None, has_remote_peer: false };
+        let timeouts = Timeouts { call: timeout, reply: None };
+        let call = NewCall { method, timeouts, items, waker: None, has_remote_peer: false };
         Call::start(&self.0, self.1, &call, &mut false)
     }
 }

@@ -64,7 +64,8 @@ impl Dialer {
                 &MethodName { id: MethodId::nth(lane.index()), path: PATHS[lane.index()].into() };
             // The switch takes the call over, so nothing here waits for it.
             let (items, waker) = (&[head.as_ref()], Some(Waker::noop()));
-            let new = NewCall { method, timeout: None, items, waker, has_remote_peer: true };
+            let timeouts = Default::default();
+            let new = NewCall { method, timeouts, items, waker, has_remote_peer: true };
             let call = trunk.start_call(new).ok_or(Refusal::TrunkLost);
             call.and_then(|call| hub.join(session, lane, pass.tenant, (call, None)))
                 .map_err(|refusal| refusal.to_string())?;

@@ -44,7 +44,7 @@ pub fn frames() -> Vec<Case> {
 fn fill(packet: &mut Vec<u8>, payload: &[u8]) -> usize {
     let frame = |slot| ItemFrame {
         call: CallId { slot, generation: 1 },
-        position: Position::Open { method: MethodId::nth(0), timeout_nanos: None },
+        position: Position::Open { method: MethodId::nth(0), timeouts: None },
         label: WHOLE,
         content: Content::Inline(payload),
     };

@@ -3,6 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use super::connections::Connections;
+use super::deadline::Deadlines;
 use super::error::{CallError, Cause, ResetCause};
 use super::event::{CallKey, Role};
 use super::inbox::Inbox;
@@ -53,7 +54,7 @@ pub(super) struct Call {
     pub(super) role: Role,
     pub(super) stage: Stage,
     pub(super) failure: Option<Box<CallError>>,
-    pub(super) deadline: Option<Time>,
+    pub(super) deadlines: Deadlines,
     /// The application's handles. The call is removed when it is over and there are none.
     pub(super) holders: u8,
     pub(super) halves: Halves,
@@ -124,6 +125,11 @@ impl Call {
         }
     }
 
+    /// Whether the server has written any of the reply, as far as this end knows.
+    pub(super) fn has_reply(&self) -> bool {
+        if self.role == Role::Server { self.outbox.has_started() } else { self.inbox.has_started() }
+    }
+
     /// Whether this is an open call, and among the latest since its connection had opened `count`.
     pub(super) fn was_opened_since(&self, count: u32, slots: &CallSlots) -> bool {
         let since = slots.opened().wrapping_sub(count);
@@ -165,7 +171,7 @@ impl CallTable {
             role: Role::Client,
             stage: Stage::Over,
             failure: None,
-            deadline: None,
+            deadlines: Deadlines::NONE,
             holders: 0,
             halves: Halves::default(),
             outbox: Outbox::default(),

@@ -10,6 +10,7 @@ use super::batch;
 use super::call::{CallTable, Stage};
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
+use super::deadline::Deadlines;
 use super::error::{CallError, Cause, CloseReason, ResetCause, Violation};
 use super::event::{AttachmentCounts, CallKey, Counters, Event, Role};
 use super::finishing::Finishing;
@@ -73,13 +74,13 @@ impl Calls {
         &mut self,
         connections: &mut Connections,
         id: ConnectionId,
-        deadline: Option<Time>,
+        deadlines: Deadlines,
     ) -> CallKey {
         let connection = connections.watch(id);
         connection.live_calls += 1;
         let (key, call) = self.table.insert(id, Role::Client);
-        call.deadline = deadline;
-        if let Some(deadline) = deadline {
+        call.deadlines = deadlines;
+        if let Some(deadline) = deadlines.first() {
             self.deadlines.insert(key.index(), deadline);
         }
         let limit = self.overload.max_queued_calls();
@@ -98,7 +99,7 @@ impl Calls {
         id: ConnectionId,
         call_id: CallId,
         method: MethodId,
-        deadline: Option<Time>,
+        deadlines: Deadlines,
     ) -> Result<Option<CallKey>, Violation> {
         let connection = &mut connections[id];
         match (connection.role(), connection.phase()) {
@@ -120,8 +121,8 @@ impl Calls {
         connection.live_calls += 1;
         let (key, call) = self.table.insert(id, Role::Server);
         call.stage = Stage::Open { id: call_id, ordinal: connection.slots.bind(call_id, key) };
-        call.deadline = deadline;
-        if let Some(deadline) = deadline {
+        call.deadlines = deadlines;
+        if let Some(deadline) = deadlines.first() {
             self.deadlines.insert(key.index(), deadline);
         }
         self.events.push_back(Event::Incoming { connection: id, method, call: key });
@@ -327,14 +328,20 @@ impl Calls {
         }
     }
 
-    pub(super) fn limit_deadline(&mut self, key: CallKey, deadline: Time) {
-        let call = &mut self.table[key];
-        if !call.is_over() && call.deadline.is_none_or(|current| deadline < current) {
-            if call.deadline.replace(deadline).is_some() {
-                self.deadlines.remove(key.index());
-            }
-            self.deadlines.insert(key.index(), deadline);
+    pub(super) fn limit_deadlines(&mut self, key: CallKey, limits: Deadlines) {
+        let Deadlines { call, reply } = self.table[key].deadlines;
+        if !self.table[key].is_over() {
+            let (call, reply) = (call.min(limits.call), reply.min(limits.reply));
+            self.set_deadlines(key, Deadlines { call, reply });
         }
+    }
+
+    #[inline(always)]
+    fn set_deadlines(&mut self, key: CallKey, deadlines: Deadlines) {
+        if std::mem::replace(&mut self.table[key].deadlines, deadlines).first().is_some() {
+            self.deadlines.remove(key.index());
+        }
+        deadlines.first().inspect(|&deadline| self.deadlines.insert(key.index(), deadline));
     }
 
     #[inline]
@@ -345,7 +352,14 @@ impl Calls {
     #[inline]
     pub(super) fn expire(&mut self, connections: &mut Connections, now: Time) {
         while let Some(index) = self.deadlines.first_due(now) {
-            self.reset(connections, self.table.key_at(index), ResetCause::DeadlineExceeded);
+            let key = self.table.key_at(index);
+            // The wait for a reply is found to be over only now, which costs other calls nothing.
+            match self.table[key].deadlines.of_call() {
+                later if self.table[key].has_reply() && later.is_none_or(|time| time > now) => {
+                    self.set_deadlines(key, later.into());
+                }
+                _ => self.reset(connections, key, ResetCause::DeadlineExceeded),
+            }
         }
     }
 
@@ -495,7 +509,7 @@ impl Calls {
         if let Some(call_id) = call.id() {
             connection.slots.unbind(call_id, call.role);
         }
-        if call.deadline.take().is_some() {
+        if std::mem::replace(&mut call.deadlines, Deadlines::NONE).first().is_some() {
             self.deadlines.remove(key.index());
         }
         call.stage = Stage::Over;

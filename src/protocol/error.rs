@@ -112,7 +112,7 @@ pub(crate) enum ResetCause {
     Overloaded = 2,
     /// The server has too many calls in progress, and has not run this one.
     Busy = 3,
-    /// It used half of its time in the server's queue, and has not been run.
+    /// The server is overloaded and would answer it too late, so it has not been run.
     Late = 4,
     MessageTooLarge = 5,
     MetadataTooLarge = 6,

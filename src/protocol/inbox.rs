@@ -84,6 +84,10 @@ impl Inbox {
         self.unread_bytes
     }
 
+    pub(super) fn has_started(&self) -> bool {
+        self.stream.started
+    }
+
     /// Whether the last item has come, or has been announced.
     pub(super) fn has_ended(&self) -> bool {
         self.stream.ended

@@ -3,13 +3,14 @@
 use super::batch::{self, MAX_BATCH_BYTES};
 use super::calls::Calls;
 use super::connections::Connections;
+use super::deadline::Deadlines;
 use super::error::{ResetCause, Violation};
 use super::event::{Event, Role};
 use super::item::ItemKind;
 use super::packet::PacketReader;
 use super::transfer::{Origin, Passage, Transfer};
 use super::wire::{CallId, Content, ItemFrame, Position};
-use crate::units::{ConnectionId, SHORT_SLOT_BYTES, Time};
+use crate::units::{ConnectionId, SHORT_SLOT_BYTES};
 
 #[inline(always)]
 pub(super) fn receive_item(
@@ -28,10 +29,9 @@ pub(super) fn receive_item(
         Position::Sequence(sequence) => {
             (calls.table.find(&connections[id].slots, item.call), sequence)
         }
-        Position::Open { method, timeout_nanos } => {
-            let deadline =
-                timeout_nanos.map(|nanos| Time::from_nanos(now.as_nanos().saturating_add(nanos)));
-            let key = calls.accept(connections, id, item.call, method, deadline)?;
+        Position::Open { method, timeouts } => {
+            let deadlines = timeouts.map_or(Deadlines::NONE, |it| Deadlines::decode(now, it));
+            let key = calls.accept(connections, id, item.call, method, deadlines)?;
             (key.map(|key| (key, &mut calls.table[key])), 0)
         }
     };

@@ -11,6 +11,7 @@ use super::bulk_sender::BulkSender;
 use super::calls::Calls;
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
+use super::deadline::Deadlines;
 use super::error::{CallError, CloseReason, ResetCause};
 use super::event::{CallKey, ConnectionLoad, Counters, Event, Role, Writable};
 use super::grantor::Grantor;
@@ -179,6 +180,11 @@ impl Protocol {
         matches!(self.connections[id].phase(), Phase::Open)
     }
 
+    /// Whether one more call would start without waiting for another to end.
+    pub(crate) fn has_call_slot(&self, id: ConnectionId) -> bool {
+        self.accepts_calls(id) && self.connections[id].slots.next_id().is_some()
+    }
+
     /// Calls on the connection that are not over.
     #[inline]
     pub(crate) fn live_call_count(&self, id: ConnectionId) -> u32 {
@@ -231,13 +237,13 @@ impl Protocol {
         now: Time,
         id: ConnectionId,
         method: &MethodName,
-        deadline: Option<Time>,
+        deadlines: impl Into<Deadlines>,
         items: &[ItemRef<'_>],
         wire: &mut impl Wire,
     ) -> CallKey {
         assert!(!items.is_empty());
         debug_assert!(self.accepts_calls(id));
-        let key = self.calls.start(&mut self.connections, id, deadline);
+        let key = self.calls.start(&mut self.connections, id, deadlines.into());
         ShortSender::new(now, &mut self.calls, &mut self.connections, wire).write(
             key,
             Some(method),
@@ -316,6 +322,11 @@ impl Protocol {
         self.calls.reassembly.get_mut(transfer)?.take_piece()
     }
 
+    /// Whether the peer has read so much of what was written that it cannot refuse the call.
+    pub(crate) fn is_being_read(&self, key: CallKey) -> bool {
+        self.calls.table[key].outbox.is_being_read()
+    }
+
     /// Whether items are queued for the reader.
     #[inline]
     pub(crate) fn has_unread(&self, key: CallKey) -> bool {
@@ -351,13 +362,13 @@ impl Protocol {
     }
 
     #[inline]
-    pub(crate) fn deadline(&self, key: CallKey) -> Option<Time> {
-        self.calls.table[key].deadline
+    pub(crate) fn deadlines(&self, key: CallKey) -> Deadlines {
+        self.calls.table[key].deadlines
     }
 
-    /// Brings the call's deadline forward to `deadline`, if that is earlier.
-    pub(crate) fn limit_deadline(&mut self, key: CallKey, deadline: Time) {
-        self.calls.limit_deadline(key, deadline);
+    /// Brings the call's deadlines forward to `limits`, where those are earlier.
+    pub(crate) fn limit_deadlines(&mut self, key: CallKey, limits: Deadlines) {
+        self.calls.limit_deadlines(key, limits);
     }
 
     /// Gives the call up and tells the peer, unless it is over.

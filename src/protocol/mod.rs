@@ -21,6 +21,7 @@ mod calls;
 mod connection;
 mod connections;
 mod credit;
+mod deadline;
 mod error;
 mod event;
 mod finishing;
@@ -65,6 +66,7 @@ mod window;
 mod wire;
 
 pub(crate) use self::batch::{MAX_BATCH_BYTES, MAX_BATCHED_BYTES, PREFIX_BYTES};
+pub(crate) use self::deadline::Deadlines;
 pub(crate) use self::error::{CallError, Cause, CloseReason, ResetCause};
 pub(crate) use self::event::{CallKey, ConnectionLoad, Event, Role, Writable};
 pub(crate) use self::half_close::Leaving;

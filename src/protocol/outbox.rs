@@ -6,7 +6,7 @@ use super::error::Violation;
 use super::event::Writable;
 use super::item::Label;
 use super::method::MethodName;
-use super::window::window_cost;
+use super::window::{FIRST_WINDOW, window_cost};
 use crate::buffer::Rope;
 
 /// A writer waits this many items after a large one, whose sequence number must not come round.
@@ -53,7 +53,10 @@ pub(super) struct Outbox {
     /// How many items the queues hold.
     len: u32,
     window_used: u32,
+    /// How much window the peer has handed back, saturating.
+    window_returned: u32,
     next_sequence: u16,
+    started: bool,
     /// It takes no more items: the last has been written, or the peer wants no more.
     closed: bool,
     is_window_full: bool,
@@ -65,6 +68,15 @@ pub(super) struct Outbox {
 impl Outbox {
     pub(super) fn len(&self) -> usize {
         self.len as usize
+    }
+
+    pub(super) fn has_started(&self) -> bool {
+        self.started
+    }
+
+    /// Whether the peer's reader has taken as much as a first window holds.
+    pub(super) fn is_being_read(&self) -> bool {
+        self.window_returned >= FIRST_WINDOW
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -128,7 +140,7 @@ impl Outbox {
     pub(super) fn on_write(&mut self, label: Label, size: usize) {
         debug_assert!(!self.closed, "an item follows the last");
         self.window_used += window_cost(label.kind, size);
-        self.closed = label.end;
+        (self.started, self.closed) = (true, label.end);
     }
 
     /// Holds what has been written against a `window`, and returns whether that is full.
@@ -141,6 +153,7 @@ impl Outbox {
     /// The peer has handed `bytes` of the window back.
     pub(super) fn on_window(&mut self, bytes: u32, window: u32) -> Result<(), Violation> {
         self.window_used = self.window_used.checked_sub(bytes).ok_or(Violation::BadCredit)?;
+        self.window_returned = self.window_returned.saturating_add(bytes);
         self.check_window(window);
         Ok(())
     }
@@ -232,6 +245,7 @@ impl Outbox {
     pub(super) fn clear(&mut self) {
         (self.window_used, self.next_sequence, self.closed) = (0, 0, false);
         (self.is_window_full, self.is_parked, self.has_announced) = (false, false, false);
+        (self.window_returned, self.started) = (0, false);
         if self
             .queues
             .as_ref()

@@ -12,7 +12,6 @@ use super::item::{ItemKind, ItemRef, Label, MAX_INLINE_BYTES, MAX_ITEM_BYTES};
 use super::method::MethodName;
 use super::outbox::Pending;
 use super::packet::{FEEDBACK_BYTES, PACKET_ROOM};
-use super::timing::nanos_between;
 use super::wire::{
     ANNOUNCEMENT_BYTES, CallId, Content, FRAGMENT_HEADER_BYTES, Frame, ITEM_HEADER_BYTES,
     ItemFrame, Position,
@@ -289,7 +288,7 @@ impl<'a> ShortSender<'a> {
         let method = method.filter(|_| call.id().is_none());
         let call_id = match method {
             Some(method) => {
-                if call.deadline.is_some_and(|deadline| deadline <= now) {
+                if call.deadlines.first().is_some_and(|deadline| deadline <= now) {
                     return Err(Obstacle::Expired);
                 }
                 let call_id = connection.slots.next_id().ok_or(Obstacle::NoCallSlot)?;
@@ -299,7 +298,7 @@ impl<'a> ShortSender<'a> {
             None => call.id().expect("a call with items is open or has its method"),
         };
         let timeout_bytes =
-            if method.is_some() && call.deadline.is_some() { TIMEOUT_BYTES } else { 0 };
+            if method.is_some() && call.deadlines.first().is_some() { TIMEOUT_BYTES } else { 0 };
         let fits_one_packet = timeout_bytes + run.frame_bytes <= PACKET_ROOM;
         let tells = fits_one_packet && run.ends && call.timing.is_untold();
         if tells && !call.timing.tell(now, call_id, connection.packet.frames()) {
@@ -430,7 +429,7 @@ fn pack_at_once(
     }
     let id = match method {
         Some(method) => {
-            let is_in_time = call.deadline.is_none_or(|deadline| deadline > now);
+            let is_in_time = call.deadlines.first().is_none_or(|deadline| deadline > now);
             connection
                 .slots
                 .next_id()
@@ -474,8 +473,7 @@ fn take_position(
     let sequence = call.outbox.take_sequence();
     let Some((method, id)) = opening else { return Position::Sequence(sequence) };
     call.stage = Stage::Open { id, ordinal: connection.slots.bind(id, key) };
-    let timeout_nanos = call.deadline.map(|deadline| nanos_between(now, deadline));
-    Position::Open { method: method.id, timeout_nanos }
+    Position::Open { method: method.id, timeouts: call.deadlines.encode(now) }
 }
 
 /// Tells the server a method's path, unless it knows.

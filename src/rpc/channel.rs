@@ -17,6 +17,7 @@ use super::balance::{Balancer, discover, dns};
 use super::destination::{ChannelSettings, Destination};
 use super::method_set::MethodSet;
 use super::options::{EndpointChoice, endpoint_setters};
+use super::runtime::run_on;
 use super::servers::Servers;
 use super::statistics;
 use crate::connect::{Address, LinkChoice, Patience};
@@ -59,8 +60,10 @@ impl ChannelBuilder {
         self
     }
 
-    /// Gives every call a deadline, which covers connecting and the whole of any stream.
-    /// A request's own timeout applies if it is shorter.
+    /// Limits each call's wait for its reply to begin, with any connecting and retries. As in tonic, a
+    /// stream that has begun is never cut. A call that runs out of time fails with `DeadlineExceeded`.
+    ///
+    /// To limit the whole of a call, give its request a [timeout](Request::set_timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.0.timeout = Some(timeout);
         self
@@ -79,16 +82,29 @@ impl ChannelBuilder {
         self
     }
 
-    /// Marks methods as safe to run more than once, so that a call is retried even if it may have
-    /// run. Each is `/package.Service/Method`, or `/package.Service/*` for all of a service's.
+    /// Marks methods as safe to run more than once, so that a call is retried if its connection is
+    /// lost after it may have run, or if it is answered with `Unavailable`. Each is
+    /// `/package.Service/Method`, or `/package.Service/*` for all of a service's.
     pub fn idempotent(mut self, methods: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.0.idempotent.add(methods);
         self
     }
 
-    /// Limits how often one call is sent again after its connection has failed. The default is 3.
+    /// Limits how often one call is sent again after it has failed. The default is 3.
     pub fn max_retries(mut self, retries: u32) -> Self {
         self.0.max_retries = retries;
+        self
+    }
+
+    /// Sends a second copy of an [idempotent](Self::idempotent) call whose reply has not begun after
+    /// `delay`, to another server if the channel has one. The first good reply is taken, and the
+    /// other call is cancelled. By default no call is hedged.
+    ///
+    /// A good delay is about the 95th percentile of the calls' latency. tokio rounds it up to whole
+    /// milliseconds. Requests that are streams are not hedged, and after a burst of 100, copies and
+    /// retries of `Unavailable` together add at most one call in five.
+    pub fn hedge_after(mut self, delay: Duration) -> Self {
+        self.0.hedge_after = Some(delay);
         self
     }
 
@@ -108,11 +124,15 @@ impl ChannelBuilder {
     /// Connects, unless the endpoint already has a connection to this server.
     pub async fn connect(&self) -> Result<Channel, Error> {
         let channel = self.connect_lazy();
-        channel.0.connect(Patience::Insist, &Mutex::default()).await?;
+        let servers = Servers::clone(&channel.0);
+        let connecting = async move { servers.connect(Patience::Insist, &Mutex::default()).await };
+        run_on(channel.0.runtime(), connecting).await??;
         Ok(channel)
     }
 
     /// Leaves connecting to the first call, which also reports any mistake in the settings.
+    ///
+    /// A channel that is made on a tokio runtime can be called under any executor.
     pub fn connect_lazy(&self) -> Channel {
         Channel::new(Servers::One(Arc::new(Destination::new(self.0.clone()))))
     }
@@ -139,6 +159,7 @@ impl Channel {
             waits_for_ready: false,
             idempotent: MethodSet::default(),
             max_retries: 3,
+            hedge_after: None,
             endpoint: EndpointChoice::default(),
         })
     }
@@ -154,8 +175,8 @@ impl Channel {
         builder.0.address.clone().map(|_| builder)
     }
 
-    /// A channel that spreads its calls over these servers by load, and avoids those that are down.
-    /// It connects on its first call.
+    /// A channel that spreads its calls over these servers by load, and avoids those that are down,
+    /// fail more calls than the others, or say that they are not serving. It connects on its first call.
     ///
     /// ```
     /// # use weir_rpc::Channel;
@@ -230,10 +251,17 @@ impl Channel {
 
     /// Fetches the statistics of the server's endpoint, which it must
     /// [expose](crate::ServerBuilder::expose_stats). The request gives the call its metadata and its
-    /// timeout. Of several servers, any one answers.
+    /// timeout, which is otherwise the channel's. Of several servers, any one answers.
     ///
     /// Paths and addresses in the result are the server's own text.
-    pub async fn server_stats(&self, request: Request<()>) -> Result<Stats, Status> {
+    pub async fn server_stats(&self, mut request: Request<()>) -> Result<Stats, Status> {
+        // The answer comes as a stream, which the channel's timeout would not cover by itself.
+        if let Some(timeout) = self.0.timeout()
+            && !request.metadata().contains_key("grpc-timeout")
+        {
+            // tonic panics on a time that its header cannot hold.
+            request.set_timeout(timeout.min(Duration::from_secs(u32::MAX.into())));
+        }
         statistics::fetch(&self.0, request).await
     }
 

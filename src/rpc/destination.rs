@@ -4,8 +4,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::budget::Budget;
 use super::method_set::MethodSet;
 use super::options::EndpointChoice;
 use crate::connect::{Address, LinkChoice, Patience, Subchannel};
@@ -23,6 +25,7 @@ pub(super) struct ChannelSettings {
     pub(super) waits_for_ready: bool,
     pub(super) idempotent: MethodSet,
     pub(super) max_retries: u32,
+    pub(super) hedge_after: Option<Duration>,
     pub(super) endpoint: EndpointChoice,
 }
 
@@ -40,28 +43,49 @@ impl ChannelSettings {
 
 pub(super) struct Destination {
     pub(super) settings: ChannelSettings,
-    /// Made on first use, since that is when there is sure to be a runtime.
-    subchannel: OnceLock<Arc<Subchannel>>,
+    /// That of a channel which has no other server.
+    pub(super) budget: Budget,
+    /// The runtime that it was made on, if any. That stands in if the first call is made on none.
+    origin: Option<Handle>,
+    /// Made on first use, with the runtime of its endpoint.
+    subchannel: OnceLock<(Arc<Subchannel>, Handle)>,
 }
 
 impl Destination {
     pub(super) fn new(settings: ChannelSettings) -> Self {
-        Self { settings, subchannel: OnceLock::new() }
+        let (budget, origin) = (Budget::default(), Handle::try_current().ok());
+        Self { settings, budget, origin, subchannel: OnceLock::new() }
     }
 
     #[inline]
     pub(super) fn subchannel(&self) -> Option<&Arc<Subchannel>> {
-        self.subchannel.get()
+        self.subchannel.get().map(|(subchannel, _)| subchannel)
+    }
+
+    /// The runtime of its endpoint, or where a mistake in the settings leaves it with none, any.
+    pub(super) fn runtime(&self) -> Option<Handle> {
+        let own = self.make_subchannel().ok().and(self.subchannel.get());
+        own.map(|(_, runtime)| runtime.clone()).or_else(|| self.current_runtime())
+    }
+
+    fn current_runtime(&self) -> Option<Handle> {
+        Handle::try_current().ok().or_else(|| self.origin.clone())
     }
 
     fn make_subchannel(&self) -> Result<&Arc<Subchannel>, Error> {
-        if let Some(subchannel) = self.subchannel.get() {
+        if let Some(subchannel) = self.subchannel() {
             return Ok(subchannel);
         }
         let settings = &self.settings;
         let address = settings.check()?;
+        let runtime = self.current_runtime();
+        let _entered = runtime.as_ref().map(Handle::enter);
         let endpoint = settings.endpoint.resolve()?;
-        Ok(self.subchannel.get_or_init(|| endpoint.subchannel(address, settings.link)))
+        let runtime = endpoint.inner().workers().runtime().clone();
+        Ok(&self
+            .subchannel
+            .get_or_init(|| (endpoint.subchannel(address, settings.link), runtime))
+            .0)
     }
 
     pub(super) fn link(&self) -> LinkChoice {

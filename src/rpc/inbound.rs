@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use http::{Extensions, HeaderMap};
@@ -13,7 +12,7 @@ use super::metadata::{self, MAX_METADATA_BYTES};
 use super::prefix::prefix;
 use super::{attachments, status};
 use crate::protocol::{CallError, Item, ItemKind, Label, PREFIX_BYTES, Read, Role};
-use crate::worker::{Call, Opening, Piece};
+use crate::worker::{Call, Opening, Piece, code_of_tail};
 
 /// What follows a direction's headers.
 #[derive(Debug)]
@@ -103,9 +102,13 @@ impl Inbound {
         Ok(())
     }
 
-    /// How long ago a client's call started, while it lasts.
-    pub(super) fn age(&self) -> Duration {
-        self.call.as_ref().map(Call::age).unwrap_or_default()
+    /// The code of a reply that has just begun with its status, and `Ok` for any other.
+    #[inline]
+    pub(super) fn opening_code(&self) -> Code {
+        match &self.next {
+            Read::Item(item) if item.label.kind == ItemKind::Tail => code_of_tail(&item.bytes),
+            _ => Code::Ok,
+        }
     }
 
     /// Reads the headers of a direction that has begun. It waits only for large ones.

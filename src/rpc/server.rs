@@ -168,8 +168,8 @@ impl<L> ServerBuilder<L> {
         self
     }
 
-    /// Gives every call a deadline, which covers the whole of any stream. A client's own applies
-    /// if it is sooner.
+    /// Limits the time that each call's reply may take to begin, as in tonic. A stream that has
+    /// begun is never cut. A call that runs out of time fails with `DeadlineExceeded`.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.parts.timeout = Some(timeout);
         self

@@ -1,18 +1,37 @@
 //! The servers that a channel calls: one, or several behind a balancer.
 
-use std::borrow::Cow;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
-use super::balance::Balancer;
+use super::balance::{Balancer, Member, Outcome};
+use super::budget::Budget;
 use super::destination::Destination;
 use crate::Error;
 use crate::connect::Patience;
 
-/// A balanced channel's servers come and go, so a call holds its own.
-pub(super) type Picked<'a> = Cow<'a, Arc<Destination>>;
+/// The server that a call is given to.
+#[derive(Clone)]
+pub(super) enum Picked<'a> {
+    Only(&'a Destination),
+    /// A balanced channel's servers come and go, so a call holds its own.
+    Member(Arc<Member>),
+}
+
+impl Deref for Picked<'_> {
+    type Target = Destination;
+
+    #[inline]
+    fn deref(&self) -> &Destination {
+        match self {
+            Self::Only(server) => server,
+            Self::Member(member) => &member.server,
+        }
+    }
+}
 
 #[derive(Clone)]
 pub(super) enum Servers {
@@ -28,12 +47,45 @@ impl Servers {
         }
     }
 
-    /// The server for a new call. A channel's only one may have no connection.
+    pub(super) fn is_balanced(&self) -> bool {
+        matches!(self, Self::Several(_))
+    }
+
+    /// The server for a call, which is one of those `tried` only if no other is fit. A channel's only
+    /// one may have no connection.
     #[inline]
-    pub(super) fn pick(&self) -> Option<Picked<'_>> {
+    pub(super) fn pick(&self, tried: &[Picked<'_>]) -> Option<Picked<'_>> {
+        let was_tried = |server: &Destination| tried.iter().any(|it| std::ptr::eq(&**it, server));
         match self {
-            Self::One(server) => Some(Cow::Borrowed(server)),
-            Self::Several(balancer) => balancer.pick().map(Cow::Owned),
+            Self::One(server) => Some(Picked::Only(server)),
+            Self::Several(balancer) => balancer.pick(was_tried).map(Picked::Member),
+        }
+    }
+
+    /// Learns from an attempt that went to `server`.
+    #[inline]
+    pub(super) fn record(&self, server: &Picked<'_>, outcome: Outcome) {
+        if outcome == Outcome::Answered {
+            self.budget().on_answer();
+        }
+        if let (Self::Several(balancer), Picked::Member(member)) = (self, server) {
+            balancer.record(member, outcome);
+        }
+    }
+
+    #[inline]
+    pub(super) fn budget(&self) -> &Budget {
+        match self {
+            Self::One(server) => &server.budget,
+            Self::Several(balancer) => &balancer.budget,
+        }
+    }
+
+    /// The runtime whose timers a call uses while it has no server.
+    pub(super) fn runtime(&self) -> Option<Handle> {
+        match self {
+            Self::One(server) => server.runtime(),
+            Self::Several(balancer) => balancer.runtime(),
         }
     }
 
@@ -57,6 +109,7 @@ impl Servers {
     }
 
     /// Waits until a server has a connection. Errors that do not end the wait go to `last_error`.
+    /// It needs tokio's timers.
     pub(super) async fn connect(
         &self,
         patience: Patience,

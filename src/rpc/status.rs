@@ -49,9 +49,9 @@ pub(super) fn from_call_error(error: &CallError, role: Role) -> Status {
             exhausted("the receiver has no memory left for the call's messages (reassembly_bytes)")
         }
         Cause::Reset(ResetCause::Busy) => exhausted("the server has reached max_calls_in_progress"),
-        Cause::Reset(ResetCause::Late) => exhausted(
-            "the server is overloaded, and the call used half of its timeout in the queue",
-        ),
+        Cause::Reset(ResetCause::Late) => {
+            exhausted("the server is overloaded, and would not answer within the call's timeout")
+        }
         Cause::Reset(ResetCause::MessageTooLarge) => {
             exhausted("a message is larger than its receiver's max_message_bytes")
         }

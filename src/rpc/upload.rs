@@ -13,7 +13,8 @@ use crate::buffer::Rope;
 use crate::protocol::{Item, PREFIX_BYTES, ResetCause};
 use crate::worker::Call;
 
-/// An upload that has sent more than this cannot be made again.
+/// An upload that has sent more than this cannot be made again, once its server is reading it. Until
+/// then the server may yet refuse it, and the stream's window bounds what is kept.
 const MAX_KEPT_ITEMS: usize = 256;
 const MAX_KEPT_BYTES: usize = (1 << 20) + MAX_KEPT_ITEMS * PREFIX_BYTES;
 
@@ -81,8 +82,8 @@ impl Upload {
         while let Some(item) = self.outbound.next_for(call).await.transpose()? {
             if let Some(wanted) = give_back {
                 self.kept_bytes += item.bytes.len();
-                let is_full = self.kept.len() == MAX_KEPT_ITEMS || self.kept_bytes > MAX_KEPT_BYTES;
-                if is_full || wanted.is_closed() {
+                let is_full = self.kept.len() >= MAX_KEPT_ITEMS || self.kept_bytes > MAX_KEPT_BYTES;
+                if is_full && call.is_being_read() || wanted.is_closed() {
                     (*give_back, self.kept) = (None, Vec::new());
                 } else {
                     self.kept.push(item.clone());

@@ -15,6 +15,7 @@ use super::route::Route;
 use super::shared::Worker;
 use super::spin::yield_to_runtime;
 use super::state::State;
+use super::timeouts::Timeouts;
 use super::transport::Waiters;
 use crate::protocol::{
     CallError, Item, ItemKind, ItemRef, Leaving, MAX_INLINE_BYTES, MethodName, Read, ResetCause,
@@ -30,7 +31,7 @@ const STALE_AFTER: Duration = Duration::from_millis(1);
 #[derive(Clone, Copy)]
 pub(crate) struct NewCall<'a> {
     pub(crate) method: &'a MethodName,
-    pub(crate) timeout: Option<Duration>,
+    pub(crate) timeouts: Timeouts,
     /// The request as far as it is ready, which is at least one item.
     pub(crate) items: &'a [ItemRef<'a>],
     /// Is woken when the call is worth polling. Without one, the call is to be polled at once.
@@ -103,7 +104,7 @@ impl Call {
             if !protocol.accepts_calls(id) {
                 return None;
             }
-            let deadline = new.timeout.map(|timeout| started + timeout);
+            let deadline = new.timeouts.starting_at(started);
             let key = protocol.start_call(now, id, new.method, deadline, new.items, &mut wire);
             drop(wire);
             let handle = CallHandle { transport, key };
@@ -148,12 +149,26 @@ impl Call {
         self.worker.now()
     }
 
-    /// How long ago a client's call started.
-    pub(crate) fn age(&self) -> Duration {
+    /// When a client's call started. Ask before its reply has been read.
+    #[inline]
+    pub(crate) fn started(&self) -> Time {
         match self.stake {
-            Stake::Client { started, .. } => self.now().since(started),
-            _ => Duration::ZERO,
+            Stake::Client { started, .. } => started,
+            _ => Time::NEVER,
         }
+    }
+
+    /// Whether its connection could start another call at once. One that is draining cannot.
+    pub(crate) fn leaves_room(&self) -> bool {
+        self.worker.with(|state| {
+            let protocol = state.protocol(self.handle);
+            protocol.connection_of(self.handle.key).is_some_and(|id| protocol.has_call_slot(id))
+        })
+    }
+
+    /// Whether the peer has read so much of what was written that it cannot refuse the call.
+    pub(crate) fn is_being_read(&self) -> bool {
+        self.worker.with(|state| state.protocol(self.handle).is_being_read(self.handle.key))
     }
 
     pub(crate) fn max_attachment_bytes(&self) -> usize {
@@ -195,7 +210,10 @@ impl Call {
     pub(crate) fn write(&self, items: &[ItemRef<'_>]) {
         let now = self.now();
         self.worker.with(|state| {
-            state.advance(now);
+            let now = state.advance(now);
+            if let Stake::Server { span, .. } = &self.stake {
+                state.admission().on_outcome(now, self.handle, span, Some(Code::Ok));
+            }
             state.count_streamed(items.iter().map(batched_bytes).sum());
             write(state, self.handle, items);
         });
@@ -468,6 +486,9 @@ pub(crate) fn code_of_tail(bytes: &[u8]) -> Code {
 #[inline]
 fn release(state: &mut State, call: CallHandle, stake: &Stake, outcome: Option<Code>) {
     let now = state.now();
+    if let Stake::Server { span, .. } = stake {
+        state.admission().on_outcome(now, call, span, outcome);
+    }
     let (meter, transport) = state.meter(call);
     match stake {
         Stake::Client { stats_row, started, .. } => {

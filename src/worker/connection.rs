@@ -12,8 +12,8 @@ use crate::link::LinkKind;
 use crate::protocol::{CloseReason, Role};
 use crate::units::ConnectionId;
 
-/// How busy a client's connection is. Less is better.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// How busy a client's connection is.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Load {
     /// It has left a ping unanswered.
     pub(crate) is_suspect: bool,
@@ -135,7 +135,7 @@ impl Connection {
         })
     }
 
-    /// Has a server's calls go to these handlers, with `timeout` as the limit on each.
+    /// Has a server's calls go to these handlers, whose replies must begin within `timeout`.
     pub(crate) fn serve(&self, resolver: Box<dyn Resolver>, timeout: Option<Duration>) {
         let routes = RouteTable::new(handler::erase(resolver), timeout);
         self.inspect(|transport, id| transport.set_routes(id, routes));

@@ -11,7 +11,7 @@ use super::affinity::prefer_worker;
 use super::alarm::Alarm;
 use super::call::Call;
 use super::duty::Epoch;
-use super::handler::{self, Handler, HandlerFuture, Request, new_handler_future};
+use super::handler::{self, Admitted, Handler, HandlerFuture, new_handler_future};
 use super::route::Route;
 use super::shared::Worker;
 use super::spin::{ReadyTasks, Slice, Spinner, yield_to_runtime};
@@ -31,7 +31,7 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
 /// What the driver does next, outside the lock.
 enum Step {
     /// Poll a handler in place.
-    Run(Arc<dyn Handler>, Request),
+    Run(Arc<dyn Handler>, Admitted),
     /// Count a call that will not run.
     Refuse(Call, Code),
     /// Find a call's handler, or give it a task.
@@ -267,9 +267,9 @@ impl Core {
     #[inline]
     fn run(
         &mut self,
-        worker: &Worker,
+        worker: &Arc<Worker>,
         handler: Arc<dyn Handler>,
-        request: Request,
+        Admitted { request, watch }: Admitted,
     ) -> Option<Time> {
         if !worker.is_single_threaded() {
             self.timed = request.call.route().map(|route| (route.clone(), request.now));
@@ -277,7 +277,13 @@ impl Core {
         if !handler::poll_in_place(handler, request, &mut self.future) {
             return None;
         }
-        worker.runtime().spawn(std::mem::replace(&mut self.future, new_handler_future()));
+        let future = std::mem::replace(&mut self.future, new_handler_future());
+        match watch {
+            Some(call) => {
+                worker.runtime().spawn(handler::run_watched(worker.clone(), call, future))
+            }
+            None => worker.runtime().spawn(future),
+        };
         self.ready_tasks += 1;
         Some(worker.now())
     }

@@ -10,6 +10,7 @@ use tonic::Code;
 
 use super::call::{Call, Opening, read_opening};
 use super::cancellation::Cancellation;
+use super::ids::CallHandle;
 use super::route::{Opaque, Route};
 use super::shared::Worker;
 use super::state::{Queued, State};
@@ -38,9 +39,17 @@ pub(crate) struct Request {
     pub(crate) call: Call,
     pub(crate) opening: Opening,
     pub(crate) now: Time,
+    /// The deadline of the whole call, which only a request sets.
     pub(crate) deadline: Option<Time>,
     /// With one, the handler is told when the call fails, and not dropped.
     pub(crate) cancellation: Option<Cancellation>,
+}
+
+/// A request that admission has let through.
+pub(super) struct Admitted {
+    pub(super) request: Request,
+    /// The call, if admission wants to hear when its handler gets to the end of its first wait.
+    pub(super) watch: Option<CallHandle>,
 }
 
 /// A box that serves one handler after another, so that a call which is answered at once allocates
@@ -89,20 +98,23 @@ pub(super) fn admit(
     worker: &Arc<Worker>,
     state: &mut State,
     Queued { call: handle, route, mut span }: Queued,
-) -> Result<Request, (Call, Code)> {
-    let (now, deadline) = (state.now(), state.protocol(handle).deadline(handle.key));
-    let opening = match read_opening(state, handle) {
-        Ok(opening) => state.admission().start(now, span.arrived, deadline).map(|()| opening),
-        Err(_) => {
-            state.admission().on_leave();
-            Err(ResetCause::Cancelled)
+) -> Result<Admitted, (Call, Code)> {
+    let (now, deadlines) = (state.now(), state.protocol(handle).deadlines(handle.key));
+    let opening = match (read_opening(state, handle), deadlines.first()) {
+        (Err(_), _) => Err(ResetCause::Cancelled),
+        (Ok(opening), None) => Ok((opening, false)),
+        (Ok(_), Some(deadline)) if deadline <= now => Err(ResetCause::DeadlineExceeded),
+        (Ok(opening), Some(_)) => {
+            state.admission().on_start(now, handle, span.arrived).map(|watch| (opening, watch))
         }
     };
     match opening {
-        Ok(opening) => {
+        Ok((opening, watch)) => {
             span.begun = now;
             let call = Call::incoming(worker.clone(), handle, route, span);
-            Ok(Request { call, opening, now, deadline, cancellation: None })
+            let request =
+                Request { call, opening, now, deadline: deadlines.of_call(), cancellation: None };
+            Ok(Admitted { request, watch: watch.then_some(handle) })
         }
         Err(cause) => {
             state.protocol(handle).reset(handle.key, cause);
@@ -136,8 +148,8 @@ pub(super) async fn run_as_task(worker: Arc<Worker>, queued: Queued) {
         state.flush_later(transport);
         admitted
     });
-    let request = match admitted {
-        Some(Ok(request)) => request,
+    let Admitted { request, watch } = match admitted {
+        Some(Ok(admitted)) => admitted,
         Some(Err((call, outcome))) => return call.finish(outcome),
         None => return,
     };
@@ -145,7 +157,26 @@ pub(super) async fn run_as_task(worker: Arc<Worker>, queued: Queued) {
     resolved(&route).expect("it has been").handler.clone().respond(request, &mut future);
     let is_done = poll_fn(|cx| Poll::Ready(future.poll(cx).is_ready())).await;
     route.record_first_poll(worker.now().nanos_since(now));
-    if !is_done {
-        future.await;
+    match watch {
+        _ if is_done => {}
+        Some(call) => run_watched(worker, call, future).await,
+        None => future.await,
     }
+}
+
+/// Runs the rest of a handler that is waiting, and tells admission when it first moves on and waits
+/// again. That is all that can be seen of a handler getting a pool's permit.
+pub(super) async fn run_watched(worker: Arc<Worker>, call: CallHandle, mut future: HandlerFuture) {
+    // The first of these polls only registers the task's waker.
+    let mut polls = 0_u32;
+    poll_fn(|cx| {
+        let outcome = future.poll(cx);
+        polls = polls.saturating_add(1);
+        if polls == 2 && outcome.is_pending() {
+            let now = worker.now();
+            worker.with(|state| state.admission().on_progress(now, call));
+        }
+        outcome
+    })
+    .await;
 }

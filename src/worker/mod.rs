@@ -9,6 +9,7 @@
 //! |---|---|
 //! | A call, at either end | `call`, and then `state` |
 //! | A request on its way to its handler | `transport`, `admission`, `driver`, `handler` |
+//! | Which calls an overloaded server refuses | `admission`, `limiter` |
 //! | Who polls the links, and when packets leave | `duty`, `spin`, `leader`, `batching` |
 //! | A thread that blocks | `monitor` |
 //! | Several threads | `pool`, `affinity` |
@@ -29,6 +30,9 @@ mod handler;
 mod ids;
 mod leader;
 mod leaders;
+mod limiter;
+#[cfg(test)]
+mod limiter_tests;
 mod meter;
 mod monitor;
 mod pool;
@@ -38,6 +42,7 @@ mod spin;
 mod state;
 mod steering;
 mod ticks;
+mod timeouts;
 mod transport;
 mod wiring;
 
@@ -51,4 +56,5 @@ pub(crate) use self::ids::{CallHandle, ConnectionKey, TransportId};
 pub(crate) use self::pool::Pool;
 pub(crate) use self::shared::Worker;
 pub(crate) use self::steering::{Passenger, Steering, Transports};
+pub(crate) use self::timeouts::Timeouts;
 pub(crate) use self::transport::{Lifecycle, Transport};

@@ -29,6 +29,10 @@ impl Pool {
         pool
     }
 
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
     /// The most workers that there can be.
     pub(crate) fn capacity(&self) -> usize {
         self.workers.len()

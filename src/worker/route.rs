@@ -1,8 +1,9 @@
 //! What a server's worker knows of the methods that a connection calls.
 
 use std::any::Any;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -24,6 +25,10 @@ pub(super) type Opaque = dyn Any + Send + Sync;
 /// A method as one connection calls it.
 pub(super) struct Route {
     pub(super) path: Box<str>,
+    /// Stands for the path in admission, which judges a method over all of a worker's connections.
+    pub(super) path_hash: u64,
+    /// Where admission found the limiter of its last call. That spares most calls a look-up.
+    pub(super) limiter_hint: AtomicU32,
     /// What finds its handler, until it has. A call that outlives its server must not keep that.
     pub(super) resolver: Mutex<Option<Arc<Opaque>>>,
     /// It is found on the first call, outside the worker's lock.
@@ -51,7 +56,7 @@ impl Route {
 /// The methods that a client has defined on one connection.
 pub(super) struct RouteTable {
     resolver: Arc<Opaque>,
-    /// The server's own limit on each call.
+    /// The server's own limit on the time that each reply may take to begin.
     timeout: Option<Duration>,
     by_id: Vec<Option<(Arc<Route>, Sampler)>>,
 }
@@ -71,9 +76,18 @@ impl RouteTable {
         if self.by_id.len() <= id.index() {
             self.by_id.resize(id.index() + 1, None);
         }
-        let (handler, stats_row, first_poll_nanos) = Default::default();
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let (limiter_hint, handler, stats_row, first_poll_nanos) = Default::default();
         let resolver = Mutex::new(Some(self.resolver.clone()));
-        let route = Arc::new(Route { path, resolver, handler, stats_row, first_poll_nanos });
+        let route = Arc::new(Route {
+            path_hash: HASHER.hash_one(&path),
+            path,
+            limiter_hint,
+            resolver,
+            handler,
+            stats_row,
+            first_poll_nanos,
+        });
         self.by_id[id.index()].replace((route, Sampler::default())).map(|(route, _)| route)
     }
 

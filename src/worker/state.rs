@@ -18,7 +18,7 @@ use super::route::Route;
 use super::spin::ReadyTasks;
 use super::ticks::Ticks;
 use super::transport::{Arrival, Deferred, KEPT_CALLS, Transport};
-use crate::protocol::{NOTICEABLE, Protocol, ServerSpan};
+use crate::protocol::{NOTICEABLE, Protocol, ResetCause, ServerSpan};
 use crate::settings::Wait;
 use crate::stats::Stats;
 use crate::units::{ConnectionId, Time};
@@ -211,7 +211,8 @@ impl State {
     }
 
     fn drain_events(&mut self, transport: TransportId) -> bool {
-        let Self { now, requests, held_back, admission, deferred, .. } = self;
+        let Self { now, requests, deferred, .. } = self;
+        let earlier_requests = requests.len();
         // A request came at some time since the last poll. If the thread was held up meanwhile, the
         // client is told, and counts as much of that time as its own measurement has room for.
         let unread_nanos =
@@ -219,14 +220,19 @@ impl State {
         let link_has_work = self.transports[transport.0].handle_events(*now, deferred, |arrival| {
             let Arrival { key, route, weight } = arrival;
             let span = ServerSpan { arrived: *now, begun: Time::NEVER, unread_nanos, weight };
-            admission.on_arrival();
             requests.push_back(Queued { call: CallHandle { transport, key }, route, span });
         });
-        for key in self.transports[transport.0].take_due() {
-            if let Some(queued) = held_back.remove(&CallHandle { transport, key }) {
-                admission.on_arrival();
-                requests.push_back(queued);
+        // A call that is refused is told at once, and is counted when it leaves the queue.
+        for Queued { call, route, .. } in requests.range(earlier_requests..) {
+            let protocol = self.transports[transport.0].protocol();
+            if let Some(deadline) = protocol.deadlines(call.key).first()
+                && !self.admission.on_arrival(*now, *call, route, deadline)
+            {
+                protocol.reset(call.key, ResetCause::Late);
             }
+        }
+        for key in self.transports[transport.0].take_due() {
+            requests.extend(self.held_back.remove(&CallHandle { transport, key }));
         }
         link_has_work
     }
@@ -238,7 +244,8 @@ impl State {
         if !self.protocol(call).defer(now, call.key) {
             return Some(queued);
         }
-        self.admission.on_leave();
+        // Its wait is now its client's doing, and says nothing of the server's load.
+        self.admission.forget(call);
         self.held_back.insert(call, queued);
         None
     }
@@ -445,6 +452,7 @@ impl State {
         self.leaders.forget();
         self.requests.shrink_to(KEPT_CALLS);
         self.held_back.shrink_to(0);
+        self.admission.on_tick(now);
         let (has_connections, has_calls) = (self.connection_count() > 0, self.call_count() > 0);
         self.ticks.on_tick(now, has_connections, has_calls);
     }
@@ -466,7 +474,7 @@ impl State {
             let has_failed = transport.protocol().failure(key).is_some();
             if has_failed {
                 transport.release(key);
-                self.admission.on_leave();
+                self.admission.forget(request.call);
             }
             has_failed
         };

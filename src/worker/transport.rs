@@ -10,7 +10,9 @@ use super::wiring::{Delivery, Sealing};
 use crate::buffer::Rope;
 use crate::link::sealing::{Seal, Seals};
 use crate::link::{ByConnection, Link, LinkKind, Retired, Sink};
-use crate::protocol::{CallKey, CloseReason, Event, MethodId, Protocol, ResetCause, Role, Wire};
+use crate::protocol::{
+    CallKey, CloseReason, Deadlines, Event, MethodId, Protocol, ResetCause, Role, Wire,
+};
 use crate::units::{ConnectionId, Lane, Time};
 
 /// Room for this many calls is kept when a burst is over.
@@ -406,7 +408,7 @@ impl Transport {
             return None;
         };
         if let Some(timeout) = timeout {
-            self.protocol.limit_deadline(key, now + timeout);
+            self.protocol.limit_deadlines(key, Deadlines::after(now, None, Some(timeout)));
         }
         Some(Arrival { key, route, weight })
     }

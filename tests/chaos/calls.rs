@@ -28,6 +28,7 @@ const LATENESS: Duration = Duration::from_millis(10);
 pub(crate) struct Line {
     pub(crate) channel: Channel,
     pub(crate) is_idempotent: bool,
+    /// It covers only the wait for the reply to begin.
     pub(crate) timeout: Option<Duration>,
 }
 
@@ -169,8 +170,10 @@ impl Caller<'_> {
         };
         assert!(is_expected, "{plan:?} ended after {took:?} of {limit:?} in {status:?}");
         let paused = (self.pause + Duration::from_millis(1)) * plan.reply_sizes.len() as u32;
+        // Once a handler has run, its reply may have begun.
+        let binding = if ledger.runs(plan.id) > 0 { self.timeout } else { limit };
         let is_late = ledger.world == World::Simulated
-            && limit.is_some_and(|limit| took > limit + paused + LATENESS);
+            && binding.is_some_and(|limit| took > limit + paused + LATENESS);
         assert!(
             !is_late,
             "{plan:?} outlived its {limit:?}, and took {took:?} to end in {status:?}"

@@ -83,7 +83,9 @@ pub(crate) fn lines(builders: &[ChannelBuilder; 3], other_link: LinkKind) -> Vec
         add(Channel::balance_list(builders.iter().cloned()), None);
         add(builders[0].clone().link(other_link).connect_lazy(), None);
         let timeout = Duration::from_secs(2);
-        let patient = |it: ChannelBuilder| it.wait_for_ready(true).timeout(timeout);
+        let patient = |it: ChannelBuilder| {
+            it.wait_for_ready(true).timeout(timeout).hedge_after(Duration::from_millis(8))
+        };
         add(patient(builders[1].clone()).connect_lazy(), Some(timeout));
         add(Channel::balance_list(builders.map(patient)), Some(timeout));
     }
@@ -140,6 +142,9 @@ impl Cluster {
             .endpoint(self.start_endpoint(host, random))
             .link(if random.u32(..8) == 0 { LinkKind::Grpc } else { LinkKind::Auto })
             .shutdown_timeout(millis(random, 300));
+        if random.bool() {
+            server = server.add_service(tonic_health::server::health_reporter().1);
+        }
         if let Some((tls, _)) = &self.tls {
             server = server.tls_config(tls.clone()).unwrap();
         }

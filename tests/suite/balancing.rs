@@ -1,11 +1,16 @@
 //! Channels over several servers.
 
+mod ejection;
+mod fleet;
+mod health;
+mod resending;
+
 use std::cell::Cell;
 use std::time::Duration;
 
 use futures::future::join_all;
 use futures::stream;
-use tonic::{Code, Request};
+use tonic::Code;
 use weir_rpc::{Change, Channel, ChannelBuilder, LinkKind, was_never_sent};
 use weir_tests::Path;
 
@@ -82,10 +87,11 @@ async fn a_rolling_restart_fails_no_call_and_runs_none_twice(link: LinkKind) {
             while !is_over.get() {
                 match index % 2 {
                     0 => client.unary(order.clone()).await.unwrap(),
-                    _ => client
-                        .upload(stream::iter([order.clone(), echo(1), echo(2)]))
-                        .await
-                        .unwrap(),
+                    _ => {
+                        let size = if index == 1 { MIB } else { 1 };
+                        let orders = [order.clone(), echo(size), echo(size), echo(2)];
+                        client.upload(stream::iter(orders)).await.unwrap()
+                    }
                 };
                 answered.set(answered.get() + 1);
             }
@@ -132,15 +138,14 @@ async fn a_silent_server_is_avoided_before_it_is_given_up() {
     });
     until_all_are_used(&channel, &servers, "first").await;
     servers[0].freeze().await;
-    // These calls leave no load behind, so only the unanswered ping tells the servers apart.
+    // These calls are cancelled, which leaves no load behind and counts as no failure. So only the
+    // unanswered ping tells the servers apart.
     let client = Client::new(Path::Native, channel.clone());
     let thirty_calls = async || {
         for _ in 0..30 {
-            let mut request = Request::new(echo(8));
-            request.set_timeout(Duration::from_millis(200));
-            client.unary(request).await?;
+            tokio::time::timeout(Duration::from_millis(200), client.unary(echo(8))).await?.unwrap();
         }
-        Ok::<_, tonic::Status>(())
+        Ok::<_, tokio::time::error::Elapsed>(())
     };
     until(thirty_calls, Result::is_ok).await.unwrap();
     assert_eq!(channel.stats().connections, 2);

@@ -1,14 +1,17 @@
 //! Limits: past each, the answer is quick and names it.
 
+mod admission;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::{join_all, select_all};
+use futures::future::{join, join_all, select_all};
 use tonic::{Code, Status};
 use weir_rpc::{
-    Channel, EndpointBuilder, ErrorKind, LinkKind, LocalEndpoint, Server, native, was_never_sent,
+    Channel, EndpointBuilder, ErrorKind, LinkKind, LocalEndpoint, Method, Server, native,
+    was_never_sent,
 };
 use weir_tests::control::Settings;
 use weir_tests::{Path, Puppet};
@@ -24,7 +27,7 @@ on_every_link![
 
 once![
     calls_that_wait_for_a_connection_are_limited,
-    a_queue_of_computing_handlers_drops_the_calls_that_would_be_late,
+    computing_handlers_that_miss_deadlines_get_calls_refused_and_cheap_ones_do_not,
     the_link_is_read_between_computing_handlers,
     silent_sockets_displace_each_other_and_keep_no_client_out,
     handshakes_that_have_begun_are_limited,
@@ -107,11 +110,13 @@ async fn a_client_that_fetches_no_replies_loses_its_calls_and_no_other_does(link
     let hoarder = Channel::builder(format!("127.0.0.1:{port}")).endpoint(small);
     let hoarder = Client::new(Path::Native, connect(link, hoarder).await);
 
-    let mut unread = Vec::new();
-    for _ in 0..30 {
-        unread.extend(hoarder.download(fetch(&[8, 300 * KIB])).await);
+    // One after another, each would wait twice as long as the last for its handler to start.
+    let hoard = async |_| {
+        let replies = hoarder.download(fetch(&[8, 300 * KIB])).await;
         assert!(server.stats().unsent_reply_bytes <= BUDGET as u64);
-    }
+        replies
+    };
+    let unread = join_all((0..30).map(hoard)).await.into_iter().flatten();
     bystander.unary(fetch(&[500 * KIB])).await.unwrap();
     assert!(server.stats().shed_calls >= 16, "{}", server.stats());
     let mut causes = Vec::new();
@@ -136,30 +141,39 @@ async fn calls_that_wait_for_a_connection_are_limited() {
     tokio::try_join!(first, second).unwrap();
 }
 
-async fn a_queue_of_computing_handlers_drops_the_calls_that_would_be_late() {
-    const TIMEOUT: Duration = Duration::from_secs(2);
+async fn computing_handlers_that_miss_deadlines_get_calls_refused_and_cheap_ones_do_not() {
+    const TIMEOUT: Duration = Duration::from_millis(400);
+    static CHEAP: Method = Method::from_static("/suite.Bytes/Cheap");
     let runs = Arc::new(AtomicUsize::new(0));
     let counted = runs.clone();
-    let slow = native::Service::new("suite.Bytes").raw("Echo", move |bytes: Bytes| {
-        if !bytes.is_empty() {
-            counted.fetch_add(1, Ordering::Relaxed);
-            std::thread::sleep(TIMEOUT / 16);
-        }
+    let costly = move |bytes| {
+        counted.fetch_add(1, Ordering::Relaxed);
+        std::thread::sleep(TIMEOUT / 20);
         async { Ok(bytes) }
-    });
-    let server = Server::builder().timeout(TIMEOUT).add_native_service(slow);
+    };
+    let service = native::Service::new("suite.Bytes").raw("Echo", costly);
+    let service = service.raw("Cheap", |bytes| async { Ok(bytes) });
+    let server = Server::builder().timeout(TIMEOUT).add_native_service(service);
     let client = native::Client::new(serve_here(LinkKind::Shm, server.bind(ANY_PORT).await).await);
-    client.raw(&ECHO, Bytes::new()).await.unwrap();
 
-    // They are all sent before the server, on this same thread, takes its next turn.
-    let outcomes = join_all((0..30).map(|_| client.raw(&ECHO, "x".into()))).await;
-    let is_refused = |status: &Status| status.code() == Code::ResourceExhausted;
-    let (refused, run): (Vec<_>, Vec<_>) =
-        outcomes.into_iter().partition(|outcome| outcome.as_ref().is_err_and(is_refused));
-    assert!(run[0].is_ok() && run.len() < 20, "{run:?}");
-    assert_eq!(runs.load(Ordering::Relaxed), run.len());
+    // A burst is sent whole before the server, on this same thread, takes its next turn.
+    let is_refused = |outcome: &Result<_, Status>| {
+        outcome.as_ref().is_err_and(|status| status.code() == Code::ResourceExhausted)
+    };
+    let burst = async || {
+        runs.store(0, Ordering::Relaxed);
+        let pair = |_| join(client.raw(&ECHO, Bytes::new()), client.raw(&CHEAP, Bytes::new()));
+        let (costly, cheap): (Vec<_>, Vec<_>) =
+            join_all((0..50).map(pair)).await.into_iter().unzip();
+        assert!(!cheap.iter().any(is_refused), "{cheap:?}");
+        costly
+    };
+    let outcomes = until(burst, |outcomes| outcomes.iter().any(is_refused)).await;
+    let (refused, taken): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(is_refused);
+    assert!(taken[0].is_ok() && taken.len() < 20, "{taken:?}");
+    assert!(runs.load(Ordering::Relaxed) <= taken.len());
     for outcome in refused {
-        assert_exhausted(outcome, "half of its timeout", true);
+        assert_exhausted(outcome, "overloaded", true);
     }
 }
 

@@ -7,9 +7,10 @@ use futures::future::join_all;
 use futures::stream;
 use tokio::time::sleep;
 use tonic::Code;
-use weir_rpc::{Channel, LinkKind, LocalEndpoint, was_never_sent};
-use weir_tests::Path;
+use weir_rpc::fault::Network;
+use weir_rpc::{Channel, LinkKind, LocalEndpoint, Server, was_never_sent};
 use weir_tests::control::Settings;
+use weir_tests::{Path, Puppet};
 
 use crate::support::*;
 
@@ -23,11 +24,14 @@ once![
     retries_end_at_their_limit,
     retries_end_at_the_deadline,
     what_has_gone_too_far_is_not_retried,
+    an_upload_that_is_answered_with_unavailable_is_sent_again_whole,
     a_large_reply_that_is_cut_short_is_fetched_again,
     idempotent_calls_ride_out_a_link_that_flaps,
     calls_fail_fast_and_attempts_back_off_while_the_server_is_down,
     waiting_for_ready_ends_with_the_server_or_names_the_last_error,
 ];
+
+paused![a_large_upload_that_a_stopping_server_never_took_goes_to_the_next];
 
 const EVERY_METHOD: [&str; 1] = ["/suite.Puppet/*"];
 
@@ -158,22 +162,65 @@ async fn retries_end_at_the_deadline() {
     assert!(channel.stats().retries >= 3);
 }
 
-/// A reply that has begun, an upload that is too long to keep, and a handler's own status.
+/// A reply that has begun, and an upload that its server has read too much of to keep.
 async fn what_has_gone_too_far_is_not_retried() {
     let (server, relay, builder) = relayed().await;
     let channel = builder.idempotent(EVERY_METHOD).wait_for_ready(true).connect_lazy();
     for client in Client::all(&channel) {
-        failure(client.unary(fail(Code::Unavailable, "busy")).await, Code::Unavailable);
         let mut replies = client.download(wait("")).await.unwrap().into_inner();
         replies.assert_next(8).await;
-        let orders = [echo(MIB), echo(MIB), echo(MIB), wait(&client.name)];
-        let upload = tokio::spawn(client.upload(stream::iter(orders)));
+        let (sender, orders) = open_stream([echo(MIB), echo(MIB), tagged(&client.name, echo(MIB))]);
+        let upload = tokio::spawn(client.upload(orders));
         server.until_tag(&client.name, |progress| progress.started == 1).await;
+        // By this reply, the client has heard how much the server has read.
+        client.assert_echoes(8).await;
+        sender.unbounded_send(wait(&client.name)).unwrap();
+        server.until_tag(&client.name, |progress| progress.started == 2).await;
         flap(&relay, &channel).await;
         failure(replies.next().await, Code::Unavailable);
         failure(upload.await.unwrap(), Code::Unavailable);
     }
     assert_eq!(channel.stats().retries, 0);
+}
+
+async fn an_upload_that_is_answered_with_unavailable_is_sent_again_whole() {
+    let server = ServerProcess::start(LinkKind::Auto).await;
+    let channel = Channel::builder(server.address()).idempotent(EVERY_METHOD).max_retries(2);
+    for client in Client::all(&channel.connect_lazy()) {
+        let order = |size| tagged(&client.name, echo(size));
+        let (_open, orders) =
+            open_stream([order(3), order(100 * KIB), fail(Code::Unavailable, "busy")]);
+        assert_eq!(failure(client.upload(orders).await, Code::Unavailable).message(), "busy");
+        assert_eq!(server.progress(&client.name).await.started, 3 * 2);
+    }
+}
+
+async fn a_large_upload_that_a_stopping_server_never_took_goes_to_the_next() {
+    let links = [Some(LinkKind::Auto), cfg!(feature = "stock-tonic").then_some(LinkKind::Grpc)];
+    for (link, path) in links.into_iter().flatten().flat_map(|link| Path::ALL.map(|it| (link, it)))
+    {
+        let (network, puppet) = (Network::new(1), Puppet::default());
+        let (store, app) = (network.host("store"), network.host("app"));
+        let bind = || {
+            let server = Server::builder().endpoint(store.endpoint());
+            server.add_native_service(puppet.native()).bind("store:1")
+        };
+        let (stop, stopping) = tokio::sync::oneshot::channel();
+        tokio::spawn(bind().await.unwrap().serve_with_shutdown(async { stopping.await.unwrap() }));
+        let channel = Channel::builder("store:1").endpoint(app.endpoint()).link(link);
+        let client = Client::new(path, channel.connect().await.unwrap());
+
+        // The client writes all that it may before it hears that the server is going away.
+        network.stall(&store, &app);
+        stop.send(()).unwrap();
+        sleep(Duration::from_millis(10)).await;
+        let upload = tokio::spawn(client.upload(stream::iter(vec![tagged("once", echo(MIB)); 5])));
+        sleep(Duration::from_millis(10)).await;
+        tokio::spawn(bind().await.unwrap().serve());
+        network.resume(&store, &app);
+        assert_eq!(upload.await.unwrap().unwrap().into_inner().uploaded_bytes, 5 * MIB as u64);
+        assert_eq!(puppet.journal.progress("once").started, 5);
+    }
 }
 
 async fn a_large_reply_that_is_cut_short_is_fetched_again() {

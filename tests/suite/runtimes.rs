@@ -1,9 +1,13 @@
 //! Kinds of runtime, and ways of waiting.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
 use futures::future::join_all;
+use futures::{FutureExt, stream};
 use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 use tonic::Code;
@@ -22,6 +26,11 @@ on_every_link![
     a_runtime_that_has_been_paused_reconnects_unnoticed,
     no_wake_up_is_lost_when_no_timer_can_hide_it,
     a_hundred_idle_connections_take_under_one_percent_of_a_core,
+];
+
+once![
+    a_lazy_channel_works_under_an_executor_that_has_no_timers,
+    a_channel_that_has_never_had_a_runtime_says_so,
 ];
 
 async fn in_every_wait_mode(link: LinkKind, is_multi_thread: bool) {
@@ -137,6 +146,67 @@ async fn a_channel_works_from_another_runtime_until_its_own_stops(link: LinkKind
     assert_mentions(status.message(), &["runtime", "shut down"]);
     assert!(was_never_sent(&status));
     server.until(|report| report.connections == 0).await;
+}
+
+/// Runs a future on a thread that tokio knows nothing of, as `futures::executor::block_on` does.
+async fn outside_tokio<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let (sender, outcome) = oneshot::channel();
+    std::thread::spawn(move || {
+        let (waker, mut work) = (Arc::new(Unpark(std::thread::current())).into(), pin!(work));
+        loop {
+            match work.as_mut().poll(&mut Context::from_waker(&waker)) {
+                Poll::Ready(outcome) => return drop(sender.send(outcome)),
+                Poll::Pending => std::thread::park(),
+            }
+        }
+    });
+    outcome.await.expect("the other thread panicked")
+}
+
+async fn a_lazy_channel_works_under_an_executor_that_has_no_timers() {
+    const BRIEF: Duration = Duration::from_millis(30);
+    let (server, nobody) = (ServerProcess::start(LinkKind::Auto).await, ReservedPort::new());
+    let builder = Channel::builder(server.address()).timeout(AN_HOUR).connect_timeout(AN_HOUR);
+    let builder = builder.idempotent(["/suite.Puppet/*"]).max_retries(1).hedge_after(BRIEF);
+    let unreachable = Channel::builder(nobody.address()).wait_for_ready(true).timeout(BRIEF);
+    for path in Path::ALL {
+        let balanced = Channel::balance_list([builder.clone()]);
+        for channel in [builder.connect_lazy(), balanced, builder.balance_dns(AN_HOUR)] {
+            let client = Client::new(path, channel);
+            outside_tokio(async move {
+                client.upload(stream::iter([echo(8), echo(9)])).await.unwrap();
+                failure(client.unary(fail(Code::Unavailable, "")).await, Code::Unavailable);
+            })
+            .await;
+        }
+        let call = Client::new(path, unreachable.connect_lazy()).unary(echo(8));
+        failure(outside_tokio(call).await, Code::DeadlineExceeded);
+    }
+    let hedged = Client::new(Path::Tonic, builder.connect_lazy()).unary(wait("twice"));
+    let (outcome, ()) = tokio::join!(outside_tokio(hedged), async {
+        server.until_tag("twice", |progress| progress.started == 2).await;
+        server.release("twice").await;
+    });
+    outcome.unwrap();
+}
+
+async fn a_channel_that_has_never_had_a_runtime_says_so() {
+    outside_tokio(async {
+        let builder = Channel::builder("127.0.0.1:1").timeout(AN_HOUR).connect_timeout(AN_HOUR);
+        assert_mentions(builder.connect().await.unwrap_err(), &["tokio runtime"]);
+        let balanced = Channel::balance_list([builder.clone()]);
+        for channel in [builder.connect_lazy(), balanced, builder.balance_dns(AN_HOUR)] {
+            let outcome = Client::new(Path::Tonic, channel).unary(echo(8)).await;
+            assert_mentions(failure(outcome, Code::FailedPrecondition), &["tokio runtime"]);
+        }
+    })
+    .await;
 }
 
 /// As a blocking client's runtime is between its calls to `block_on`.

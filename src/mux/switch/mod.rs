@@ -525,7 +525,7 @@ impl Switch {
         let (bytes, has_more) = (before - queue.bytes(), !queue.is_empty());
         self.charge(process, Direction::Outbound, lane, -(bytes as isize));
         if is_end {
-            protocol.limit_deadline(call, now + FAREWELL_TIMEOUT);
+            protocol.limit_deadlines(call, Some(now + FAREWELL_TIMEOUT).into());
         }
         if is_end && protocol.is_replying(call) {
             // A reply is still delivered once it has been let go of. A request would be reset, so

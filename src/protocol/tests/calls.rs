@@ -257,5 +257,5 @@ fn a_stale_key_never_finds_the_next_call() {
     let stale = fabric.call(CLIENT, message(pattern(0, 8), true), None);
     fabric.at(CLIENT).release(stale);
     fabric.call(CLIENT, message(pattern(0, 8), true), None);
-    fabric.at(CLIENT).deadline(stale);
+    fabric.at(CLIENT).deadlines(stale);
 }

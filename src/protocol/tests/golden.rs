@@ -50,7 +50,7 @@ fn chunk_header() {
 
 #[test]
 fn items() {
-    let open = |timeout_nanos| Position::Open { method: MethodId::nth(3), timeout_nanos };
+    let open = |timeouts| Position::Open { method: MethodId::nth(3), timeouts };
     let (next, hi) = (Position::Sequence(1), Content::Inline(b"hi"));
     let in_a_second = open(Some(1_000_000_000));
     let batch = Content::Inline(b"\0\0\0\0\x02hi");

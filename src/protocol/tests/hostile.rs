@@ -61,7 +61,7 @@ fn assert_closed_for(mut fabric: Fabric, violation: Violation) {
 
 #[test]
 fn each_breach_closes_its_connection_with_its_own_error() {
-    let open = |method| Position::Open { method: MethodId::nth(method), timeout_nanos: None };
+    let open = |method| Position::Open { method: MethodId::nth(method), timeouts: None };
     let (second, empty) = (Position::Sequence(1), Content::Inline(&[]));
     let large = |sequence| {
         item(FIRST_CALL, Position::Sequence(sequence), Label::MESSAGE, Content::Large(1 << 30))

@@ -43,7 +43,8 @@ pub(in crate::protocol) enum Position {
     /// The first item of a request, which opens the call. Its sequence number is zero.
     Open {
         method: MethodId,
-        timeout_nanos: Option<u64>,
+        /// The encoded `Deadlines`, if the call has any.
+        timeouts: Option<u64>,
     },
     Sequence(u16),
 }
@@ -82,11 +83,11 @@ impl<'a> ItemFrame<'a> {
         out.put(self.call.encode());
         match self.position {
             Position::Sequence(sequence) => out.put(sequence.to_le_bytes()),
-            Position::Open { method, timeout_nanos } => {
-                flags |= item_flag::OPEN | flag(timeout_nanos.is_some(), item_flag::TIMEOUT);
+            Position::Open { method, timeouts } => {
+                flags |= item_flag::OPEN | flag(timeouts.is_some(), item_flag::TIMEOUT);
                 out.put(method.0.to_le_bytes());
-                if let Some(nanos) = timeout_nanos {
-                    out.put(nanos.to_le_bytes());
+                if let Some(timeouts) = timeouts {
+                    out.put(timeouts.to_le_bytes());
                 }
             }
         }
@@ -110,8 +111,8 @@ impl<'a> ItemFrame<'a> {
         let (call, number) = (CallId::decode([a, b, c, d]), u16::from_le_bytes([e, f]));
         let position = if has(item_flag::OPEN) {
             let timeout = has(item_flag::TIMEOUT).then(|| take(&mut body)).transpose()?;
-            let timeout_nanos = timeout.map(u64::from_le_bytes);
-            Position::Open { method: MethodId::checked(number)?, timeout_nanos }
+            let timeouts = timeout.map(u64::from_le_bytes);
+            Position::Open { method: MethodId::checked(number)?, timeouts }
         } else {
             Position::Sequence(number)
         };

@@ -8,17 +8,17 @@ use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use parking_lot::{Mutex, RwLock};
-use smallvec::SmallVec;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
+use super::choice::choose;
+use super::member::{Member, Outcome};
 use crate::connect::Patience;
+use crate::rpc::budget::Budget;
 use crate::rpc::destination::{ChannelSettings, Destination};
-use crate::worker::Load;
 use crate::{Error, ErrorKind};
 
-/// How many servers a call draws at random, to find two that are fit, before it looks at all.
-const MAX_DRAWS: usize = 8;
 /// How long a call that is to fail fast waits for discovery to name a server.
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -27,7 +27,11 @@ pub(in crate::rpc) struct Balancer {
     members: Arc<Members>,
     /// Waits here until there is a runtime to run it.
     discovery: Mutex<Option<BoxFuture<'static, ()>>>,
-    task: OnceLock<AbortHandle>,
+    /// The running task, and its runtime.
+    task: OnceLock<(AbortHandle, Handle)>,
+    /// Is held while a server is compared with the others, so that too many are never ejected.
+    reviewing: Mutex<()>,
+    pub(in crate::rpc) budget: Budget,
 }
 
 #[derive(Default)]
@@ -40,7 +44,7 @@ pub(super) struct Members {
 
 #[derive(Clone, Default)]
 pub(super) struct Roster {
-    servers: Vec<Arc<Destination>>,
+    servers: Vec<Arc<Member>>,
     /// Those of the newest server. They apply to a call while it has no server.
     pub(super) settings: Option<ChannelSettings>,
     /// Why there is no point in waiting for a server, if there is none.
@@ -57,18 +61,18 @@ impl Members {
 }
 
 impl Roster {
-    pub(super) fn insert(&mut self, settings: ChannelSettings) -> Arc<Destination> {
+    pub(super) fn insert(&mut self, settings: ChannelSettings) -> Arc<Member> {
         if let Err(error) = settings.check() {
             tracing::warn!(%error, "one of a channel's servers will get no calls");
         }
-        let server = Arc::new(Destination::new(settings.clone()));
+        let server = Arc::new(Member::new(settings.clone()));
         self.servers.push(server.clone());
         (self.settings, self.error) = (Some(settings), None);
         server
     }
 
     /// The calls that it has go on.
-    pub(super) fn remove(&mut self, server: &Arc<Destination>) {
+    pub(super) fn remove(&mut self, server: &Arc<Member>) {
         self.servers.retain(|other| !Arc::ptr_eq(other, server));
     }
 
@@ -90,34 +94,57 @@ impl Balancer {
     }
 
     pub(super) fn new(members: Arc<Members>, discovery: Option<BoxFuture<'static, ()>>) -> Self {
-        let balancer = Self { members, discovery: Mutex::new(discovery), task: OnceLock::new() };
+        let (task, reviewing, budget) = Default::default();
+        let balancer = Self { members, discovery: Mutex::new(discovery), task, reviewing, budget };
         balancer.start_discovery();
         balancer
     }
 
     fn start_discovery(&self) {
-        if let Ok(runtime) = tokio::runtime::Handle::try_current()
+        if let Ok(runtime) = Handle::try_current()
             && let Some(discovery) = self.discovery.lock().take()
         {
-            let _ = self.task.set(runtime.spawn(discovery).abort_handle());
+            let _ = self.task.set((runtime.spawn(discovery).abort_handle(), runtime));
         }
     }
 
     pub(in crate::rpc) fn servers(&self) -> Vec<Arc<Destination>> {
-        self.members.roster.read().servers.clone()
+        self.members.roster.read().servers.iter().map(|it| it.server.clone()).collect()
+    }
+
+    /// The runtime of its first server, or while it has none, any.
+    pub(in crate::rpc) fn runtime(&self) -> Option<Handle> {
+        let first = self.members.roster.read().servers.first().cloned();
+        let of_discovery = || self.task.get().map(|(_, runtime)| runtime.clone());
+        first
+            .and_then(|it| it.server.runtime())
+            .or_else(of_discovery)
+            .or(Handle::try_current().ok())
     }
 
     pub(in crate::rpc) fn timeout(&self) -> Option<Duration> {
         self.members.roster.read().settings.as_ref()?.timeout
     }
 
-    /// The less loaded of two servers that have connections.
-    pub(in crate::rpc) fn pick(&self) -> Option<Arc<Destination>> {
+    /// The server for a call, if any can take one.
+    pub(in crate::rpc) fn pick(
+        &self,
+        was_tried: impl Fn(&Destination) -> bool,
+    ) -> Option<Arc<Member>> {
         let servers = &self.members.roster.read().servers;
-        choose(servers.len(), |index| servers[index].load()).map(|index| servers[index].clone())
+        let candidate = |index: usize| servers[index].candidate(was_tried(&servers[index].server));
+        choose(servers.len(), candidate).map(|index| servers[index].clone())
     }
 
-    /// Waits until any server has a connection.
+    /// Learns from an attempt that went to `member`, and may eject that.
+    pub(in crate::rpc) fn record(&self, member: &Member, outcome: Outcome) {
+        if member.record(outcome) {
+            let _only_review = self.reviewing.lock();
+            member.review(&self.members.roster.read().servers);
+        }
+    }
+
+    /// Waits until any server can take a call.
     pub(in crate::rpc) async fn connect(
         &self,
         patience: Patience,
@@ -154,7 +181,7 @@ impl Balancer {
 
     async fn connect_any(
         &self,
-        servers: &[Arc<Destination>],
+        servers: &[Arc<Member>],
         patience: Patience,
         recent_error: &Mutex<Option<Error>>,
     ) -> Result<(), Error> {
@@ -177,72 +204,8 @@ impl Balancer {
 
 impl Drop for Balancer {
     fn drop(&mut self) {
-        if let Some(task) = self.task.get() {
+        if let Some((task, _)) = self.task.get() {
             task.abort();
         }
-    }
-}
-
-/// The power of two choices, among `count` servers of which those without a `load` are down.
-fn choose(count: usize, load: impl Fn(usize) -> Option<Load>) -> Option<usize> {
-    let mut drawn = SmallVec::<[usize; MAX_DRAWS]>::new();
-    let (mut best, mut fit) = (None::<(Load, usize)>, 0);
-    let mut consider = |index| {
-        if let Some(load) = load(index) {
-            fit += usize::from(!load.is_suspect);
-            best = best.filter(|&(least, _)| least <= load).or(Some((load, index)));
-        }
-        fit
-    };
-    let mut found = 0;
-    while found < 2 && drawn.len() < count.min(MAX_DRAWS) {
-        let index = fastrand::usize(..count);
-        if !drawn.contains(&index) {
-            drawn.push(index);
-            found = consider(index);
-        }
-    }
-    if found == 0 && count > MAX_DRAWS {
-        let start = fastrand::usize(..count);
-        (start..count).chain(0..start).any(|index| consider(index) > 0);
-    }
-    best.map(|(_, index)| index)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn with(calls: u32) -> Option<Load> {
-        Some(Load { is_suspect: false, calls })
-    }
-
-    fn shares(loads: &[Option<Load>]) -> Vec<usize> {
-        fastrand::seed(1);
-        let mut picks = vec![0; loads.len()];
-        (0..3000).for_each(|_| picks[choose(loads.len(), |index| loads[index]).unwrap()] += 1);
-        picks
-    }
-
-    #[test]
-    fn equal_servers_get_equal_shares_whatever_lies_between_them() {
-        let picks = shares(&[with(0), None, None, with(0), with(0)]);
-        assert!([0, 3, 4].iter().all(|&index| (900..1100).contains(&picks[index])), "{picks:?}");
-    }
-
-    #[test]
-    fn the_busiest_server_gets_nothing_and_a_suspect_is_the_last_resort() {
-        let suspect = Some(Load { is_suspect: true, calls: 0 });
-        assert_eq!(shares(&[with(9), suspect, with(3)]), [0, 0, 3000]);
-        assert_eq!(shares(&[None, suspect]), [0, 3000]);
-    }
-
-    #[test]
-    fn the_only_live_server_of_many_is_always_found() {
-        let mut loads = vec![None; 100];
-        assert_eq!(choose(loads.len(), |index| loads[index]), None);
-        assert_eq!(choose(0, |_| with(0)), None);
-        loads[37] = with(5);
-        assert_eq!(shares(&loads)[37], 3000);
     }
 }
