@@ -1,6 +1,9 @@
 //! Errors from setting up a channel, a server or an endpoint. Calls fail with a `Status` instead.
 
-use std::fmt;
+use std::{fmt, io};
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 /// Why a channel could not connect, or a server could not start.
 #[derive(Clone, thiserror::Error)]
@@ -38,6 +41,30 @@ impl Error {
     /// The kind of error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+}
+
+/// An error of the operating system in words. One that a limit has caused names that limit.
+pub(crate) fn explain(error: &io::Error) -> String {
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE) => format!(
+            "the process has run out of file descriptors at its limit of {}: raise it with \
+             `ulimit -n`, systemd's `LimitNOFILE=` or Docker's `--ulimit nofile=`",
+            getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+        ),
+        Some(Errno::NFILE) => "the host has run out of open files: raise `fs.file-max`".into(),
+        Some(Errno::NOBUFS) => format!("the kernel has run out of memory for sockets: {error}"),
+        _ => error.to_string(),
+    }
+}
+
+/// Fails unless the process could open `count` more descriptors. Some C libraries blame a shortage
+/// of them on something else, or take it for a lasting answer.
+pub(crate) fn check_spare_descriptors(count: usize) -> io::Result<()> {
+    let open = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    match (0..count).map(open).collect::<Result<Vec<_>, _>>() {
+        Err(errno @ (Errno::MFILE | Errno::NFILE)) => Err(errno.into()),
+        _ => Ok(()),
     }
 }
 

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use http::Uri;
 
 use crate::connect::tls::{ClientSecurity, ServerSecurity};
+use crate::error::explain;
 use crate::link::Listener;
 use crate::settings::Host;
 use crate::{Error, ErrorKind};
@@ -34,8 +35,9 @@ impl fmt::Display for Address {
 impl Address {
     pub(crate) async fn listen(&self, host: &Host) -> Result<Listener, Error> {
         let listening = host.listen(&self.host, self.port).await;
-        listening
-            .map_err(|it| Error::new(ErrorKind::Bind, format!("cannot listen on {self}: {it}")))
+        listening.map_err(|error| {
+            Error::new(ErrorKind::Bind, format!("cannot listen on {self}: {}", explain(&error)))
+        })
     }
 
     pub(crate) fn parse(text: &str) -> Result<Self, Error> {

@@ -42,7 +42,8 @@ pub(super) struct Pause {
 }
 
 impl Attempts {
-    /// A success is followed by the shortest pause too, in case the connection is lost at once.
+    /// A success is followed by a pause too, in case the connection is lost at once. There is no error
+    /// for calls to fail with meanwhile, so it is never longer than the default's first.
     pub(super) fn record(
         &mut self,
         backoff: Backoff,
@@ -51,10 +52,12 @@ impl Attempts {
         error: Option<Error>,
     ) {
         let earlier_failures = if error.is_some() { self.failures_in_a_row } else { 0 };
+        let pause = backoff.pause(earlier_failures);
+        let pause = if error.is_some() { pause } else { pause.min(Backoff::RECONNECT.first) };
         *self = Self {
             ended: self.ended.wrapping_add(1),
             failures_in_a_row: earlier_failures.saturating_add(error.is_some().into()),
-            next_at: now + backoff.pause(earlier_failures),
+            next_at: now + pause,
             was_slow: now.since(started) >= SLOW_FAILURE,
             error,
         };
@@ -151,6 +154,14 @@ mod tests {
         attempts.record(Backoff::RECONNECT, now, now, None);
         attempts.record(Backoff::RECONNECT, now, now, refused());
         assert!(attempts.is_due(now + Duration::from_millis(12)));
+    }
+
+    #[test]
+    fn no_call_waits_long_after_a_success_whatever_the_backoff() {
+        let (mut attempts, long) = (Attempts::default(), Duration::from_secs(5));
+        attempts.record(Backoff { first: long, longest: long }, Time::ZERO, Time::ZERO, None);
+        let pause = attempts.may_start(Time::ZERO, Patience::FailFast, None).unwrap();
+        assert_eq!(pause.unwrap().length, Backoff::RECONNECT.first);
     }
 
     #[test]

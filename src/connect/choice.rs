@@ -11,6 +11,8 @@ pub struct LinkChoice {
     pub(super) reason: String,
     pub(super) is_encrypted: bool,
     pub(super) is_multiplexed: bool,
+    /// It is gRPC only because the server hung up on Weir, as a proxy also does while a server is down.
+    pub(super) is_tentative: bool,
 }
 
 impl LinkChoice {
@@ -20,6 +22,7 @@ impl LinkChoice {
             reason: "not connected yet".into(),
             is_encrypted: false,
             is_multiplexed: false,
+            is_tentative: false,
         }
     }
 

@@ -3,19 +3,22 @@
 use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
+use tokio::sync::oneshot;
 
 use super::agreement::agree;
 use super::endpoint::Endpoint;
+use super::handshake::hang_up;
 use super::medium::{Medium, worker_count};
 use super::peer::Peer;
 use super::routes::{PeerRoutes, Service};
-use super::sockets::{self, is_path_failure};
+use super::sockets;
 use crate::congestion::PeerGroup;
+use crate::error::explain;
 use crate::link::pipe::Pipes;
 use crate::link::piped::PipedLink;
 use crate::link::sealing::Seal;
@@ -35,8 +38,13 @@ const CLOSE_GRACE: Duration = Duration::from_millis(20);
 pub(super) struct Connection {
     inner: worker::Connection,
     endpoint: Arc<Endpoint>,
-    /// The handshake's socket, whose end tells that the peer has gone.
+    role: Role,
+    /// The handshake's socket, on a link that has no other way to tell that the peer has gone.
     liveness: Option<Stream>,
+    /// The bulk socket of a `tcp` connection, while that may yet come.
+    bulk_socket: Option<oneshot::Receiver<Stream>>,
+    /// Both ends see the same addresses on the handshake's socket, so no proxy or NAT shows between them.
+    is_direct: bool,
     /// Who sees the attachments that are lent on it.
     audience: Audience,
     /// How many calls the server lets it have open.
@@ -56,8 +64,17 @@ impl Connection {
         let permit = endpoint.connection_permit()?;
         let place = (endpoint.workers().get(worker), medium.transport(endpoint, worker)?);
         let inner = worker::Connection::admit(place, role, (peer_address, medium.kind()), permit)?;
-        let (endpoint, audience) = (endpoint.clone(), Audience::NOBODY);
-        Ok(Self { inner, endpoint, liveness: None, audience, max_calls: 0, is_on_this_host: false })
+        Ok(Self {
+            inner,
+            endpoint: endpoint.clone(),
+            role,
+            liveness: None,
+            bulk_socket: None,
+            is_direct: false,
+            audience: Audience::NOBODY,
+            max_calls: 0,
+            is_on_this_host: false,
+        })
     }
 
     /// The same on the worker that has the fewest connections, or failing that on the first.
@@ -88,6 +105,14 @@ impl Connection {
 
     pub(super) fn max_calls(&self) -> u16 {
         self.max_calls
+    }
+
+    pub(super) fn is_direct(&self) -> bool {
+        self.is_direct
+    }
+
+    pub(super) fn set_direct(&mut self, is_direct: bool) {
+        self.is_direct = is_direct;
     }
 
     pub(super) fn is_on_this_host(&self) -> bool {
@@ -132,13 +157,30 @@ impl Connection {
         }
     }
 
-    pub(super) fn attach_tcp(&self, short: TcpStream, bulk: TcpStream) {
-        sockets::keep_alive(&short, self.endpoint.config().limits.keepalive);
-        match (self.adopt(short), self.adopt(bulk)) {
-            (Ok(short), Ok(bulk)) => {
-                self.with_link(|link: &mut TcpLink, id| link.attach(id, short, bulk));
+    /// Both lanes share `main` until `bulk_socket` comes, if it does.
+    pub(super) fn attach_tcp(
+        &mut self,
+        main: TcpStream,
+        bulk_socket: Option<oneshot::Receiver<Stream>>,
+    ) {
+        self.bulk_socket = bulk_socket;
+        sockets::keep_alive_with_data(&main, self.endpoint.config().limits.keepalive);
+        match self.adopt(main) {
+            Ok(main) => self.with_link(|link: &mut TcpLink, id| link.attach(id, main)),
+            Err(error) => self.fail_to_attach(&error),
+        }
+    }
+
+    fn attach_bulk_socket(&self, bulk: TcpStream) {
+        // The kernel's probes also keep a firewall from forgetting it.
+        sockets::keep_alive(&bulk, self.endpoint.config().limits.keepalive);
+        // A client gets its socket only once the server has answered on that.
+        let is_client = self.role == Role::Client;
+        match self.adopt(bulk) {
+            Ok(bulk) => {
+                self.with_link(|link: &mut TcpLink, id| link.attach_bulk(id, bulk, is_client))
             }
-            (Err(error), _) | (_, Err(error)) => self.fail_to_attach(&error),
+            Err(error) => self.fail_to_attach(&error),
         }
     }
 
@@ -147,7 +189,7 @@ impl Connection {
     }
 
     fn fail_to_attach(&self, error: &io::Error) {
-        self.fail(format!("the endpoint's runtime cannot watch the socket: {error}"));
+        self.fail(format!("the endpoint's runtime cannot watch the socket: {}", explain(error)));
     }
 
     fn fail(&self, cause: String) {
@@ -197,8 +239,28 @@ impl Connection {
 
     pub(super) fn watch(&mut self, socket: Stream) {
         let keepalive = self.endpoint.config().limits.keepalive;
-        socket.as_tcp().inspect(|socket| sockets::keep_alive(socket, keepalive));
+        socket.as_tcp().inspect(|socket| sockets::keep_alive_with_data(socket, keepalive));
         self.liveness = Some(socket);
+    }
+
+    /// Whether the end of its handshake's socket would close it, though its calls take another path.
+    pub(super) fn depends_on_quiet_socket(&self) -> bool {
+        self.is_direct && self.liveness.is_some()
+    }
+
+    /// Writes a byte to that socket, so that a transparent proxy does not take it for idle.
+    pub(super) fn stir_quiet_socket(&self) {
+        if let Some(socket) = self.liveness.as_ref().and_then(Stream::as_tcp) {
+            let _ = socket.try_write(&[0]);
+        }
+    }
+
+    /// Gives up on a handshake. A proxy that limits sockets must see this one end before it is given
+    /// the next.
+    pub(super) async fn abandon(mut self) {
+        if let Some(socket) = self.liveness.take().filter(|_| !self.is_direct) {
+            hang_up(socket).await;
+        }
     }
 
     pub(super) fn start_probing(&mut self, server_max_calls: u16) {
@@ -245,37 +307,59 @@ impl Connection {
 
     /// `outcome` must have an answer once the connection has closed.
     async fn wait_for<T>(&mut self, outcome: impl Fn(&Lifecycle) -> Option<T>) -> T {
-        let Self { inner, liveness, .. } = self;
-        let mut changed = poll_fn(|cx| {
-            let outcome = inner.inspect(|it, id| outcome(it.watch_connection(id, cx.waker())));
-            outcome.map_or(Poll::Pending, Poll::Ready)
-        });
-        let Some(socket) = liveness else { return changed.await };
-        let mut byte = [0];
-        let cause = tokio::select! {
+        if let Some(bulk_socket) = &mut self.bulk_socket {
+            let joined = tokio::select! {
+                biased;
+                joined = bulk_socket => joined,
+                outcome = changed(&self.inner, &outcome) => return outcome,
+            };
+            self.bulk_socket = None;
+            if let Ok(Ok(socket)) = joined.map(Stream::into_tcp) {
+                self.attach_bulk_socket(socket);
+            }
+        }
+        let Self { inner, liveness, is_direct, .. } = self;
+        let Some(socket) = liveness else { return changed(inner, &outcome).await };
+        let end = tokio::select! {
             biased;
-            outcome = &mut changed => return outcome,
-            read = socket.read(&mut byte) => match read {
-                Ok(0) => "the peer closed the handshake's socket".into(),
-                Ok(_) => "the peer wrote to the handshake's socket after the handshake".into(),
-                // The data may take another path, so it is for pings to tell whether the peer lives.
-                Err(error) if is_path_failure(&error) => {
-                    *liveness = None;
-                    inner.inspect(|it, id| it.protocol().watch_always(id));
-                    return changed.await;
-                }
-                Err(error) => format!("the handshake's socket failed: {error}"),
-            },
+            outcome = changed(inner, &outcome) => return outcome,
+            end = read_to_end(socket) => end,
+        };
+        let is_ready = inner.inspect(|it, id| it.watch_connection(id, Waker::noop()).is_ready);
+        let cause = match end {
+            Ok(()) if *is_direct || !is_ready => "the peer closed the handshake's socket".into(),
+            Err(error) if !is_ready => format!("the handshake's socket failed: {error}"),
+            // A proxy closes a socket that is quiet, and a kernel that has given up on one resets it.
+            // The data takes another path, so it is for pings to tell whether the peer lives.
+            _ => {
+                *liveness = None;
+                inner.update(|it, id| it.protocol().watch_always(id));
+                return changed(inner, &outcome).await;
+            }
         };
         // The grace is for the calls under way. New ones must connect again.
         inner.close_for_calls();
         inner.update(|_, _| ());
-        if let Ok(outcome) = tokio::time::timeout(CLOSE_GRACE, &mut changed).await {
+        if let Ok(outcome) = tokio::time::timeout(CLOSE_GRACE, changed(inner, &outcome)).await {
             return outcome;
         }
         inner.update(|it, id| it.protocol().close(id, CloseReason::Link(cause)));
-        changed.await
+        changed(inner, &outcome).await
     }
+}
+
+async fn read_to_end(socket: &mut Stream) -> io::Result<()> {
+    while socket.read(&mut [0; 16]).await? > 0 {}
+    Ok(())
+}
+
+/// Waits until `outcome` has an answer.
+async fn changed<T>(inner: &worker::Connection, outcome: impl Fn(&Lifecycle) -> Option<T>) -> T {
+    poll_fn(|cx| {
+        let outcome = inner.inspect(|it, id| outcome(it.watch_connection(id, cx.waker())));
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
 }
 
 fn calls_if_idle(transport: &mut Transport, id: ConnectionId) -> Option<u32> {

@@ -1,4 +1,5 @@
-//! The client's side of the handshake. Each link is tried on a socket of its own.
+//! The client's side of the handshake. Links are tried one after another, on one socket while the
+//! server's refusals leave it usable.
 
 use std::fmt::Display;
 use std::io;
@@ -11,17 +12,17 @@ use tokio::time::timeout;
 use super::address::Address;
 use super::choice::LinkChoice;
 use super::connection::Connection;
-use super::custom;
 use super::endpoint::Endpoint;
-use super::handshake::{self, Answer, HandshakeError, Hello, STEP_TIMEOUT, step};
+use super::handshake::{self, Answer, HandshakeError, Hello, STEP_TIMEOUT, hang_up, step};
 use super::medium::Medium;
-use super::tunnel::{self, Session};
+use super::tunnel::{self, Invitation, Session};
+use super::{bulk_socket, custom, happy_eyeballs, topology};
 use crate::congestion::PeerGroup;
 use crate::connect::tls::{Alpn, Socket};
 #[cfg(feature = "fault-injection")]
 use crate::link::network;
 use crate::link::shm::blocks::Audience;
-use crate::link::{LinkKind, Stream, shm, verbs};
+use crate::link::{LinkKind, shm, verbs};
 use crate::protocol::Role;
 use crate::text::printable;
 use crate::{Error, ErrorKind};
@@ -37,6 +38,10 @@ enum DialError {
     Fatal(ErrorKind, String),
     /// None of Weir's own will, because the server speaks HTTP.
     Http(String),
+    /// The server has hung up on the first `Hello`, as some gRPC servers do on anything but HTTP/2.
+    HungUp(String),
+    /// The server is on this host after all, behind a proxy that is not.
+    Near,
 }
 
 impl From<String> for DialError {
@@ -102,13 +107,19 @@ pub(super) async fn dial(
         wanted,
         trunk: None,
         socket: None,
+        server: address.resolved,
         passed_over,
         is_encrypted: false,
+        prefers_shm: wanted == LinkKind::Auto && !is_simulated,
+        is_near: false,
+        has_answered: false,
+        has_hung_up: false,
     };
     while let Some(&link) = candidates.split_off_first() {
         match dialer.try_link(link).await {
             Ok(connection) => {
-                let choice = dialer.trunk.take().unwrap_or_else(|| dialer.direct_choice(link));
+                let choice =
+                    dialer.trunk.take().unwrap_or_else(|| dialer.choice(link, &connection));
                 let LinkChoice { kind, reason, is_encrypted: encrypted, .. } = &choice;
                 let link = kind.unwrap_or_default();
                 tracing::info!(%address, %link, reason, encrypted, "connected");
@@ -120,6 +131,15 @@ pub(super) async fn dial(
             }
             Err(DialError::Http(cause)) if dialer.may_fall_back() => {
                 (candidates, dialer.passed_over) = (&[LinkKind::Grpc], vec![cause]);
+            }
+            Err(DialError::HungUp(cause)) => {
+                (candidates, dialer.passed_over) = (&[LinkKind::Grpc], vec![cause]);
+                dialer.has_hung_up = true;
+            }
+            Err(DialError::Near) => {
+                (candidates, dialer.is_near) =
+                    (&[LinkKind::Shm, LinkKind::Rdma, LinkKind::Tcp], true);
+                dialer.passed_over.retain(|cause| cause.starts_with("no multiplexer"));
             }
             Err(DialError::Http(cause)) => return Err(fail(ErrorKind::Refused, cause)),
             Err(DialError::Fatal(kind, cause)) => return Err(fail(kind, cause)),
@@ -134,11 +154,20 @@ struct Dialer<'a> {
     wanted: LinkKind,
     /// What the multiplexers have chosen, once the connection passes through them.
     trunk: Option<LinkChoice>,
-    /// A socket on which nothing has been said yet.
-    socket: Option<Stream>,
+    /// A socket on which the server waits to be asked for a link.
+    socket: Option<Socket>,
+    /// Which of the name's addresses has answered.
+    server: Option<SocketAddr>,
     passed_over: Vec<String>,
     /// What the latest answer has settled.
     is_encrypted: bool,
+    /// `shm` is wanted if it can work, and has yet to be tried.
+    prefers_shm: bool,
+    /// The server has said that it is on this host.
+    is_near: bool,
+    /// The server has shown that it speaks Weir.
+    has_answered: bool,
+    has_hung_up: bool,
 }
 
 impl Dialer<'_> {
@@ -153,35 +182,61 @@ impl Dialer<'_> {
         }
     }
 
-    fn direct_choice(&self, link: LinkKind) -> LinkChoice {
-        let (reason, is_encrypted) = (self.reason(), self.is_encrypted);
-        LinkChoice { kind: Some(link), reason, is_encrypted, is_multiplexed: false }
+    /// Describes a connection that passes through no multiplexer.
+    fn choice(&self, link: LinkKind, connection: &Connection) -> LinkChoice {
+        let mut reason = self.reason();
+        if link == LinkKind::Tcp && !connection.is_direct() {
+            reason += "; on one socket, since a proxy or NAT is on the way";
+        }
+        let (is_encrypted, is_tentative) = (self.is_encrypted, self.has_hung_up);
+        LinkChoice { kind: Some(link), reason, is_encrypted, is_multiplexed: false, is_tentative }
     }
 
     fn may_fall_back(&self) -> bool {
         cfg!(feature = "grpc") && self.wanted == LinkKind::Auto
     }
 
-    async fn open_socket(&self, resolved: Option<SocketAddr>) -> Result<Stream, DialError> {
-        let Address { host, port, .. } = &self.target.address;
-        let opening = self.target.endpoint.config().host.connect(host, *port, resolved);
-        step("the TCP connection", opening).await.map_err(unreachable)
+    /// Opens a socket, and runs TLS on it if the channel has that.
+    async fn open_socket(&mut self, link: LinkKind) -> Result<Socket, DialError> {
+        let Address { host: name, port, security, .. } = &self.target.address;
+        let (host, server) = (&self.target.endpoint.config().host, self.server);
+        let opening = async {
+            match server {
+                Some(_) => host.connect(name, *port, server).await,
+                None => happy_eyeballs::connect(host, name, *port).await,
+            }
+        };
+        let socket = step("the TCP connection", opening).await.map_err(unreachable)?;
+        self.server = Some(socket.peer_addr().map_err(unreachable)?);
+        let offers: &[_] = match link {
+            LinkKind::Grpc => &[Alpn::HTTP2],
+            _ if self.may_fall_back() => &[Alpn::WEIR, Alpn::HTTP2],
+            _ => &[Alpn::WEIR],
+        };
+        match timeout(STEP_TIMEOUT, security.connect(socket, name, offers)).await {
+            Ok(secured) => secured.map_err(broken),
+            Err(_) => Err(unreachable(format!("no answer to TLS in {STEP_TIMEOUT:?}"))),
+        }
     }
 
     async fn try_link(&mut self, link: LinkKind) -> Result<Connection, DialError> {
         let socket = match self.socket.take() {
             Some(socket) => socket,
-            None => self.open_socket(self.target.address.resolved).await?,
+            None => self.open_socket(link).await?,
         };
-        let local = socket.local_addr().map_err(unreachable)?;
-        let server = socket.peer_addr().map_err(unreachable)?;
+        let local = socket.stream().local_addr().map_err(unreachable)?;
+        let server = socket.stream().peer_addr().map_err(unreachable)?;
+        let is_http = socket.has_agreed_on(Alpn::HTTP2);
         self.socket = Some(socket);
         let mut connection = match link {
+            LinkKind::Grpc => self.try_grpc().await,
+            _ if is_http => {
+                Err(DialError::Http("the server speaks HTTP/2 inside TLS, and not Weir".into()))
+            }
             LinkKind::Shm => self.try_shm(local, server).await,
             LinkKind::Rdma => self.try_rdma(local).await,
             LinkKind::Auto => self.try_multiplexer(server).await,
             LinkKind::Tcp => self.try_tcp(server).await,
-            LinkKind::Grpc => self.try_grpc().await,
             LinkKind::Memory => self.try_memory(server).await,
             LinkKind::Custom(name) => self.try_custom(name).await,
         }?;
@@ -194,62 +249,84 @@ impl Dialer<'_> {
         Connection::admit((endpoint, self.worker), medium, Role::Client, address.to_string())
     }
 
-    /// Runs TLS on a new socket, if the channel has it.
-    async fn secure(&self, socket: Stream, offers: &[Alpn]) -> Result<Socket, DialError> {
-        let Address { host, security, .. } = &self.target.address;
-        match timeout(STEP_TIMEOUT, security.connect(socket, host, offers)).await {
-            Ok(secured) => secured.map_err(broken),
-            Err(_) => Err(unreachable(format!("no answer to TLS in {STEP_TIMEOUT:?}"))),
-        }
-    }
-
-    async fn propose(
-        &mut self,
-        connection: &Connection,
-        link: LinkKind,
-        address: Vec<u8>,
-    ) -> Result<(Socket, Answer), DialError> {
-        let socket = self.socket.take().expect("`try_link` has opened one");
-        let offers = &[Alpn::WEIR, Alpn::HTTP2][..if self.may_fall_back() { 2 } else { 1 }];
-        let mut socket = self.secure(socket, offers).await?;
-        if socket.has_agreed_on(Alpn::HTTP2) {
-            return Err(DialError::Http(
-                "the server speaks HTTP/2 inside TLS, and not Weir".into(),
-            ));
-        }
-        let hello = Hello {
+    fn hello(&self, socket: &Socket, link: LinkKind, address: Vec<u8>) -> io::Result<Hello> {
+        let (config, stream) = (self.target.endpoint.config(), socket.stream());
+        Ok(Hello {
             link: link.name().into(),
             address,
             features: self.target.address.security.features(link),
-            congestion: handshake::shorten(&self.target.endpoint.config().congestion),
+            congestion: handshake::shorten(&config.congestion),
             needs: self.target.endpoint.controller().needs().bits(),
             reason: handshake::shorten(&self.reason()),
             group: if link == LinkKind::Rdma { self.target.group.0 } else { 0 },
             is_extra: self.worker > 0,
+            path: topology::describe_path(stream.local_addr()?, stream.peer_addr()?),
+            namespace: if config.host.is_simulated() { 0 } else { topology::namespace() },
+            prefers_shm: self.prefers_shm && link != LinkKind::Auto,
             ..Hello::default()
-        };
+        })
+    }
+
+    async fn exchange(
+        &mut self,
+        mut socket: Socket,
+        hello: &Hello,
+    ) -> Result<(Socket, Answer), DialError> {
         let exchange = async {
-            handshake::write(&mut socket, &hello).await?;
+            handshake::write(&mut socket, hello).await?;
             handshake::read::<Answer>(&mut socket).await
         };
-        let answer = match timeout(STEP_TIMEOUT, exchange).await {
-            Ok(Ok(answer)) => answer,
-            Ok(Err(HandshakeError::Io(error))) => return Err(broken(error)),
-            Ok(Err(error @ HandshakeError::Closed)) => return Err(unreachable(error)),
-            Ok(Err(error)) if error.is_http() => return Err(DialError::Http(error.to_string())),
-            Ok(Err(error)) => return Err(DialError::Fatal(ErrorKind::Refused, error.to_string())),
-            Err(_) => {
-                return Err(unreachable(format!("no answer to the handshake in {STEP_TIMEOUT:?}")));
+        let late = |_| unreachable(format!("no answer to the handshake in {STEP_TIMEOUT:?}"));
+        let error = match timeout(STEP_TIMEOUT, exchange).await.map_err(late)? {
+            Ok(answer) => {
+                self.has_answered = true;
+                return Ok((socket, answer));
             }
+            Err(error) => error,
         };
+        let may_be_grpc =
+            self.may_fall_back() && !self.has_answered && !socket.has_agreed_on(Alpn::WEIR);
+        Err(match error {
+            HandshakeError::Io(_) | HandshakeError::Closed if may_be_grpc => {
+                DialError::HungUp(format!("the server hung up on Weir's handshake ({error})"))
+            }
+            HandshakeError::Io(error) => broken(error),
+            HandshakeError::Closed => unreachable(error),
+            _ if error.is_http() => {
+                // A proxy that limits sockets must see this one end before it is given the next.
+                if self.may_fall_back() {
+                    hang_up(socket).await;
+                }
+                DialError::Http(error.to_string())
+            }
+            _ => DialError::Fatal(ErrorKind::Refused, error.to_string()),
+        })
+    }
+
+    async fn propose(
+        &mut self,
+        connection: &mut Connection,
+        link: LinkKind,
+        address: Vec<u8>,
+    ) -> Result<(Socket, Answer), DialError> {
+        let socket = self.socket.take().expect("`try_link` has opened one");
+        let hello = self.hello(&socket, link, address).map_err(unreachable)?;
+        self.prefers_shm &= link != LinkKind::Shm;
+        let (socket, answer) = self.exchange(socket, &hello).await?;
         if !answer.refusal.is_empty() {
+            // A socket is used again only after a refusal. Its keys have then sealed no packet.
+            self.socket = answer.awaits_hello.then_some(socket);
             let cause = format!("the server refused: {}", printable(&answer.refusal));
             return Err(match answer.requires_tls {
                 true => DialError::Fatal(ErrorKind::Refused, cause),
                 false if link == LinkKind::Auto && answer.has_multiplexer => unavailable(cause),
+                false if answer.suggests_shm && self.prefers_shm && !self.is_near => {
+                    DialError::Near
+                }
                 false => DialError::Link(cause),
             });
         }
+        connection.set_direct(answer.is_direct);
         if answer.features & !hello.features != 0 || answer.max_calls == 0 {
             let cause = "the server's answer takes no calls, or has features that were not offered";
             return Err(DialError::Fatal(ErrorKind::Refused, cause.into()));
@@ -267,21 +344,43 @@ impl Dialer<'_> {
         Ok((socket, answer))
     }
 
-    /// Only a server that has no multiplexer is passed on to the links. Going round one that is
-    /// down would leave a queue pair for every pair of processes.
+    /// Going round a multiplexer that is down would leave a queue pair for every pair of processes. So
+    /// the links are tried only if the server has none, or if a proxy is the only way to the server.
     async fn try_multiplexer(&mut self, server: SocketAddr) -> Result<Connection, DialError> {
         let mut connection = self.admit(Medium::Multiplexer).map_err(unavailable)?;
         // The server takes the end of this socket for the end of the attempt.
-        let (_socket, answer) = self.propose(&connection, LinkKind::Auto, Vec::new()).await?;
-        let opening = tunnel::open(&connection, server.ip(), &answer.address);
+        let (socket, answer) = self.propose(&mut connection, LinkKind::Auto, Vec::new()).await?;
+        let invitation = Invitation::decode(&answer.address);
+        let invitation =
+            invitation.ok_or_else(|| unavailable("the invitation is too short".into()))?;
+        let Some(address) = invitation.locate(server.ip(), answer.is_direct).await else {
+            hang_up(socket).await;
+            return Err(DialError::Link(
+                "the server's is out of reach behind a proxy or NAT".into(),
+            ));
+        };
+        let opening = tunnel::open(&connection, address, &invitation);
         let session = opening.await.map_err(unavailable)?;
         let Session { link, is_encrypted, .. } = session;
         let needs_encryption = self.target.address.security.needs_encryption(link);
         session.carry(&connection, self.wanted, needs_encryption).map_err(unavailable)?;
-        probe(&mut connection, &answer, STEP_TIMEOUT).await.map_err(unavailable)?;
+        match probe(&mut connection, &answer, STEP_TIMEOUT).await {
+            Ok(()) => {}
+            Err(cause) if answer.is_direct => return Err(unavailable(cause)),
+            // The one that has answered may be that of the proxy's host.
+            Err(cause) => {
+                hang_up(socket).await;
+                return Err(DialError::Link(cause));
+            }
+        }
         let reason = format!("through the multiplexer; {}", session.reason);
-        self.trunk =
-            Some(LinkChoice { kind: Some(link), reason, is_encrypted, is_multiplexed: true });
+        self.trunk = Some(LinkChoice {
+            kind: Some(link),
+            reason,
+            is_encrypted,
+            is_multiplexed: true,
+            is_tentative: false,
+        });
         Ok(connection)
     }
 
@@ -292,14 +391,14 @@ impl Dialer<'_> {
     ) -> Result<Connection, DialError> {
         // The kernel gives a socket to one of this host's addresses that same address.
         let is_local = server.ip().to_canonical().is_loopback() || server.ip() == local.ip();
-        if self.wanted == LinkKind::Auto && !is_local {
+        if self.wanted == LinkKind::Auto && !is_local && !self.is_near {
             return Err("the server is on another host".to_owned().into());
         }
         let mut connection = self.admit(Medium::Shm)?;
-        let (socket, answer) = self.propose(&connection, LinkKind::Shm, Vec::new()).await?;
+        // The doorbell tells when the server has gone, so the socket is not kept.
+        let (_socket, answer) = self.propose(&mut connection, LinkKind::Shm, Vec::new()).await?;
         let meeting = step("sharing memory", shm::accept(&answer.address)).await?;
         connection.attach_shm(meeting, Audience::new());
-        connection.watch(socket.into_stream());
         probe(&mut connection, &answer, STEP_TIMEOUT).await?;
         Ok(connection)
     }
@@ -310,27 +409,31 @@ impl Dialer<'_> {
         let mut connection = self.admit(Medium::Rdma(&route))?;
         connection.join_group(self.target.group.1.clone());
         let own = connection.create_queue_pairs(&route)?;
-        let (socket, answer) = self.propose(&connection, LinkKind::Rdma, own.encode()).await?;
-        let peer = connection.connect_queue_pairs(&answer.address).await?;
+        let (socket, answer) = self.propose(&mut connection, LinkKind::Rdma, own.encode()).await?;
         connection.watch(socket.into_stream());
-        probe(&mut connection, &answer, PROBE_TIMEOUT).await.map_err(|cause| {
-            format!(
-                "the handshake worked but the data path from {own} to {peer} does not ({cause}); \
-                 check routes, MTUs and, on RoCE, that UDP port 4791 is open"
-            )
-        })?;
+        let joining = async {
+            let peer = connection.connect_queue_pairs(&answer.address).await?;
+            probe(&mut connection, &answer, PROBE_TIMEOUT).await.map_err(|cause| {
+                format!(
+                    "the handshake worked but the data path from {own} to {peer} does not \
+                     ({cause}); check routes, MTUs and, on RoCE, that UDP port 4791 is open"
+                )
+            })
+        };
+        if let Err(cause) = joining.await {
+            connection.abandon().await;
+            return Err(DialError::Link(cause));
+        }
         Ok(connection)
     }
 
     async fn try_tcp(&mut self, server: SocketAddr) -> Result<Connection, DialError> {
         let mut connection = self.admit(Medium::Tcp)?;
-        let (short, answer) = self.propose(&connection, LinkKind::Tcp, Vec::new()).await?;
-        // The token is a secret, so this socket too starts with TLS.
-        let bulk = self.open_socket(Some(server)).await?;
-        let mut bulk = self.secure(bulk, &[Alpn::WEIR]).await?;
-        let join = Hello { join: answer.address.clone(), ..Hello::default() };
-        step("joining the bulk lane", handshake::write(&mut bulk, &join)).await?;
-        connection.attach_tcp(short.into_stream().into_tcp()?, bulk.into_stream().into_tcp()?);
+        let (socket, answer) = self.propose(&mut connection, LinkKind::Tcp, Vec::new()).await?;
+        let Target { endpoint, address, .. } = self.target;
+        let token = Some(answer.address.clone()).filter(|token| !token.is_empty());
+        let bulk_socket = token.map(|token| bulk_socket::open(endpoint, address, server, token));
+        connection.attach_tcp(socket.into_stream().into_tcp()?, bulk_socket);
         probe(&mut connection, &answer, STEP_TIMEOUT).await?;
         Ok(connection)
     }
@@ -340,7 +443,7 @@ impl Dialer<'_> {
             .map_err(|cause| DialError::Fatal(ErrorKind::InvalidConfig, cause))?;
         let mut connection = self.admit(Medium::Piped(LinkKind::Custom(name), &link.shape))?;
         let (socket, answer) =
-            self.propose(&connection, LinkKind::Custom(name), Vec::new()).await?;
+            self.propose(&mut connection, LinkKind::Custom(name), Vec::new()).await?;
         let (pipes, socket) = step("opening the lanes", link.open(socket, true)).await?;
         connection.attach_pipes(pipes);
         connection.watch(socket);
@@ -351,13 +454,13 @@ impl Dialer<'_> {
     #[cfg(feature = "grpc")]
     async fn try_grpc(&mut self) -> Result<Connection, DialError> {
         let socket = self.socket.take().expect("`try_link` has opened one");
-        let socket = self.secure(socket, &[Alpn::HTTP2]).await?;
         self.is_encrypted = socket.is_encrypted();
         let Target { endpoint, address, .. } = self.target;
         let opening = super::gateway::fall_back(endpoint, address, socket);
-        step("HTTP/2", opening).await.map_err(|cause| {
+        step("HTTP/2", async { opening.await.map_err(io::Error::other) }).await.map_err(|cause| {
             self.passed_over.push(format!("no grpc: {}", printable(&cause)));
-            DialError::Fatal(ErrorKind::Refused, self.reason())
+            let kind = if self.has_hung_up { ErrorKind::Unreachable } else { ErrorKind::Refused };
+            DialError::Fatal(kind, self.reason())
         })
     }
 
@@ -370,7 +473,7 @@ impl Dialer<'_> {
     async fn try_memory(&mut self, server: SocketAddr) -> Result<Connection, DialError> {
         let process = self.target.endpoint.config().host.process()?;
         let mut connection = self.admit(Medium::Piped(LinkKind::Memory, &network::SHAPE))?;
-        let (socket, answer) = self.propose(&connection, LinkKind::Memory, Vec::new()).await?;
+        let (socket, answer) = self.propose(&mut connection, LinkKind::Memory, Vec::new()).await?;
         let lanes = step("opening the lanes", process.connect_lanes(server.ip(), &answer.address));
         connection.attach_pipes(lanes.await?);
         connection.watch(socket.into_stream());

@@ -1,4 +1,5 @@
 //! Under `auto`, takes a connection from a dead RDMA path to TCP, and back when the path heals.
+//! A fall back to gRPC that may have been a mistake is undone in the same way.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -76,9 +77,7 @@ impl Failover {
                 }
             }
         };
-        let is_bypassed =
-            choice.kind == Some(LinkKind::Tcp) && !choice.is_multiplexed && has_rdma_device(target);
-        self.note_link(target, &choice, is_bypassed);
+        self.note_link(target, &choice);
         Ok((connection, choice))
     }
 
@@ -93,6 +92,22 @@ impl Failover {
         }
     }
 
+    /// Tries from time to time whether a server that has hung up on Weir speaks it after all.
+    pub(super) async fn wait_for_weir(&self, target: &Target) -> (Connection, LinkChoice) {
+        let mut looks = 0;
+        loop {
+            sleep(NEVER_WORKED.pause(looks)).await;
+            looks = looks.saturating_add(1);
+            match dial(target, 0, LinkKind::Auto, Vec::new()).await {
+                Ok((connection, choice)) if choice.kind != Some(LinkKind::Grpc) => {
+                    return (connection, choice);
+                }
+                Ok(_) => {}
+                Err(error) => tracing::debug!(%error, "cannot tell whether the server speaks Weir"),
+            }
+        }
+    }
+
     fn next_pause(&self) -> Duration {
         let path = &mut *self.0.lock();
         let pause = if path.opened.is_some() { AFTER_LOSS } else { NEVER_WORKED }.pause(path.looks);
@@ -101,7 +116,9 @@ impl Failover {
     }
 
     /// Counts and logs a change between RDMA and TCP.
-    pub(super) fn note_link(&self, target: &Target, choice: &LinkChoice, is_bypassed: bool) {
+    pub(super) fn note_link(&self, target: &Target, choice: &LinkChoice) {
+        let is_bypassed =
+            choice.kind == Some(LinkKind::Tcp) && !choice.is_multiplexed && has_rdma_device(target);
         let Target { endpoint, address, .. } = target;
         let (is_rdma, now) = (choice.kind == Some(LinkKind::Rdma), endpoint.now());
         let mut path = self.0.lock();

@@ -5,6 +5,7 @@ use prost::Message;
 
 use super::custom::Parcel;
 use super::handshake::{self, Answer, HandshakeError, Hello};
+use super::tunnel::Invitation;
 use super::tunnel::control::{Request, Response};
 use crate::congestion::{self, Signals};
 use crate::fuzzing::Input;
@@ -26,6 +27,10 @@ pub(crate) fn handshake(mut input: Input<'_>) {
     if let Some(answer) = read::<Answer>(&bytes) {
         assert!(!printable(&answer.refusal).contains(char::is_control));
         check_fields(&answer.address, &answer.congestion, answer.needs);
+        assert!(
+            Invitation::decode(&answer.address)
+                .is_none_or(|it| answer.address.starts_with(&it.encode()))
+        );
     }
     // A process and its multiplexer frame their messages in the same way.
     read::<Request>(&bytes);
@@ -69,4 +74,21 @@ fn check_fields(address: &[u8], spec: &str, needs: u64) {
     }
     assert!(spec.contains(congestion::name_in(spec)));
     assert!(Signals::from_bits(needs).is_none_or(|signals| signals.bits() == needs));
+}
+
+#[test]
+fn any_few_changes_to_a_seed_pass() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds/handshake");
+    for entry in std::fs::read_dir(folder).unwrap() {
+        let original = std::fs::read(entry.unwrap().path()).unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let mut bytes = original.clone();
+            for _ in 0..random.usize(1..4) {
+                bytes[random.usize(..original.len())] = random.u8(..);
+            }
+            bytes.truncate(random.usize(..4 * original.len()));
+            crate::fuzzing::handshake(&bytes);
+        }
+    }
 }

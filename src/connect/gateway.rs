@@ -12,7 +12,6 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use parking_lot::Mutex;
-use rustix::net::sockopt::set_tcp_user_timeout;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf, ReadHalf};
 use tokio::task::JoinSet;
 
@@ -23,7 +22,7 @@ use super::handshake::{self, HTTP2_START, hang_up};
 use super::medium::Medium;
 use super::peer::Peer;
 use super::routes::Service;
-use super::sockets::keep_alive;
+use super::sockets::keep_alive_with_data;
 use super::translator::{Entrance, GrpcClient};
 use crate::congestion::{Path, Rate, Signals};
 use crate::connect::tls::Socket;
@@ -47,14 +46,9 @@ static SHAPE: Shape = Shape {
 
 /// Leaves keepalive to the kernel, since gRPC servers disconnect clients that ping often.
 fn watch_over(socket: &Socket, endpoint: &Endpoint) {
-    let keepalive = endpoint.config().limits.keepalive;
-    let (Some(socket), Some(interval)) = (socket.stream().as_tcp(), keepalive.interval) else {
-        return;
-    };
-    keep_alive(socket, keepalive);
-    // The kernel's probes stop while data waits to be acknowledged, and this covers that time.
-    let limit = interval.saturating_add(keepalive.timeout).saturating_mul(2).as_millis();
-    let _ = set_tcp_user_timeout(socket, limit.min(i32::MAX as u128) as u32);
+    if let Some(socket) = socket.stream().as_tcp() {
+        keep_alive_with_data(socket, endpoint.config().limits.keepalive);
+    }
 }
 
 struct Direct(UnboundedSender<Vec<u8>>, UnboundedReceiver<Vec<u8>>);

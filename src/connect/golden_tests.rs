@@ -29,8 +29,11 @@ async fn hello() {
         needs: 9,
         group: 7,
         is_extra: true,
+        path: "P".into(),
+        namespace: 5,
+        prefers_shm: true,
     };
-    assert_pinned(hello, b"\x0a\x03tcp\x12\x01A\x18\x04\x22\x04none\x2a\x03why\x32\x01J\x38\x09\x41\x07\0\0\0\0\0\0\0\x48\x01")
+    assert_pinned(hello, b"\x0a\x03tcp\x12\x01A\x18\x04\x22\x04none\x2a\x03why\x32\x01J\x38\x09\x41\x07\0\0\0\0\0\0\0\x48\x01\x52\x01P\x59\x05\0\0\0\0\0\0\0\x60\x01")
         .await;
 }
 
@@ -43,10 +46,13 @@ async fn answer() {
         congestion: "none".into(),
         max_calls: 4096,
         needs: 9,
+        is_direct: true,
+        awaits_hello: true,
+        suggests_shm: true,
         requires_tls: true,
         has_multiplexer: true,
     };
-    let body = b"\x0a\x02no\x12\x01A\x18\x04\x22\x04none\x28\x80\x20\x30\x09\x60\x01\x90\x01\x01";
+    let body = b"\x0a\x02no\x12\x01A\x18\x04\x22\x04none\x28\x80\x20\x30\x09\x38\x01\x40\x01\x48\x01\x60\x01\x90\x01\x01";
     assert_pinned(answer, body).await;
 }
 

@@ -35,7 +35,8 @@ static DEFAULTS: LazyLock<Mutex<HashMap<(runtime::Id, Config), LocalEndpoint>>> 
 /// # Ok(()) }
 /// ```
 ///
-/// It works for as long as the runtime that it was built on runs.
+/// It works for as long as the runtime that it was built on runs. Once it has been dropped, with its
+/// clones, channels and servers, each of its connections closes as soon as it has no call.
 #[derive(Clone)]
 pub struct LocalEndpoint {
     endpoint: Arc<Endpoint>,
@@ -186,6 +187,7 @@ impl EndpointBuilder {
 
     /// Sets the pause after a failed attempt to connect, and the most that it grows to over further
     /// failures. The defaults are 10 ms and 2 s. Each pause varies at random by up to a fifth.
+    /// A connection that is lost is not a failed attempt, so the next call tries within 10 ms.
     pub fn reconnect_backoff(mut self, first: Duration, longest: Duration) -> Self {
         self.0.backoff = Backoff { first, longest };
         self

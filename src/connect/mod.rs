@@ -6,12 +6,14 @@
 //! | A client's connection | `subchannel`, `failover`, `dial` |
 //! | A server's connection | `accept` |
 //! | What both do with one | `connection`, `medium` |
+//! | A proxy or NAT between them | `topology`, `bulk_socket` |
 //! | A gRPC peer | `gateway`, `translator` |
 
 mod accept;
 mod address;
 mod agreement;
 mod backoff;
+mod bulk_socket;
 mod choice;
 #[cfg(test)]
 mod congestion_tests;
@@ -27,6 +29,7 @@ mod gateway;
 #[cfg(test)]
 mod golden_tests;
 mod handshake;
+mod happy_eyeballs;
 mod local;
 mod medium;
 mod peer;
@@ -38,11 +41,12 @@ mod subflow;
 pub(crate) mod tls;
 #[cfg(all(test, feature = "tls"))]
 mod tls_tests;
+mod topology;
 #[cfg(feature = "grpc")]
 pub(crate) mod translator;
 pub(crate) mod tunnel;
 
-pub(crate) use self::accept::Acceptor;
+pub(crate) use self::accept::{AcceptErrors, Acceptor};
 pub(crate) use self::address::Address;
 pub(crate) use self::backoff::Patience;
 pub use self::choice::LinkChoice;

@@ -32,10 +32,13 @@ pub(super) fn keep_alive(socket: &TcpStream, limits: KeepaliveLimits) {
     }
 }
 
-/// Whether a socket's error says that its path is gone, as opposed to its peer.
-pub(super) fn is_path_failure(error: &io::Error) -> bool {
-    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-    matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown)
+/// The same for a socket that carries data. The kernel's probes stop while any of that waits to be
+/// acknowledged, and it would go on sending it for a quarter of an hour.
+pub(super) fn keep_alive_with_data(socket: &TcpStream, limits: KeepaliveLimits) {
+    let Some(interval) = limits.interval else { return };
+    keep_alive(socket, limits);
+    let limit = interval.saturating_add(limits.timeout).saturating_mul(2).as_millis();
+    let _ = sockopt::set_tcp_user_timeout(socket, limit.min(i32::MAX as u128) as u32);
 }
 
 /// Has `runtime` watch a socket that another may have accepted.

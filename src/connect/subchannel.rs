@@ -13,6 +13,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::address::Address;
 use super::backoff::Patience;
@@ -34,14 +35,26 @@ const MAX_SUBFLOWS: usize = 4;
 /// How often a connection is looked at in one `idle_timeout`. Calls keep no record for this.
 const LOOKS_PER_IDLE_TIMEOUT: u32 = 8;
 const SHORTEST_LOOK_INTERVAL: Duration = Duration::from_millis(100);
-/// How often to see whether a connection that has been replaced still has calls.
+/// For a connection that has a quiet socket to keep in use, this is the longest.
+const STIR_INTERVAL: Duration = Duration::from_secs(5);
+/// How often to see whether a connection that will get no more calls still has any.
 const DRAIN_CHECK: Duration = Duration::from_millis(250);
 
 static CORES: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
 
 /// An endpoint's subchannels. Each lasts for as long as it has a channel or a connection.
 #[derive(Default)]
-pub(super) struct Subchannels(Mutex<HashMap<(Address, LinkKind), Weak<Subchannel>>>);
+pub(super) struct Subchannels {
+    all: Mutex<HashMap<(Address, LinkKind), Weak<Subchannel>>>,
+    dropped: CancellationToken,
+}
+
+/// Every handle on the endpoint has gone, and so has every channel, since each holds one.
+impl Drop for Subchannels {
+    fn drop(&mut self) {
+        self.dropped.cancel();
+    }
+}
 
 impl Subchannels {
     pub(super) fn get(
@@ -50,7 +63,7 @@ impl Subchannels {
         address: &Address,
         link: LinkKind,
     ) -> Arc<Subchannel> {
-        let (link, mut all) = (endpoint.config().link_for(link), self.0.lock());
+        let (link, mut all) = (endpoint.config().link_for(link), self.all.lock());
         // Sweeping only when the table would grow keeps the cost of each insertion constant.
         if all.len() == all.capacity() {
             all.retain(|_, subchannel| subchannel.strong_count() > 0);
@@ -58,8 +71,9 @@ impl Subchannels {
             all.reserve(live);
         }
         let entry = all.entry((address.clone(), link)).or_default();
-        let subchannel =
-            entry.upgrade().unwrap_or_else(|| Subchannel::new(endpoint, address, link));
+        let subchannel = entry
+            .upgrade()
+            .unwrap_or_else(|| Subchannel::new(endpoint, address, link, self.dropped.clone()));
         *entry = Arc::downgrade(&subchannel);
         subchannel
     }
@@ -74,6 +88,8 @@ pub(crate) struct Subchannel {
     failover: Failover,
     /// One for each call that waits for a connection.
     waiting_calls: Arc<Semaphore>,
+    /// Is cancelled once nothing can start a call on it again.
+    abandoned: CancellationToken,
 }
 
 /// What is known of the first subflow's latest connection.
@@ -84,7 +100,12 @@ struct Latest {
 }
 
 impl Subchannel {
-    fn new(endpoint: &Arc<Endpoint>, address: &Address, link: LinkKind) -> Arc<Self> {
+    fn new(
+        endpoint: &Arc<Endpoint>,
+        address: &Address,
+        link: LinkKind,
+        abandoned: CancellationToken,
+    ) -> Arc<Self> {
         let subflows = 0..endpoint.workers().capacity().min(MAX_SUBFLOWS);
         let group = (fastrand::u64(..), Default::default());
         Arc::new(Self {
@@ -94,6 +115,7 @@ impl Subchannel {
             latest: Mutex::new(Latest { choice: LinkChoice::unconnected(), subflows: 1 }),
             failover: Failover::default(),
             waiting_calls: permits(endpoint.config().limits.overload.queued_calls as usize),
+            abandoned,
         })
     }
 
@@ -237,7 +259,8 @@ impl Subchannel {
     async fn dial_and_keep(self: Arc<Self>, index: usize, outcome: Outcome) {
         let (endpoint, started) = (&self.target.endpoint, self.target.endpoint.now());
         // Boxed, so that an open connection's task does not keep the handshake's memory.
-        let dialed = Box::pin(self.dial(index)).await;
+        let dialing = Box::pin(self.abandoned.run_until_cancelled(self.dial(index)));
+        let Some(dialed) = dialing.await else { return };
         let dialed = dialed.map(|(connection, choice)| self.publish(index, connection, choice));
         let (error, times) = (dialed.as_ref().err().cloned(), (started, endpoint.now()));
         self.subflows[index].end_attempt(endpoint.config().backoff, times, error.clone());
@@ -277,12 +300,14 @@ impl Subchannel {
     fn useful_subflows(&self, connection: &Connection, choice: &LinkChoice) -> usize {
         // A server that limits each client's calls would not want that limit multiplied.
         let is_limited = connection.max_calls() < u16::MAX;
+        // Behind a proxy, a further connection could reach another server, or take another client's place.
+        let is_direct = connection.is_direct();
         // A busy connection takes a core at each end, and those that share cores only delay each other.
         let cores = CORES.max(self.target.endpoint.workers().capacity());
         let room = if connection.is_on_this_host() { cores.div_ceil(2) } else { cores };
         match choice.kind() {
             Some(link @ (LinkKind::Shm | LinkKind::Tcp | LinkKind::Rdma))
-                if !choice.is_multiplexed() && !is_limited =>
+                if is_direct && !choice.is_multiplexed() && !is_limited =>
             {
                 worker_count(&self.target.endpoint, link).min(self.subflows.len()).min(room)
             }
@@ -301,11 +326,18 @@ impl Subchannel {
     /// Owns a connection, and any that replaces it, until that closes.
     async fn keep(&self, index: usize, mut connection: Connection) {
         let Target { endpoint, address, .. } = &self.target;
-        if index == 0 && self.failover.is_bypassed() {
-            // Boxed, so that other connections' tasks do not have its size.
-            connection = Box::pin(self.keep_bypass(connection)).await;
+        // Boxed, so that other connections' tasks do not have their size.
+        if index == 0 && self.choice().is_tentative {
+            let better = || self.failover.wait_for_weir(&self.target);
+            connection = Box::pin(self.keep_until_replaced(connection, better)).await;
         }
-        let reason = close_when_idle(&mut connection, endpoint).await;
+        if index == 0 && self.failover.is_bypassed() {
+            endpoint.recoveries().fallback_connections += 1;
+            scopeguard::defer!(endpoint.recoveries().fallback_connections -= 1);
+            let better = || self.failover.wait_for_rdma(&self.target);
+            connection = Box::pin(self.keep_until_replaced(connection, better)).await;
+        }
+        let reason = self.close_when_idle(&mut connection).await;
         let key = connection.open_for_calls();
         // A peer that has closed the handshake's socket has left, whatever became of the path.
         self.on_close(index, key, worker::close_reason(connection.worker(), key).as_ref());
@@ -316,44 +348,59 @@ impl Subchannel {
         }
     }
 
-    /// Owns a connection over TCP until it has closed, or one over RDMA takes its place.
-    async fn keep_bypass(&self, mut bypass: Connection) -> Connection {
-        let (endpoint, key) = (&self.target.endpoint, bypass.open_for_calls());
-        endpoint.recoveries().fallback_connections += 1;
-        let counted = scopeguard::guard((), |()| endpoint.recoveries().fallback_connections -= 1);
-        let healing = pin!(async {
-            let healed = self.failover.wait_for_rdma(&self.target).await;
+    /// Owns a connection until it has closed, or a `better` one takes its place.
+    async fn keep_until_replaced<F: Future<Output = (Connection, LinkChoice)>>(
+        &self,
+        mut connection: Connection,
+        better: impl FnOnce() -> F,
+    ) -> Connection {
+        let key = connection.open_for_calls();
+        let replacing = pin!(async {
+            let better = better().await;
             let is_current = self.subflows[0].connection().is_some_and(|(_, it)| it == key);
-            if is_current && self.subflows[0].load().is_some() { healed } else { pending().await }
+            if is_current && self.subflows[0].load().is_some() { better } else { pending().await }
         });
-        let (healed, choice) = tokio::select! {
+        let (better, choice) = tokio::select! {
             biased;
-            _ = close_when_idle(&mut bypass, endpoint) => return bypass,
-            healed = healing => healed,
+            _ = self.close_when_idle(&mut connection) => return connection,
+            better = replacing => better,
         };
-        drop(counted);
-        self.failover.note_link(&self.target, &choice, false);
-        let healed = self.publish(0, healed, choice);
-        endpoint.runtime().spawn(drain(bypass));
-        healed
+        self.failover.note_link(&self.target, &choice);
+        let better = self.publish(0, better, choice);
+        self.target.endpoint.runtime().spawn(drain(connection));
+        better
     }
-}
 
-/// Waits until the connection closes, and closes it once it has had no calls for `idle_timeout`.
-async fn close_when_idle(connection: &mut Connection, endpoint: &Endpoint) -> Arc<CloseReason> {
-    let idle_timeout = endpoint.config().idle_timeout;
-    let interval = (idle_timeout / LOOKS_PER_IDLE_TIMEOUT).max(SHORTEST_LOOK_INTERVAL);
-    let mut idle_since = None;
-    loop {
-        if let Ok(reason) = timeout(interval, connection.closed()).await {
-            return reason;
-        }
-        let (calls, now) = (connection.calls_if_idle(), endpoint.now());
-        idle_since =
-            idle_since.filter(|&(before, _)| Some(before) == calls).or(calls.zip(Some(now)));
-        if let Some((calls, _)) = idle_since.filter(|&(_, since)| now.since(since) >= idle_timeout)
-        {
-            connection.close_if_idle(calls);
+    /// Waits until the connection closes. It closes it once it has had no calls for `idle_timeout`,
+    /// or as soon as it has none and can get no more.
+    async fn close_when_idle(&self, connection: &mut Connection) -> Arc<CloseReason> {
+        let endpoint = &self.target.endpoint;
+        let idle_timeout = endpoint.config().idle_timeout;
+        let interval = (idle_timeout / LOOKS_PER_IDLE_TIMEOUT).max(SHORTEST_LOOK_INTERVAL);
+        let stirs = connection.depends_on_quiet_socket();
+        let interval = if stirs { interval.min(STIR_INTERVAL) } else { interval };
+        // How many calls it had carried when it was first seen idle, and when that was.
+        let mut idle_since = None;
+        let mut is_abandoned = false;
+        loop {
+            tokio::select! {
+                biased;
+                reason = connection.closed() => return reason,
+                () = self.abandoned.cancelled(), if !is_abandoned => is_abandoned = true,
+                () = sleep(if is_abandoned { DRAIN_CHECK } else { interval }) => {}
+            }
+            let (calls, now) = (connection.calls_if_idle(), endpoint.now());
+            let is_in_use = idle_since.is_none_or(|(before, _)| Some(before) != calls);
+            idle_since =
+                idle_since.filter(|&(before, _)| Some(before) == calls).or(calls.zip(Some(now)));
+            if stirs && is_in_use {
+                connection.stir_quiet_socket();
+            }
+            if let Some((calls, since)) = idle_since
+                && (is_abandoned || now.since(since) >= idle_timeout)
+            {
+                connection.close_if_idle(calls);
+            }
         }
     }
 }

@@ -21,7 +21,7 @@ pub enum LinkKind {
     Rdma,
     /// Rings in memory that two processes on one host share.
     Shm,
-    /// Two TCP sockets.
+    /// TCP: a socket for each lane, or one for both behind a proxy or NAT.
     Tcp,
     /// Ordinary gRPC over HTTP/2. With the `grpc` feature, `Auto` falls back to it when the server
     /// does not speak Weir.

@@ -12,20 +12,20 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::hub::{Hub, Ticket};
 use super::switch::{Refusal, SessionKey, Tenant};
 use super::trunk::{Dialer, Pass};
+use crate::connect::AcceptErrors;
 use crate::connect::tunnel::control::{self, Ask, Request, Response, Tunnel};
+use crate::error::explain;
 use crate::link::Token;
 use crate::link::shm::{Broken, Duct};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Attachments, registrations and unfinished requests of one process, each of which has a socket.
 const MAX_SOCKETS: usize = 2048;
-/// How long to wait after `accept` fails, which it does while descriptors are short.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 const ABANDONED: &str = "the connection was abandoned in its handshake";
 
 pub(super) struct Desk {
@@ -59,15 +59,13 @@ impl Visitor {
 impl Desk {
     pub(super) async fn run(self, listener: &UnixListener) -> Infallible {
         let (desk, mut visits) = (Arc::new(self), JoinSet::new());
+        let mut errors = AcceptErrors::default();
         loop {
             tokio::select! {
                 Some(_) = visits.join_next() => {}
                 accepted = listener.accept() => match accepted {
                     Ok((socket, _)) => drop(visits.spawn(desk.clone().receive(socket))),
-                    Err(error) => {
-                        tracing::warn!(%error, "cannot accept a process");
-                        sleep(ACCEPT_BACKOFF).await;
-                    }
+                    Err(error) => errors.back_off(&error).await,
                 },
             }
         }
@@ -135,7 +133,7 @@ impl Desk {
         let sharing = async {
             let response = Response { token: secret.to_bytes().into(), ..Response::default() };
             control::write(&mut socket, &response).await?;
-            Duct::offer(socket).await.map_err(|error| error.to_string())
+            Duct::offer(socket).await.map_err(|error| explain(&error))
         };
         let duct = match sharing.await {
             Ok(duct) => duct,

@@ -26,6 +26,7 @@ use self::trunk::{Dialer, Door};
 use crate::connect::tls::{ClientSecurity, ServerSecurity};
 use crate::connect::tunnel::{self, control::Ask};
 use crate::connect::{Acceptor, Address, Service, Shards};
+use crate::error::explain;
 use crate::link::Listener;
 use crate::{EndpointBuilder, Error, ErrorKind, LinkKind};
 
@@ -139,13 +140,13 @@ impl MultiplexerBuilder {
     }
 
     /// Binds the Unix socket, and the TCP port for other hosts' multiplexers. That must be
-    /// reachable at every IP address by which clients reach this host's servers.
+    /// reachable at every IP address by which clients, or their proxies, reach this host's servers.
     pub async fn bind(self, address: impl fmt::Display) -> Result<Multiplexer, Error> {
         let Self { path, link, endpoint, guests, calling, serving } = self;
         let address = Address::parse_own(&address.to_string(), &serving)?;
         let endpoint = endpoint.for_trunks().build()?;
         let socket = Socket::bind(&path).map_err(|error| {
-            Error::new(ErrorKind::Bind, format!("cannot listen on {path:?}: {error}"))
+            Error::new(ErrorKind::Bind, format!("cannot listen on {path:?}: {}", explain(&error)))
         })?;
         let listener = address.listen(&endpoint.inner().config().host).await?;
         let local_addr =

@@ -163,9 +163,10 @@ impl Protocol {
         self.connections[id].max_read_bytes() > 0
     }
 
-    /// Pings the peer even while there are no calls, since nothing else would tell of its death.
+    /// Pings the peer now, and even while there are no calls, since nothing else would tell of its death.
     pub(crate) fn watch_always(&mut self, id: ConnectionId) {
         self.connections.watch(id).keepalive.keep_watching();
+        self.connections.send_control(id, Control::Ping);
     }
 
     /// Starts a client's connection, once both ends of the link can receive.

@@ -155,7 +155,7 @@ impl Core {
             has_traffic = self.poll_links(state, now);
             if now >= next_tick {
                 // Nothing else has the worker, so nothing can use it again.
-                if state.connection_count() == 0 && Arc::strong_count(worker) == 1 {
+                if Arc::strong_count(worker) == 1 {
                     return Step::Leave(Leave::Exit);
                 }
                 state.tick();

@@ -73,3 +73,13 @@ impl Pool {
         stats
     }
 }
+
+/// Every connection holds its endpoint, so none is left. Pinned memory is scarce, and does not wait
+/// for the drivers to find that out.
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for worker in self.workers.iter().filter_map(OnceLock::get) {
+            worker.with(|state| state.retire_links());
+        }
+    }
+}

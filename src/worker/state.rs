@@ -483,9 +483,14 @@ impl State {
         failed
     }
 
+    /// Frees the links on which no task owns a connection.
+    pub(super) fn retire_links(&mut self) {
+        self.transports.iter_mut().for_each(Transport::retire_if_unowned);
+    }
+
     /// Frees what can be once the runtime has shut down. Returns the requests that were waiting.
     pub(super) fn retire(&mut self) -> VecDeque<Queued> {
-        self.transports.iter_mut().for_each(Transport::retire_if_unowned);
+        self.retire_links();
         self.requests.drain(..).chain(self.held_back.drain().map(|(_, queued)| queued)).collect()
     }
 }

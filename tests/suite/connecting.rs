@@ -1,8 +1,13 @@
 //! Choosing a link, and making, sharing, losing and closing connections.
 
+pub(crate) mod descriptors;
+pub(crate) mod proxies;
+pub(crate) mod proxy;
+
 use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
 use tonic::Code;
 use weir_rpc::{
@@ -26,12 +31,15 @@ on_every_link![
     a_channel_for_each_call_reuses_one_connection,
     a_connection_closes_once_it_has_no_call,
     connections_beyond_the_limit_are_refused_until_one_closes,
+    an_endpoint_that_is_dropped_frees_its_connections_once_their_calls_end,
 ];
 
 once![
     the_defaults_take_shared_memory_on_one_host_and_say_why,
     mistakes_in_settings_are_named,
-    a_port_that_is_taken_is_named
+    a_port_that_is_taken_is_named,
+    a_long_backoff_holds_up_no_call_after_a_new_connection_is_lost,
+    an_attempt_to_connect_ends_with_its_endpoint,
 ];
 
 fn puppet_server() -> ServerBuilder {
@@ -241,6 +249,49 @@ async fn connections_beyond_the_limit_are_refused_until_one_closes(link: LinkKin
     drop(second);
     server.until(|report| report.connections == 1).await;
     Client::new(Path::Native, connect(link, to(2)).await).assert_echoes(8).await;
+}
+
+async fn an_endpoint_that_is_dropped_frees_its_connections_once_their_calls_end(link: LinkKind) {
+    let server = ServerProcess::start(link).await;
+    let new_client = async || {
+        let endpoint = LocalEndpoint::builder().idle_timeout(AN_HOUR).build().unwrap();
+        let builder = Channel::builder(server.address()).endpoint(endpoint);
+        Client::new(Path::Native, connect(link, builder).await)
+    };
+    let mut replies = new_client().await.download(wait("last")).await.unwrap().into_inner();
+    // On RDMA, the usual `memlock` limit has no room for this many at once.
+    for _ in 0..10 {
+        new_client().await.assert_echoes(8).await;
+    }
+    server.until(|report| report.connections == 1).await;
+    server.release("last").await;
+    replies.assert_rest(&[8]).await;
+    drop(replies);
+    server.until(|report| report.connections == 0).await;
+}
+
+async fn an_attempt_to_connect_ends_with_its_endpoint() {
+    let silent = TcpListener::bind(ANY_PORT).await.unwrap();
+    let builder = Channel::builder(silent.local_addr().unwrap()).endpoint(small_endpoint());
+    let connecting = tokio::spawn(async move { builder.connect().await });
+    let (mut socket, _) = silent.accept().await.unwrap();
+    wire::read_body(&mut socket).await;
+    connecting.abort();
+    // Left to itself, the attempt would give up after 20 s.
+    let closing = tokio::time::timeout(Duration::from_secs(15), socket.read_u8()).await;
+    assert!(matches!(closing, Ok(Err(_))), "{closing:?}");
+}
+
+async fn a_long_backoff_holds_up_no_call_after_a_new_connection_is_lost() {
+    let port = ReservedPort::new();
+    let endpoint = LocalEndpoint::builder().reconnect_backoff(AN_HOUR, AN_HOUR).build().unwrap();
+    let server = ServerProcess::with(LinkKind::Tcp, port.settings()).await;
+    let channel = connect(LinkKind::Tcp, Channel::builder(port.address()).endpoint(endpoint)).await;
+    server.kill().await;
+    until(async || channel.stats().connections, |&count| count == 0).await;
+    let call = Client::new(Path::Native, channel).unary(echo(8));
+    let status = failure(or_fail("the call waited for the pause", call).await, Code::Unavailable);
+    assert_mentions(status.message(), &["refused"]);
 }
 
 async fn the_defaults_take_shared_memory_on_one_host_and_say_why() {

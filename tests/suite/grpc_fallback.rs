@@ -11,6 +11,7 @@ use weir_tests::Path;
 use weir_tests::control::Settings;
 use weir_tests::pki::{Authority, SERVER_NAME};
 
+use crate::connecting::proxy::{Excess, Habits, Proxy};
 use crate::support::*;
 
 once![
@@ -20,6 +21,10 @@ once![
     calls_queue_behind_the_servers_limit_on_streams,
     a_server_that_takes_http_1_as_well_is_recognised,
     a_web_server_is_not_taken_for_one,
+    a_server_that_hangs_up_on_other_protocols_is_recognised,
+    a_server_that_hangs_up_on_everything_is_unreachable,
+    a_weir_server_that_is_taken_for_one_behind_a_proxy_is_found_out,
+    it_works_through_a_cap_of_one_socket,
     a_refused_stream_was_never_sent_and_a_lost_one_may_have_run,
     it_works_inside_tls_and_never_leaves_it,
     either_end_can_ask_for_grpc_by_name,
@@ -111,6 +116,49 @@ async fn a_web_server_is_not_taken_for_one() {
     let error = Channel::builder(address).connect().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Refused);
     assert_mentions(error, &["speaks HTTP/1", "no grpc"]);
+}
+
+async fn a_server_that_hangs_up_on_other_protocols_is_recognised() {
+    let (server, habits) =
+        (stock::Server::start(), Habits { takes_only_http2: true, ..Habits::default() });
+    let builder = Channel::builder(Proxy::with(habits, &[server.address]).await.address);
+    let channel = builder.connect().await.unwrap();
+    assert_mentions(channel.link(), &["grpc (", "hung up on Weir's handshake"]);
+    Client::new(Path::Tonic, channel).assert_echoes(100 * KIB).await;
+    assert!(builder.link(LinkKind::Tcp).connect().await.is_err());
+}
+
+async fn a_server_that_hangs_up_on_everything_is_unreachable() {
+    let down = ReservedPort::new();
+    let proxy = Proxy::to(&[down.address()]).await;
+    let error = Channel::builder(proxy.address).connect().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unreachable);
+    assert_mentions(error, &["hung up", "no grpc"]);
+}
+
+async fn a_weir_server_that_is_taken_for_one_behind_a_proxy_is_found_out() {
+    let (down, up) = (ReservedPort::new(), ServerProcess::start(LinkKind::Auto).await);
+    let proxy = Proxy::to(&[down.address(), up.address(), up.address()]).await;
+    let channel = Channel::builder(proxy.address).connect().await.unwrap();
+    assert_eq!(channel.link().kind(), Some(LinkKind::Grpc));
+    let client = Client::new(Path::Tonic, channel.clone());
+    let mut straddling = client.download(wait("straddling")).await.unwrap().into_inner();
+    let call_and_look = async || {
+        client.assert_echoes(8).await;
+        channel.link().kind()
+    };
+    until(call_and_look, |&link| link == Some(LinkKind::Shm)).await;
+    up.release("straddling").await;
+    straddling.assert_rest(&[8]).await;
+}
+
+async fn it_works_through_a_cap_of_one_socket() {
+    let server = stock::Server::start();
+    for excess in [Excess::Queued, Excess::Closed] {
+        let proxy = Proxy::with(Habits { excess, ..Habits::default() }, &[server.address]).await;
+        let channel = Channel::builder(proxy.address).connect().await.unwrap();
+        Client::new(Path::Tonic, channel).assert_echoes(8).await;
+    }
 }
 
 /// Refuses each of the first `calls` that it gets, or else drops the connection under it.

@@ -190,6 +190,25 @@ mod with_device {
         });
     }
 
+    #[test]
+    #[ignore = "needs an RDMA device: see scripts/softroce"]
+    fn a_shortage_of_descriptors_does_not_turn_rdma_off_for_good() {
+        use crate::connecting::descriptors::{is_alone, leave_only};
+        // The process must not have loaded libibverbs yet.
+        if !is_alone() {
+            return;
+        }
+        in_guest(async {
+            let server = ServerProcess::start(LinkKind::Rdma).await;
+            let builder = Channel::builder(server.address()).link(LinkKind::Rdma);
+            for spare in 1..=4 {
+                let _taken = leave_only(spare);
+                assert_mentions(builder.connect().await.unwrap_err(), &["out of file descriptors"]);
+            }
+            server.client().await.assert_echoes(8).await;
+        });
+    }
+
     /// It is here because only root can be another user.
     #[test]
     #[ignore = "needs an RDMA device: see scripts/softroce"]
@@ -233,6 +252,8 @@ mod with_device {
 }
 
 mod across_two {
+    mod behind_proxies;
+
     use super::*;
 
     async fn assert_auto_takes(link: LinkKind, builder: weir_rpc::ChannelBuilder, why: &[&str]) {
@@ -345,6 +366,52 @@ mod across_two {
             let [(name, link)] = &channel.links()[..] else { panic!("{channel:?}") };
             assert_eq!(*name, format!("storage.test:{port} at {ip}"));
             assert_eq!(link.kind(), Some(LinkKind::Rdma));
+        });
+    }
+
+    /// Only the kernel watches idle connections. It gives up on their sockets, and resets them if it
+    /// can, but the connection whose data takes another path lives on.
+    #[test]
+    #[ignore = "needs an RDMA device: see scripts/softroce"]
+    fn when_tcp_goes_silent_an_idle_connection_ends_unless_it_is_over_rdma() {
+        in_guest(async {
+            // This end's packets reach the first server, and not the second.
+            let (reset, silent) = tokio::join!(
+                ServerProcess::start(LinkKind::Rdma),
+                ServerProcess::start(LinkKind::Rdma)
+            );
+            let second = std::time::Duration::from_secs(1);
+            let endpoint =
+                LocalEndpoint::builder().idle_timeout(AN_HOUR).keep_alive_interval(second / 10);
+            let endpoint = endpoint.keep_alive_timeout(2 * second).build().unwrap();
+            let mut clients = Vec::new();
+            for server in [&reset, &silent] {
+                let builder = Channel::builder(server.address()).endpoint(endpoint.clone());
+                clients.push(Client::new(
+                    Path::Native,
+                    connect(LinkKind::Rdma, builder.clone()).await,
+                ));
+                connect(LinkKind::Tcp, builder).await;
+            }
+            let [first, port] = [&reset, &silent].map(|server| server.address().port());
+            let _blocked = block(format!("ipproto tcp sport {first}"));
+            let rules = |verb| {
+                shell(&format!(
+                    "ip rule {verb} pref 1 iif eth0 ipproto tcp sport {port} blackhole
+                     ip rule {verb} pref 1 iif lo ipproto tcp dport {port} blackhole"
+                ))
+            };
+            rules("add");
+            let _undo = Undo(|| drop(rules("del")));
+
+            let sockets = format!("ss -Htn state established dport = :{first} or dport = :{port}");
+            until(async || shell(&sockets), String::is_empty).await;
+            until(async || endpoint.stats().connections, |&count| count <= 2).await;
+            // A new connection could not be made now.
+            for client in clients {
+                client.assert_echoes(8).await;
+            }
+            assert_eq!((endpoint.stats().connections, endpoint.stats().queue_pairs), (2, 4));
         });
     }
 

@@ -57,7 +57,6 @@ async fn a_call_written_by_hand_is_answered_and_optional_frames_are_skipped() {
     let server = ServerProcess::start(LinkKind::Tcp).await;
     let mut peer = Connection::open(server.address()).await;
     let frames = [frame(0x80, 0, b"new"), define_echo(), item(0, 0, OPEN | MESSAGE | END, b"hi")];
-    peer.short.set_nodelay(true).unwrap();
     for byte in packet(&frames) {
         peer.short.write_u8(byte).await.unwrap();
     }
@@ -106,7 +105,8 @@ async fn a_bad_packet_closes_its_connection_with_the_reason(link: LinkKind) {
         (with_length(&[0, 1, 0, 0, 64, 0, 0, 0]), "encryption"),
         (with_length(&[0, 0, 0, 0, 0, 0, 0, 0x80]), "credit counts are impossible"),
         (packet(&[]).repeat(50), "more than its quota"),
-        (u32::MAX.to_le_bytes().into(), "a packet of 4294967295 bytes"),
+        (i32::MAX.to_le_bytes().into(), "a packet of 2147483647 bytes on the short lane"),
+        (u32::MAX.to_le_bytes().into(), "a packet of 2147483647 bytes on the bulk lane"),
     ] {
         println!("{reason}");
         let mut peer = Connection::open(server.address()).await;
@@ -120,17 +120,22 @@ async fn a_bad_packet_closes_its_connection_with_the_reason(link: LinkKind) {
 async fn a_bad_chunk_closes_its_connection_with_the_reason(link: LinkKind) {
     let server = ServerProcess::start(link).await;
     let bystander = Bystander::join(&server).await;
+    for has_bulk_socket in [false, true] {
+        let open = async || match has_bulk_socket {
+            true => Connection::open_with_bulk_socket(server.address()).await,
+            false => Connection::open(server.address()).await,
+        };
+        let mut peer = open().await;
+        peer.send_chunk(&chunk(0, b"unasked")).await;
+        assert_closed(peer, "more than its quota").await;
 
-    let mut peer = Connection::open(server.address()).await;
-    peer.bulk.write_all(&chunk(0, b"unasked")).await.unwrap();
-    assert_closed(peer, "more than its quota").await;
-
-    for bytes in [chunk(0, &[0; 5001]), chunk(1, &[0; 5000])] {
-        let mut peer = Connection::open(server.address()).await;
-        peer.short.write_all(&announce(5000)).await.unwrap();
-        peer.next_frame(GRANT).await;
-        peer.bulk.write_all(&bytes).await.unwrap();
-        assert_closed(peer, "does not match its grant").await;
+        for bytes in [chunk(0, &[0; 5001]), chunk(1, &[0; 5000])] {
+            let mut peer = open().await;
+            peer.short.write_all(&announce(5000)).await.unwrap();
+            peer.next_frame(GRANT).await;
+            peer.send_chunk(&bytes).await;
+            assert_closed(peer, "does not match its grant").await;
+        }
     }
     bystander.assert_unharmed(&server).await;
 }
@@ -161,10 +166,10 @@ async fn random_frames_harm_no_other_connection(link: LinkKind) {
 async fn a_client_that_leaves_in_the_middle_of_a_message_leaves_nothing_behind(link: LinkKind) {
     let server = ServerProcess::start(link).await;
     let bystander = Bystander::join(&server).await;
-    let mut peer = Connection::open(server.address()).await;
+    let mut peer = Connection::open_with_bulk_socket(server.address()).await;
     peer.short.write_all(&announce(MIB as u32)).await.unwrap();
     peer.next_frame(GRANT).await;
-    peer.bulk.write_all(&chunk(0, &[0; 5000])[..2500]).await.unwrap();
+    peer.send_chunk(&chunk(0, &[0; 5000])[..2500]).await;
     server.until(|report| report.buffered_bytes == MIB as u64).await;
     drop(peer);
     bystander.assert_unharmed(&server).await;

@@ -13,6 +13,7 @@ use weir_tests::control::Settings;
 use weir_tests::pki::Authority;
 use weir_tests::{Path, Puppet};
 
+use crate::connecting::proxy::Proxy;
 use crate::support::*;
 
 once!(
@@ -23,6 +24,8 @@ once!(
     a_link_that_is_named_is_required_of_the_trunk,
     streams_that_nobody_reads_hold_up_no_other_process,
     shards_attach_one_by_one,
+    it_is_found_behind_a_proxy,
+    one_that_is_out_of_reach_behind_a_proxy_is_done_without,
     tls_ends_at_the_multiplexers_and_never_yields_plaintext,
     a_socket_has_one_multiplexer_and_other_files_are_left_alone,
 );
@@ -145,6 +148,29 @@ async fn streams_that_nobody_reads_hold_up_no_other_process() {
     }
     assert!(server.progress("small").await.replies <= 10 * 96);
     idle.assert_echoes(MIB).await;
+}
+
+async fn it_is_found_behind_a_proxy() {
+    let (near, far) = (Host::start().await, Host::start().await);
+    let server = far.server(Settings::default()).await;
+    let proxy = Proxy::to(&[server.address()]).await;
+    let channel = near.channel(proxy.address).connect().await.unwrap();
+    assert!(channel.link().is_multiplexed());
+    Client::new(Path::Native, channel).assert_echoes(MIB).await;
+    assert!(matches!(proxy.bytes()[..], [..KIB]));
+}
+
+async fn one_that_is_out_of_reach_behind_a_proxy_is_done_without() {
+    let near = Host::start().await;
+    let path = near.path.with_file_name("far");
+    // It listens neither at the server's address nor at the proxy's.
+    tokio::spawn(Multiplexer::builder(&path).bind("127.0.0.3:0").await.unwrap().serve());
+    let settings = Settings { multiplexer: Some(path), ..Settings::default() };
+    let server = ServerProcess::here(LinkKind::Tcp, settings).await;
+    let channel =
+        near.channel(Proxy::to(&[server.address()]).await.address).connect().await.unwrap();
+    assert_mentions(channel.link(), &["no multiplexer", "out of reach behind a proxy"]);
+    Client::new(Path::Native, channel).assert_echoes(8).await;
 }
 
 async fn shards_attach_one_by_one() {

@@ -15,7 +15,7 @@ on_every_link![
     a_server_of_another_protocol_or_version_is_named,
 ];
 
-once![a_silent_socket_is_closed_in_the_end];
+once![a_silent_socket_is_closed_in_the_end, a_socket_may_be_refused_a_few_links_and_no_more];
 
 async fn without_grpc(link: LinkKind) -> ServerProcess {
     ServerProcess::with(link, Settings { accept_grpc: false, ..Settings::default() }).await
@@ -57,8 +57,9 @@ async fn a_bad_hello_is_refused_with_the_reason(link: LinkKind) {
         assert_mentions(answer.refusal, &[reason]);
         server.until_logged(&["WARN", reason]).await;
     }
-    assert_eq!(read_to_end(send(server.address(), &hello("", &[7; 16])).await).await, "");
-    server.until_logged(&["WARN", "matches no connection"]).await;
+    let answer: Answer =
+        read_handshake(&mut send(server.address(), &hello("", &[7; 16])).await).await;
+    assert_mentions(answer.refusal, &["matches no connection"]);
 
     // It names no queue pairs on rdma, and on the others it leaves once it has been answered.
     let mut socket = send(server.address(), &hello(link.name(), &[])).await;
@@ -75,6 +76,17 @@ async fn silent_sockets_hold_up_nobody(link: LinkKind) {
         silent.push(send(server.address(), said).await);
     }
     Bystander::join(&server).await.assert_unharmed(&server).await;
+}
+
+async fn a_socket_may_be_refused_a_few_links_and_no_more() {
+    let server = ServerProcess::start(LinkKind::Tcp).await;
+    let hellos = |refused| [hello("pigeon", &[]).repeat(refused), hello("tcp", &[])].concat();
+    let mut socket = send(server.address(), &hellos(3)).await;
+    for is_refused in [true, true, true, false] {
+        assert_eq!(!read_handshake::<Answer>(&mut socket).await.refusal.is_empty(), is_refused);
+    }
+    let _socket = send(server.address(), &hellos(8)).await;
+    server.until_logged(&["WARN", "refused 8 times on one socket"]).await;
 }
 
 async fn a_silent_socket_is_closed_in_the_end() {
@@ -115,7 +127,18 @@ mod stock_tonic {
 
     use super::*;
 
-    once![its_client_fails_and_harms_nobody, its_server_is_named];
+    once![its_client_fails_and_harms_nobody, its_server_is_named, a_port_that_takes_grpc_says_so];
+
+    async fn a_port_that_takes_grpc_says_so() {
+        for (link, text) in
+            [(None, "speaks Weir, and gRPC over HTTP/2"), (Some("grpc"), "speaks gRPC over HTTP/2")]
+        {
+            let settings = Settings { link: link.map(Into::into), ..Settings::default() };
+            let server = ServerProcess::with(LinkKind::Tcp, settings).await;
+            let socket = send(server.address(), b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n").await;
+            assert_mentions(read_to_end(socket).await, &["400 Bad Request", text, "not HTTP/1"]);
+        }
+    }
 
     async fn its_client_fails_and_harms_nobody() {
         let server = without_grpc(LinkKind::Tcp).await;

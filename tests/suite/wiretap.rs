@@ -48,7 +48,7 @@ pub(crate) fn readable_in(bytes: &[u8]) -> [bool; 3] {
     [SECRET, b"suite.Bytes", b"alice.test"].map(|it| bytes.windows(it.len()).any(|at| at == it))
 }
 
-/// One lane in one direction, in the order in which a client opens its sockets.
+/// One lane in one direction.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
     ShortUp,
@@ -76,7 +76,7 @@ struct Record {
     next_change: Option<(Way, Change)>,
 }
 
-/// A proxy for one `tcp` connection.
+/// A proxy for one `tcp` connection, which therefore has both lanes on one socket.
 struct Tap(SocketAddr, Arc<Mutex<Record>>);
 
 impl Tap {
@@ -85,14 +85,12 @@ impl Tap {
         let tap = Self(listener.local_addr().unwrap(), Arc::default());
         let record = tap.1.clone();
         tokio::spawn(async move {
-            for ways in WAYS.chunks(2) {
-                let near = listener.accept().await.unwrap().0;
-                let far = TcpStream::connect(server).await.unwrap();
-                near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
-                let (near, far) = (near.into_split(), far.into_split());
-                tokio::spawn(relay(near.0, far.1, ways[0], record.clone()));
-                tokio::spawn(relay(far.0, near.1, ways[1], record.clone()));
-            }
+            let near = listener.accept().await.unwrap().0;
+            let far = TcpStream::connect(server).await.unwrap();
+            near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
+            let (near, far) = (near.into_split(), far.into_split());
+            tokio::spawn(relay(near.0, far.1, [Way::ShortUp, Way::BulkUp], record.clone()));
+            tokio::spawn(relay(far.0, near.1, [Way::ShortDown, Way::BulkDown], record));
         });
         tap
     }
@@ -101,11 +99,24 @@ impl Tap {
 async fn relay(
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
-    way: Way,
+    ways: [Way; 2],
     record: Arc<Mutex<Record>>,
 ) -> io::Result<()> {
-    let mut last = None;
+    let (mut last, mut held) = <([Option<Vec<u8>>; 2], [Option<Vec<u8>>; 2])>::default();
+    // The top bit of a length is the lane.
+    let framed = |lane: usize, packet: Vec<u8>| {
+        let mut bytes = wire::with_length(&packet);
+        bytes[3] |= (lane as u8) << 7;
+        bytes
+    };
     for count in 0.. {
+        // The sender may have no credit for another packet until the one that is held has arrived.
+        if let Some(lane) = held.iter().position(Option::is_some)
+            && timeout(PAUSE * 50, from.peek(&mut [0])).await.is_err()
+        {
+            to.write_all(&framed(lane, held[lane].take().unwrap())).await?;
+            record.lock().unwrap().next_change = Some((ways[lane], Change::Swap));
+        }
         let mut start = [0; 4];
         from.read_exact(&mut start).await?;
         // No packet is so long that its length could be taken for a TLS record's version.
@@ -114,25 +125,23 @@ async fn relay(
             let body = read(&mut from, u16::from_be_bytes([start[3], low]).into()).await?;
             [&start[..], &[low], &body].concat()
         } else {
-            let mut packet = read(&mut from, u32::from_le_bytes(start)).await?;
-            record.lock().unwrap().epochs[way as usize] = packet[1];
-            let change = record.lock().unwrap().next_change.take_if(|(on, _)| *on == way);
-            let (before, mut first) = (last.replace(packet.clone()), None);
+            let lane = usize::from(start[3] >> 7);
+            let mut packet = read(&mut from, u32::from_le_bytes(start) & (u32::MAX >> 1)).await?;
+            record.lock().unwrap().epochs[ways[lane] as usize] = packet[1];
+            let change = record.lock().unwrap().next_change.take_if(|(on, _)| *on == ways[lane]);
+            let (before, mut first) = (last[lane].replace(packet.clone()), None);
             match change.map(|(_, change)| change) {
                 None => {}
                 Some(Change::Flip) => packet[4] ^= 1,
                 Some(Change::Cut) => packet.truncate(packet.len() - 1),
                 Some(Change::Replay) => first = before,
-                // The sender may have no credit for another until this one has arrived.
-                Some(Change::Swap) if timeout(PAUSE * 50, from.peek(&mut [0])).await.is_err() => {
-                    record.lock().unwrap().next_change = change;
-                }
                 Some(Change::Swap) => {
-                    let length = from.read_u32_le().await?;
-                    first = Some(read(&mut from, length).await?);
+                    held[lane] = Some(packet);
+                    continue;
                 }
             }
-            first.into_iter().chain([packet]).flat_map(|it| wire::with_length(&it)).collect()
+            let packets = first.into_iter().chain([packet]).chain(held[lane].take());
+            packets.flat_map(|packet| framed(lane, packet)).collect()
         };
         record.lock().unwrap().bytes.extend(&out);
         to.write_all(&out).await?;

@@ -1,5 +1,6 @@
 //! A server's listening, its first words with a client, and the life of the connections that it accepts.
 
+mod errors;
 mod newcomers;
 mod offer;
 mod secure;
@@ -12,10 +13,11 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
+pub(crate) use self::errors::AcceptErrors;
 use self::newcomers::{Newcomer, Newcomers};
-use self::offer::Offers;
+use self::offer::{Offer, Offers};
 use self::secure::secure;
 use super::connection::Connection;
 use super::endpoint::Endpoint;
@@ -25,6 +27,7 @@ use super::handshake::{self, Answer, HTTP2_START, HandshakeError, Hello, STEP_TI
 use super::medium::Medium;
 use super::routes::Service;
 use super::shards::Shards;
+use super::topology::Topology;
 use super::{custom, tunnel};
 use crate::connect::tls::{ServerSecurity, Socket};
 use crate::link::{LinkKind, Listener, Stream, verbs};
@@ -32,8 +35,8 @@ use crate::protocol::CloseReason;
 use crate::{Error, ErrorKind};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long to wait after `accept` fails, which it does while descriptors are short.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+/// More than a client has links to try on one socket.
+const MAX_HELLOS: usize = 8;
 /// At shutdown, how long a client with no calls left has to take its replies and close.
 const LINGER: Duration = Duration::from_millis(500);
 
@@ -99,14 +102,14 @@ impl Acceptor {
             (acceptor.endpoint.config().multiplexer.as_deref(), listener.local_addr());
         let mut registered =
             Box::pin(tunnel::stay_registered(path, port.map_or(0, |it| it.port())));
+        let mut errors = AcceptErrors::default();
         for number in 0.. {
             let accepting = async {
                 loop {
                     match listener.accept().await {
                         Ok(accepted) => break accepted,
-                        Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+                        Err(error) => errors.back_off(&error).await,
                     }
-                    sleep(ACCEPT_BACKOFF).await;
                 }
             };
             tokio::select! {
@@ -200,14 +203,15 @@ impl Acceptor {
                 return self.open_grpc(socket).await.map(|visitor| Some(Opened::Grpc(visitor)));
             }
             Ok(Err(error)) => {
-                permit.unless_displaced(turn_away(socket, &error)).await;
+                permit.unless_displaced(turn_away(socket, &error, self.describe_port())).await;
                 return Err(error.to_string());
             }
             Err(_) => return Err(format!("the client said nothing for {HELLO_TIMEOUT:?}")),
         };
         drop(permit);
         if !hello.join.is_empty() {
-            return self.offers.join(&hello.join, socket.into_stream()).map(|()| None);
+            self.offers.joins().admit(&hello.join, socket).await;
+            return Ok(None);
         }
         if self.offers.link() == LinkKind::Grpc {
             // A channel falls back when it is answered as a gRPC server would.
@@ -216,20 +220,15 @@ impl Acceptor {
             hang_up(socket).await;
             return Ok(None);
         }
-        let greeted = self.newcomers.greet();
-        let offer = match &greeted {
-            Ok(_) => self.offers.prepare(&socket, client, &hello).await,
-            Err(cause) => Err(cause.clone()),
-        };
-        let offer = match offer {
-            Ok(offer) => offer,
+        let _greeted = match self.newcomers.greet() {
+            Ok(permit) => permit,
             Err(cause) => {
-                let has_multiplexer = self.endpoint.config().multiplexer.is_some();
-                let refusal = handshake::shorten(&cause);
-                let answer = Answer { refusal, has_multiplexer, ..Answer::default() };
-                let _ = handshake::write(&mut socket, &answer).await;
+                let _ = handshake::write(&mut socket, &self.refusal(&cause)).await;
                 return Err(cause);
             }
+        };
+        let Some((hello, offer)) = self.negotiate(&mut socket, client, hello).await? else {
+            return Ok(None);
         };
         let (encrypted, identity) = (offer.peer.is_encrypted, offer.peer.identity.clone());
         let mut connection = self.offers.complete(socket, offer).await?;
@@ -238,6 +237,70 @@ impl Acceptor {
         let (link, identity) = (&hello.link, identity.map(tracing::field::debug));
         tracing::info!(%client, link, ?reason, ?congestion, encrypted, identity, "accepted");
         Ok(Some(Opened::Weir(connection)))
+    }
+
+    /// Refuses the client's links one by one until it asks for one that can be offered, or leaves.
+    /// They share the socket, since a proxy could take a new one to another server.
+    async fn negotiate(
+        &self,
+        socket: &mut Socket,
+        client: SocketAddr,
+        mut hello: Hello,
+    ) -> Result<Option<(Hello, Offer)>, String> {
+        for _ in 0..MAX_HELLOS {
+            let topology = Topology::of(socket.stream(), client, &hello);
+            let topology = topology.map_err(|error| error.to_string())?;
+            let answer = match self.steer(&hello, topology) {
+                Some(answer) => answer,
+                None => match self.offers.prepare(socket, topology, &hello).await {
+                    Ok(offer) => return Ok(Some((hello, offer))),
+                    Err(cause) => {
+                        tracing::warn!(%client, cause, "connection refused");
+                        self.refusal(&cause)
+                    }
+                },
+            };
+            let _ = handshake::write(socket, &Answer { awaits_hello: true, ..answer }).await;
+            hello = match timeout(HELLO_TIMEOUT, handshake::read(socket)).await {
+                Ok(Ok(hello)) => hello,
+                Ok(Err(HandshakeError::Closed | HandshakeError::Io(_))) | Err(_) => {
+                    return Ok(None);
+                }
+                Ok(Err(error)) => return Err(error.to_string()),
+            };
+        }
+        Err(format!("the client has been refused {MAX_HELLOS} times on one socket"))
+    }
+
+    /// Corrects a client whose addresses, which are a proxy's, have misled it about `shm`.
+    fn steer(&self, hello: &Hello, topology: Topology) -> Option<Answer> {
+        let serves_shm = matches!(self.offers.link(), LinkKind::Auto | LinkKind::Shm);
+        let is_near = topology.shares_namespace.filter(|_| hello.prefers_shm && serves_shm)?;
+        match (hello.link == LinkKind::Shm.name(), is_near) {
+            (true, false) => {
+                Some(self.refusal("it is on another host or in another network namespace"))
+            }
+            (false, true) => {
+                Some(Answer { suggests_shm: true, ..self.refusal("it is on this host") })
+            }
+            _ => None,
+        }
+    }
+
+    fn refusal(&self, cause: &str) -> Answer {
+        let has_multiplexer = self.endpoint.config().multiplexer.is_some();
+        Answer { refusal: handshake::shorten(cause), has_multiplexer, ..Answer::default() }
+    }
+
+    /// What a client of some other protocol is told.
+    fn describe_port(&self) -> &'static str {
+        #[cfg(feature = "grpc")]
+        match (self.answers_grpc, self.offers.link()) {
+            (true, LinkKind::Grpc) => return "This port speaks gRPC over HTTP/2, and not HTTP/1.\n",
+            (true, _) => return "This port speaks Weir, and gRPC over HTTP/2, but not HTTP/1.\n",
+            (false, _) => {}
+        }
+        "This port speaks Weir, not HTTP or gRPC. Connect with weir_rpc::Channel.\n"
     }
 
     #[cfg(feature = "grpc")]
@@ -277,10 +340,9 @@ async fn refuse(socket: &mut Socket, cause: &str) {
     let _ = handshake::write(socket, &answer).await;
 }
 
-async fn turn_away(mut socket: Socket, error: &HandshakeError) {
+async fn turn_away(mut socket: Socket, error: &HandshakeError, text: &str) {
     match error {
         HandshakeError::Stranger(start) => {
-            let text = "This port speaks Weir, not HTTP or gRPC. Connect with weir_rpc::Channel.\n";
             let _ = socket.write_all(&handshake::notice(*start, text)).await;
         }
         _ => refuse(&mut socket, &error.to_string().replace("the peer", "the client")).await,

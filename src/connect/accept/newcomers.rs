@@ -13,7 +13,7 @@ pub(super) struct Newcomers {
     /// Sockets that have not said hello, by their order of arrival. Past the limit the oldest goes.
     silent: Mutex<BTreeMap<u64, oneshot::Sender<()>>>,
     /// Those that have, until their connection is ready. Past the limit the newest is refused.
-    /// They are counted apart, since each on `tcp` needs room for a second, silent socket.
+    /// They are counted apart, since each on `tcp` may bring a second, silent socket.
     greeted: Arc<Semaphore>,
 }
 

@@ -1,13 +1,14 @@
 //! Admits a client on the link that it has asked for, and joins that link's two ends.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::sync::oneshot;
 
 use crate::congestion::PeerGroup;
+use crate::connect::bulk_socket::Joins;
 use crate::connect::connection::Connection;
 use crate::connect::custom;
 use crate::connect::handshake::{self, Answer, Hello};
@@ -16,11 +17,13 @@ use crate::connect::peer::Peer;
 use crate::connect::routes::Service;
 use crate::connect::shards::Shards;
 use crate::connect::tls::{ServerSecurity, Socket};
+use crate::connect::topology::Topology;
 use crate::connect::tunnel::Expectation;
+use crate::error::explain;
 #[cfg(feature = "fault-injection")]
 use crate::link::network;
 use crate::link::shm::blocks::Audience;
-use crate::link::{LinkKind, Stream, Token, shm, verbs};
+use crate::link::{LinkKind, Stream, shm, verbs};
 use crate::protocol::Role;
 
 /// What one server offers to the clients that have said hello.
@@ -29,8 +32,7 @@ pub(super) struct Offers {
     service: Service,
     link: LinkKind,
     security: ServerSecurity,
-    /// `tcp` connections that are waiting for their second socket.
-    joins: Mutex<HashMap<Token, oneshot::Sender<Stream>>>,
+    joins: Joins,
     /// The clients on `rdma`, each of which may have several connections.
     groups: Mutex<HashMap<(IpAddr, u64), PeerGroup>>,
 }
@@ -42,7 +44,7 @@ impl Offers {
         link: LinkKind,
         security: ServerSecurity,
     ) -> Self {
-        Self { shards, service, link, security, joins: Mutex::default(), groups: Mutex::default() }
+        Self { shards, service, link, security, joins: Joins::default(), groups: Mutex::default() }
     }
 
     pub(super) fn shards(&self) -> &Shards {
@@ -61,11 +63,8 @@ impl Offers {
         &self.security
     }
 
-    /// Makes `socket` the bulk lane of the `tcp` connection that was given `token`.
-    pub(super) fn join(&self, token: &[u8], socket: Stream) -> Result<(), String> {
-        let waiting = Token::from_slice(token).and_then(|token| self.joins.lock().remove(&token));
-        let joined = waiting.and_then(|waiting| waiting.send(socket).ok());
-        joined.ok_or_else(|| "its bulk socket matches no connection".into())
+    pub(super) fn joins(&self) -> &Joins {
+        &self.joins
     }
 
     fn group(&self, client: IpAddr, id: u64) -> PeerGroup {
@@ -77,9 +76,9 @@ impl Offers {
     pub(super) async fn prepare(
         &self,
         socket: &Socket,
-        client: SocketAddr,
+        topology: Topology,
         hello: &Hello,
-    ) -> Result<Offer<'_>, String> {
+    ) -> Result<Offer, String> {
         let link = hello.link.parse::<LinkKind>().map_err(|error| error.to_string())?;
         if self.link != LinkKind::Auto && link != LinkKind::Auto && self.link != link {
             return Err(format!("it serves only over {}", self.link));
@@ -88,7 +87,7 @@ impl Offers {
         if hello.is_extra && !endpoint.has_connections_to_spare() {
             return Err("it keeps its remaining connections for other clients".into());
         }
-        let local_addr = socket.stream().local_addr().map_err(|error| error.to_string())?;
+        let Topology { client, server: local_addr, is_direct, .. } = topology;
         let features = hello.features & self.security.features(link);
         let seal = socket.seal(features)?;
         let (is_encrypted, identity) = (seal.is_some(), socket.identity());
@@ -105,25 +104,23 @@ impl Offers {
             }
             connection.agree(&hello.congestion, hello.needs).map(|()| connection)
         };
-        let (connection, address, rest) = match link {
+        let (mut connection, address, rest) = match link {
             LinkKind::Auto => {
                 let connection = admit_only(Medium::Multiplexer)?;
-                let (expectation, invitation) = Expectation::new(&connection).await?;
-                (connection, invitation, Rest::Multiplexer(expectation))
+                let (expectation, invitation) = Expectation::new(&connection, topology).await?;
+                (connection, invitation.encode(), Rest::Multiplexer(expectation))
             }
             LinkKind::Shm => {
                 let connection = admit(Medium::Shm)?;
-                let invitation = shm::Invitation::new().map_err(|error| error.to_string())?;
+                let invitation = shm::Invitation::new().map_err(|error| explain(&error))?;
                 (connection, invitation.encode(), Rest::Shm(invitation))
             }
-            LinkKind::Tcp => {
+            LinkKind::Tcp if is_direct => {
                 let connection = admit(Medium::Tcp)?;
-                let token = Token::random().map_err(|error| error.to_string())?;
-                let (sender, socket) = oneshot::channel();
-                self.joins.lock().insert(token, sender);
-                let join = PendingJoin { offers: self, token, socket };
-                (connection, token.to_bytes().into(), Rest::Tcp(join))
+                let (token, bulk_socket) = self.joins.expect().map_err(|error| explain(&error))?;
+                (connection, token.to_bytes().into(), Rest::Tcp(Some(bulk_socket)))
             }
+            LinkKind::Tcp => (admit(Medium::Tcp)?, Vec::new(), Rest::Tcp(None)),
             LinkKind::Rdma => {
                 let route = verbs::Route::select(&endpoint.config().verbs, local_addr.ip());
                 let route = route.map_err(|error| error.to_string())?;
@@ -153,13 +150,14 @@ impl Offers {
             }
             _ => return Err(format!("it has no {link} link to offer")),
         };
+        connection.set_direct(is_direct);
         Ok(Offer { connection, address, features, peer, rest })
     }
 
     pub(super) async fn complete(
         &self,
         mut socket: Socket,
-        offer: Offer<'_>,
+        offer: Offer,
     ) -> Result<Connection, String> {
         let Offer { mut connection, address, features, peer, rest } = offer;
         let endpoint = self.shards.whole();
@@ -169,6 +167,7 @@ impl Offers {
             congestion: handshake::shorten(&endpoint.config().congestion),
             needs: endpoint.controller().needs().bits(),
             max_calls: endpoint.config().limits.max_calls.into(),
+            is_direct: connection.is_direct(),
             ..Answer::default()
         };
         handshake::write(&mut socket, &answer).await.map_err(|error| error.to_string())?;
@@ -205,18 +204,18 @@ impl Offers {
                 )?;
                 return Ok(connection);
             }
-            Rest::Shm(invitation) => tokio::select! {
-                meeting = invitation.host() => {
-                    connection.attach_shm(meeting.map_err(|e| e.to_string())?, peer.audience);
-                }
-                _ = socket.read_u8() => return Err(left()),
-            },
-            Rest::Tcp(mut join) => {
-                let bulk = tokio::select! {
-                    bulk = &mut join.socket => bulk.map_err(|_| left())?,
-                    () = has_ended(&mut socket) => return Err(left()),
+            Rest::Shm(invitation) => {
+                let meeting = tokio::select! {
+                    biased;
+                    meeting = invitation.host() => meeting.map_err(|error| explain(&error))?,
+                    _ = socket.read_u8() => return Err(left()),
                 };
-                connection.attach_tcp(socket.into_tcp()?, bulk.into_tcp()?);
+                // The doorbell tells when the client has gone, so the socket is not kept.
+                connection.attach_shm(meeting, peer.audience);
+                return Ok(connection);
+            }
+            Rest::Tcp(bulk_socket) => {
+                connection.attach_tcp(socket.into_tcp()?, bulk_socket);
                 return Ok(connection);
             }
         }
@@ -226,40 +225,22 @@ impl Offers {
 }
 
 /// A connection that is admitted, and what the client is told of it.
-pub(super) struct Offer<'a> {
+pub(super) struct Offer {
     connection: Connection,
     address: Vec<u8>,
     features: u64,
     pub(super) peer: Peer,
-    rest: Rest<'a>,
+    rest: Rest,
 }
 
 /// What is left to do once the client has been answered.
-enum Rest<'a> {
+enum Rest {
     Rdma,
     Multiplexer(Expectation),
     Shm(shm::Invitation),
     #[cfg(feature = "fault-injection")]
     Memory(network::Listener),
-    Tcp(PendingJoin<'a>),
+    /// With the bulk socket to come, if one is invited.
+    Tcp(Option<oneshot::Receiver<Stream>>),
     Custom(&'static custom::Registered),
-}
-
-struct PendingJoin<'a> {
-    offers: &'a Offers,
-    token: Token,
-    socket: oneshot::Receiver<Stream>,
-}
-
-impl Drop for PendingJoin<'_> {
-    fn drop(&mut self) {
-        self.offers.joins.lock().remove(&self.token);
-    }
-}
-
-/// Leaves any bytes in the socket, since the client's first packet may already be among them.
-async fn has_ended(socket: &mut Stream) {
-    if matches!(socket.peek(&mut [0]).await, Ok(1..)) {
-        std::future::pending().await
-    }
 }

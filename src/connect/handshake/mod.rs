@@ -2,7 +2,6 @@
 
 mod notice;
 
-use std::fmt::Display;
 use std::io;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -12,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
 pub(super) use self::notice::{HTTP2_START, notice};
+use crate::error::explain;
 
 /// For the TCP connection, and again for each step of the handshake. Channels can give up sooner.
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -22,7 +22,7 @@ const MAX_BODY_BYTES: usize = 4096;
 /// The wire versions that this build speaks.
 const VERSIONS: RangeInclusive<u8> = 2..=2;
 
-/// The first message on every socket.
+/// The first message on every socket. After a refusal, another may follow.
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Hello {
     /// `rdma`, `shm` or `tcp`, or `auto` to leave it to the hosts' multiplexers. Empty when `join` is set.
@@ -52,6 +52,15 @@ pub(super) struct Hello {
     /// The client has a connection already, and can do without this one.
     #[prost(bool, tag = "9")]
     pub(super) is_extra: bool,
+    /// The socket's two addresses as the client sees them, which a proxy or NAT makes differ.
+    #[prost(string, tag = "10")]
+    pub(super) path: String,
+    /// Identifies the client's host and network namespace, or is zero.
+    #[prost(fixed64, tag = "11")]
+    pub(super) namespace: u64,
+    /// The client wants `shm` if that can work, and will take another link if it cannot.
+    #[prost(bool, tag = "12")]
+    pub(super) prefers_shm: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -74,6 +83,15 @@ pub(super) struct Answer {
     /// What the server's controller needs, as in [`Hello::needs`].
     #[prost(uint64, tag = "6")]
     pub(super) needs: u64,
+    /// The server sees the same two addresses as the client, so no proxy or NAT shows between them.
+    #[prost(bool, tag = "7")]
+    pub(super) is_direct: bool,
+    /// The refusal is of this link alone, and the server waits for another `Hello` on this socket.
+    #[prost(bool, tag = "8")]
+    pub(super) awaits_hello: bool,
+    /// The refusal is because `shm` would work.
+    #[prost(bool, tag = "9")]
+    pub(super) suggests_shm: bool,
     /// The refusal is for want of TLS, so no other link would do.
     #[prost(bool, tag = "12")]
     pub(super) requires_tls: bool,
@@ -103,16 +121,16 @@ pub(super) enum HandshakeError {
 }
 
 impl HandshakeError {
-    /// Whether a server has answered as one for gRPC does: with HTTP/2's settings, or, if it takes
-    /// HTTP/1 as well, with an error in that.
+    /// Whether a server has answered as one for gRPC does: with HTTP/2's `SETTINGS` or `GOAWAY`, or,
+    /// if it takes HTTP/1 as well, with an error in that.
     pub(super) fn is_http(&self) -> bool {
-        matches!(self, Self::Stranger([0, 0, _, 4] | [b'H', b'T', b'T', b'P']))
+        matches!(self, Self::Stranger([0, 0, _, 4] | [0, _, _, 7] | [b'H', b'T', b'T', b'P']))
     }
 }
 
 fn describe(start: &[u8; 4]) -> String {
     match start {
-        &HTTP2_START | [0, 0, _, 4] => "it speaks HTTP/2, as stock gRPC does".into(),
+        &HTTP2_START | [0, 0, _, 4] | [0, _, _, 7] => "it speaks HTTP/2, as stock gRPC does".into(),
         b"HTTP" | b"GET " | b"POST" | b"HEAD" => "it speaks HTTP/1".into(),
         [0x15 | 0x16, 3, ..] => "it speaks TLS".into(),
         _ => format!("it began with \"{}\"", start.escape_ascii()),
@@ -168,12 +186,12 @@ pub(super) fn shorten(text: &str) -> String {
     text.chars().take(MAX_BODY_BYTES / 8).collect()
 }
 
-pub(super) async fn step<T, E: Display>(
+pub(super) async fn step<T>(
     what: &str,
-    work: impl Future<Output = Result<T, E>>,
+    work: impl Future<Output = io::Result<T>>,
 ) -> Result<T, String> {
     match timeout(STEP_TIMEOUT, work).await {
-        Ok(outcome) => outcome.map_err(|error| error.to_string()),
+        Ok(outcome) => outcome.map_err(|error| explain(&error)),
         Err(_) => Err(format!("{what} took more than {STEP_TIMEOUT:?}")),
     }
 }

@@ -7,17 +7,20 @@
 pub(crate) mod control;
 
 use std::convert::Infallible;
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use self::control::{Ask, Request, Response, Tunnel};
 use super::connection::Connection;
 use super::handshake::{STEP_TIMEOUT, step};
+use super::topology::Topology;
+use crate::error::explain;
 use crate::link::mux::MuxLink;
 use crate::link::shm::Duct;
 use crate::link::{LinkKind, Token};
@@ -26,6 +29,8 @@ use crate::text::printable;
 
 /// How often a server looks for a multiplexer that has gone.
 const REGISTER_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a multiplexer behind a proxy has to take a socket at one of the addresses that it may have.
+const REACH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Makes one request of the multiplexer at `path`.
 pub(crate) async fn ask(path: &Path, ask: Ask) -> Result<(UnixStream, Response), String> {
@@ -33,12 +38,10 @@ pub(crate) async fn ask(path: &Path, ask: Ask) -> Result<(UnixStream, Response),
         let mut socket = loop {
             match UnixStream::connect(path).await {
                 // Its backlog is full.
-                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     sleep(Duration::from_millis(1)).await;
                 }
-                socket => {
-                    break socket.map_err(|error| format!("{error}; is `weir mux` running?"))?;
-                }
+                socket => break socket.map_err(|error| explain_absence(&error))?,
             }
         };
         // A stranger is refused unheard, and the refusal says more than the failed write would.
@@ -48,6 +51,15 @@ pub(crate) async fn ask(path: &Path, ask: Ask) -> Result<(UnixStream, Response),
     let late = |_| Err(format!("no answer in {STEP_TIMEOUT:?}"));
     let outcome = timeout(STEP_TIMEOUT, asking).await.unwrap_or_else(late);
     outcome.map_err(|cause| format!("the multiplexer at {path:?}: {cause}"))
+}
+
+fn explain_absence(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            format!("{error}; is `weir mux` running?")
+        }
+        _ => explain(error),
+    }
 }
 
 async fn response(socket: &mut UnixStream) -> Result<Response, String> {
@@ -161,12 +173,23 @@ pub(super) struct Expectation {
 }
 
 impl Expectation {
-    /// Also returns what the client needs for [`open`].
-    pub(super) async fn new(connection: &Connection) -> Result<(Self, Vec<u8>), String> {
+    pub(super) async fn new(
+        connection: &Connection,
+        topology: Topology,
+    ) -> Result<(Self, Invitation), String> {
         let (secret, tunnel) = begin(connection).await?;
         let (socket, Response { token, port, .. }) =
             ask(path_for(connection)?, Ask::Expect(tunnel)).await?;
-        Ok((Self { socket, secret }, [&(port as u16).to_le_bytes(), &token[..]].concat()))
+        let ticket = Token::from_slice(&token).ok_or("the multiplexer gave no ticket")?;
+        // A proxy on this host may come from loopback, which would lead the client to its own host.
+        let host = match topology.server.ip().to_canonical() {
+            ip if ip.is_loopback() && topology.shares_namespace != Some(true) => {
+                Ipv6Addr::UNSPECIFIED
+            }
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Ok((Self { socket, secret }, Invitation { port: port as u16, ticket, host }))
     }
 
     pub(super) async fn arrival(mut self) -> Result<Session, String> {
@@ -174,15 +197,61 @@ impl Expectation {
     }
 }
 
-/// Has this host's multiplexer take an invitation to that of the server at `host`.
+/// What a server tells its client of its multiplexer.
+pub(super) struct Invitation {
+    port: u16,
+    ticket: Token,
+    /// The server's own end of the handshake's socket, or unspecified if that is of no use to the client.
+    host: Ipv6Addr,
+}
+
+impl Invitation {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        [&self.port.to_le_bytes()[..], &self.ticket.to_bytes(), &self.host.octets()].concat()
+    }
+
+    /// Later versions may add to the end.
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        let (&port, rest) = bytes.split_first_chunk()?;
+        let (ticket, rest) = rest.split_at_checked(Token::BYTES)?;
+        let host = Ipv6Addr::from(*rest.first_chunk::<16>()?);
+        Some(Self { port: u16::from_le_bytes(port), ticket: Token::from_slice(ticket)?, host })
+    }
+
+    /// The multiplexer's address, for a client that has reached the server at `called`. Behind a proxy
+    /// it is at the server's own address, but behind NAT it may be at either.
+    pub(super) async fn locate(&self, called: IpAddr, is_direct: bool) -> Option<SocketAddr> {
+        let [own, called] =
+            [self.host.into(), called].map(|ip| SocketAddr::new(ip.to_canonical(), self.port));
+        if is_direct {
+            return Some(called);
+        }
+        for address in [own, called].into_iter().filter(|it| !it.ip().is_unspecified()) {
+            if let Ok(Ok(_)) = timeout(REACH_TIMEOUT, TcpStream::connect(address)).await {
+                return Some(address);
+            }
+        }
+        None
+    }
+}
+
+/// Has this host's multiplexer take an invitation to the one at `address`.
 pub(super) async fn open(
     connection: &Connection,
-    host: IpAddr,
-    invitation: &[u8],
+    address: SocketAddr,
+    invitation: &Invitation,
 ) -> Result<Session, String> {
-    let (&port, ticket) = invitation.split_first_chunk().ok_or("the invitation is too short")?;
-    let address = SocketAddr::new(host.to_canonical(), u16::from_le_bytes(port)).to_string();
     let (secret, tunnel) = begin(connection).await?;
-    let request = Ask::Open(Tunnel { ticket: ticket.into(), address, ..tunnel });
+    let (ticket, address) = (invitation.ticket.to_bytes().into(), address.to_string());
+    let request = Ask::Open(Tunnel { ticket, address, ..tunnel });
     ask(path_for(connection)?, request).await.map(|(_, response)| Session::new(secret, response))
+}
+
+#[test]
+fn an_invitation_is_a_port_a_ticket_and_an_address() {
+    let bytes = b"\x2f\x1d0123456789abcdef\0\0\0\0\0\0\0\0\0\0\xff\xff\x0a\0\0\x07";
+    let invitation = Invitation::decode(&[&bytes[..], b"later"].concat()).unwrap();
+    assert_eq!((invitation.port, invitation.host.to_canonical()), (7471, [10, 0, 0, 7].into()));
+    assert_eq!(invitation.encode(), bytes);
+    assert!((0..bytes.len()).all(|length| Invitation::decode(&bytes[..length]).is_none()));
 }

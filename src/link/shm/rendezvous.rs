@@ -134,6 +134,9 @@ pub(crate) async fn accept(invitation: &[u8]) -> io::Result<Meeting> {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the invitation is too short"));
     };
     let mut doorbell = UnixStream::connect(socket_name(name)).await.map_err(|error| {
+        if error.kind() != io::ErrorKind::ConnectionRefused {
+            return error;
+        }
         let cause =
             format!("the server is on another host or in another network namespace ({error})");
         io::Error::new(error.kind(), cause)

@@ -1,5 +1,9 @@
-//! The `tcp` link: a socket for each lane, and a length before each packet.
+//! The `tcp` link: a length before each packet, and a socket for each lane where the path allows.
+//!
+//! A connection starts with both lanes on its main socket. If it gets a bulk socket, the client moves
+//! its chunks there, and the server follows. Each says so on the main socket, which keeps them in order.
 
+mod envelope;
 mod reader;
 #[cfg(test)]
 mod tests;
@@ -7,12 +11,13 @@ mod writer;
 
 use std::io::{self, ErrorKind};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use self::reader::{BULK_PACKET_BYTES, Reader};
+use self::envelope::{BULK_PACKET_BYTES, CHUNK, FILLER, MOVED};
+use self::reader::Reader;
 use self::writer::Writer;
 use super::readiness::ReadyList;
 use super::{ByConnection, Geometry, Link, Sink};
@@ -21,9 +26,12 @@ use crate::units::{ConnectionId, Lane};
 
 /// Each socket that is polled without tokio costs a system call a turn.
 const MAX_HOT_CONNECTIONS: usize = 2;
-/// What the kernel queues on the short lane beyond what it has sent. The rest waits in the
+/// What the kernel queues on the main socket beyond what it has sent. The rest waits in the
 /// protocol, where small calls can pass it.
 const SHORT_UNSENT_BYTES: u32 = 128 << 10;
+/// How often the bulk socket is written to while the main one is in use. A firewall or a transparent
+/// proxy could otherwise cut it as idle under a connection that has only small calls.
+const FILLER_INTERVAL: Duration = Duration::from_secs(2);
 
 type SocketId = (ConnectionId, bool);
 
@@ -43,6 +51,11 @@ struct Socket {
 }
 
 impl Socket {
+    fn new(stream: TcpStream, waker: Waker) -> Self {
+        let (reader, writer, used, listed) = Default::default();
+        Self { stream, waker, reader, writer, used, listed }
+    }
+
     fn note_use(&mut self, which: SocketId, in_use: &mut Vec<SocketId>) {
         self.used = true;
         if !std::mem::replace(&mut self.listed, true) {
@@ -53,13 +66,68 @@ impl Socket {
     fn flush(&mut self) -> io::Result<()> {
         self.writer.flush(&mut self.stream, &self.waker)
     }
+
+    fn send(&mut self, mark: u32, packet: [&[u8]; 2]) -> io::Result<()> {
+        self.writer.send(&mut self.stream, &self.waker, mark, packet)
+    }
+
+    /// Sends a word that has no packet behind it.
+    fn signal(&mut self, word: u32) -> io::Result<()> {
+        self.send(word, [&[], &[]]).and_then(|()| self.flush())
+    }
+}
+
+/// One connection's sockets.
+struct Sockets {
+    main: Socket,
+    bulk: Option<Socket>,
+    /// This end's chunks take the bulk socket.
+    has_moved: bool,
+    /// A chunk has been given to the main socket since that last stopped being blocked.
+    has_sent_chunk: bool,
+    next_filler: Instant,
+}
+
+impl Sockets {
+    fn get(&mut self, (_, is_bulk): SocketId) -> Option<&mut Socket> {
+        if is_bulk { self.bulk.as_mut() } else { Some(&mut self.main) }
+    }
+
+    fn can_send(&self, lane: Lane) -> bool {
+        match (lane, &self.bulk) {
+            (Lane::Short, _) => !self.main.writer.is_blocked(),
+            (Lane::Bulk, Some(bulk)) if self.has_moved => !bulk.writer.is_blocked(),
+            // Short packets go first, so a flood of them would otherwise keep every chunk out.
+            (Lane::Bulk, _) => !self.main.writer.is_blocked() || !self.has_sent_chunk,
+        }
+    }
+
+    /// Moves this end's chunks to the bulk socket, if there is one and they are not there yet.
+    fn move_chunks(&mut self) -> io::Result<()> {
+        if self.bulk.is_none() || std::mem::replace(&mut self.has_moved, true) {
+            return Ok(());
+        }
+        self.main.signal(MOVED)
+    }
+
+    fn fill_if_due(&mut self, now: Instant) -> io::Result<()> {
+        match &mut self.bulk {
+            Some(bulk)
+                if self.has_moved && now >= self.next_filler && !bulk.writer.is_blocked() =>
+            {
+                self.next_filler = now + FILLER_INTERVAL;
+                bulk.signal(FILLER)
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 pub(crate) struct TcpLink {
-    sockets: ByConnection<Box<[Socket; 2]>>,
+    sockets: ByConnection<Box<Sockets>>,
     ready: ReadyList<SocketId>,
     visiting: Vec<SocketId>,
-    /// Connections whose short lane is read on every turn, because an answer is expected.
+    /// Connections whose main socket is read on every turn, because an answer is expected.
     hot: Vec<ConnectionId>,
     /// The sockets whose buffers maintenance is to free once they are idle.
     in_use: Vec<SocketId>,
@@ -86,15 +154,40 @@ impl TcpLink {
         }
     }
 
-    pub(crate) fn attach(&mut self, id: ConnectionId, short: TcpStream, bulk: TcpStream) {
+    /// Gives a connection its main socket.
+    pub(crate) fn attach(&mut self, id: ConnectionId, main: TcpStream) {
         // A kernel that refuses this only queues more.
-        let _ = socket2::SockRef::from(&short).set_tcp_notsent_lowat(SHORT_UNSENT_BYTES);
-        let sockets = [(short, false), (bulk, true)].map(|(stream, is_bulk)| {
-            self.ready.push((id, is_bulk));
-            let (reader, writer, used, listed) = Default::default();
-            Socket { stream, waker: self.ready.waker((id, is_bulk)), reader, writer, used, listed }
-        });
+        let _ = socket2::SockRef::from(&main).set_tcp_notsent_lowat(SHORT_UNSENT_BYTES);
+        let sockets = Sockets {
+            main: Socket::new(main, self.ready.waker((id, false))),
+            bulk: None,
+            has_moved: false,
+            has_sent_chunk: false,
+            next_filler: Instant::now() + FILLER_INTERVAL,
+        };
         self.sockets.insert(id, Box::new(sockets));
+        self.ready.push((id, false));
+    }
+
+    /// Gives it a bulk socket. Only the end that `knows_peer_has_it` uses that before its peer has.
+    pub(crate) fn attach_bulk(
+        &mut self,
+        id: ConnectionId,
+        bulk: TcpStream,
+        knows_peer_has_it: bool,
+    ) {
+        let Some(sockets) = self.sockets.get_mut(id) else { return };
+        sockets.bulk = Some(Socket::new(bulk, self.ready.waker((id, true))));
+        if knows_peer_has_it || sockets.main.reader.has_peer_moved {
+            self.start_using_bulk(id);
+        }
+    }
+
+    #[cold]
+    fn start_using_bulk(&mut self, id: ConnectionId) {
+        let Some(sockets) = self.sockets.get_mut(id) else { return };
+        sockets.move_chunks().unwrap_or_else(|error| self.fail(id, error));
+        self.ready.push((id, true));
     }
 
     /// A socket that fails a write is readable too, so a sleeping driver hears of it.
@@ -115,15 +208,22 @@ impl TcpLink {
     fn serve_ready(&mut self, which: SocketId, sink: &mut dyn Sink) -> io::Result<bool> {
         let (id, lane) = (which.0, lane_of(which));
         let Some(sockets) = self.sockets.get_mut(id) else { return Ok(false) };
-        let socket = &mut sockets[lane.index()];
+        let had_peer_moved = sockets.main.reader.has_peer_moved;
+        let Some(socket) = sockets.get(which) else { return Ok(false) };
         socket.note_use(which, &mut self.in_use);
-        let Socket { stream, waker, reader, writer, .. } = socket;
-        if writer.is_blocked() {
-            writer.write_unsent(stream, waker)?;
-            if !writer.is_blocked() {
+        if socket.writer.is_blocked() {
+            socket.writer.write_unsent(&mut socket.stream, &socket.waker)?;
+            if !socket.writer.is_blocked() {
+                sockets.has_sent_chunk = false;
                 sink.writable(id);
             }
         }
+        // Until the peer has said that it has moved, earlier chunks may still be on the main socket.
+        let may_read = lane == Lane::Short || had_peer_moved;
+        let Some(Socket { stream, waker, reader, .. }) = sockets.get(which).filter(|_| may_read)
+        else {
+            return Ok(false);
+        };
         let mut cx = Context::from_waker(waker);
         if stream.poll_read_ready(&mut cx)?.is_pending() {
             return Ok(false);
@@ -131,19 +231,26 @@ impl TcpLink {
         let read = || reader.read(stream, (id, lane), &mut self.buffer, sink);
         unless_empty(stream.try_io(Interest::READABLE, read))?;
         reader.has_read = false;
-        Ok(stream.poll_read_ready(&mut cx)?.is_ready())
+        let has_more = stream.poll_read_ready(&mut cx)?.is_ready();
+        if reader.has_peer_moved && !had_peer_moved {
+            self.start_using_bulk(id);
+        }
+        Ok(has_more)
     }
 
-    /// Reads the short lane without asking tokio, whose news would come an `epoll_wait` later. Returns
+    /// Reads the main socket without asking tokio, whose news would come an `epoll_wait` later. Returns
     /// whether anything had come.
     fn serve_hot(&mut self, id: ConnectionId, sink: &mut dyn Sink) -> bool {
-        let (which, lane) = ((id, false), Lane::Short);
         let Some(sockets) = self.sockets.get_mut(id) else { return false };
-        let socket = &mut sockets[lane.index()];
-        let outcome = socket.reader.read(&socket.stream, (id, lane), &mut self.buffer, sink);
+        let socket = &mut sockets.main;
+        let had_peer_moved = socket.reader.has_peer_moved;
+        let outcome = socket.reader.read(&socket.stream, (id, Lane::Short), &mut self.buffer, sink);
         let has_read = std::mem::take(&mut socket.reader.has_read);
         if has_read {
-            socket.note_use(which, &mut self.in_use);
+            socket.note_use((id, false), &mut self.in_use);
+            if socket.reader.has_peer_moved && !had_peer_moved {
+                self.start_using_bulk(id);
+            }
         }
         unless_empty(outcome).unwrap_or_else(|error| self.fail(id, error));
         has_read
@@ -173,24 +280,34 @@ impl Link for TcpLink {
     }
 
     fn can_send(&mut self, id: ConnectionId, lane: Lane) -> bool {
-        self.sockets.get_mut(id).is_some_and(|it| !it[lane.index()].writer.is_blocked())
+        self.sockets.get_mut(id).is_some_and(|sockets| sockets.can_send(lane))
     }
 
     fn send(&mut self, id: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
         let Some(sockets) = self.sockets.get_mut(id) else { return };
-        // Small calls do not wait for the time that a chunk takes to write.
-        let ahead = if lane == Lane::Bulk { sockets[Lane::Short.index()].flush() } else { Ok(()) };
-        let socket = &mut sockets[lane.index()];
-        socket.note_use((id, lane == Lane::Bulk), &mut self.in_use);
-        let Socket { stream, waker, writer, .. } = socket;
-        ahead
-            .and_then(|()| writer.send(stream, waker, head, body))
-            .unwrap_or_else(|it| self.fail(id, it));
+        let Sockets { main, bulk, has_moved, has_sent_chunk, .. } = &mut **sockets;
+        let sent = match (lane, bulk) {
+            (Lane::Bulk, Some(bulk)) if *has_moved => {
+                bulk.note_use((id, true), &mut self.in_use);
+                // Small calls do not wait for the time that a chunk takes to write.
+                main.flush().and_then(|()| bulk.send(0, [head, body]))
+            }
+            _ => {
+                main.note_use((id, false), &mut self.in_use);
+                *has_sent_chunk |= lane == Lane::Bulk;
+                main.send(if lane == Lane::Bulk { CHUNK } else { 0 }, [head, body])
+            }
+        };
+        sent.unwrap_or_else(|error| self.fail(id, error));
     }
 
     fn flush(&mut self, id: ConnectionId) {
         let Some(sockets) = self.sockets.get_mut(id) else { return };
-        match sockets.iter_mut().try_for_each(Socket::flush) {
+        match sockets
+            .main
+            .flush()
+            .and_then(|()| sockets.bulk.as_mut().map_or(Ok(()), Socket::flush))
+        {
             Ok(()) => self.heat(id),
             Err(error) => self.fail(id, error),
         }
@@ -248,9 +365,13 @@ impl Link for TcpLink {
     }
 
     fn maintain(&mut self, _: &mut dyn Sink) {
-        self.in_use.retain(|&which| {
-            let Some(sockets) = self.sockets.get_mut(which.0) else { return false };
-            let socket = &mut sockets[lane_of(which).index()];
+        let now = Instant::now();
+        self.in_use.retain(|&which @ (id, is_bulk)| {
+            let Some(sockets) = self.sockets.get_mut(id) else { return false };
+            if !is_bulk {
+                self.failures.extend(sockets.fill_if_due(now).err().map(|error| (id, error)));
+            }
+            let Some(socket) = sockets.get(which) else { return false };
             socket.listed = std::mem::take(&mut socket.used) || socket.writer.is_blocked();
             if !socket.listed {
                 socket.reader.shrink();

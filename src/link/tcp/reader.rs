@@ -1,15 +1,15 @@
-//! Reads one socket's packets: short ones many at a time, and chunks straight into their messages.
+//! Reads one socket's packets: many at a time from the main socket, and from the bulk socket straight
+//! into their messages.
 
 use std::io::{self, ErrorKind};
 
 use tokio::net::TcpStream;
 
+use super::envelope::{self, BULK_PACKET_BYTES, Envelope, FILLER, WORD_BYTES};
 use crate::buffer::receive_into;
-use crate::link::{BULK_HEAD_BYTES, Placed, STREAM_PACKET_BYTES, Sink};
+use crate::link::{BULK_HEAD_BYTES, Placed, Sink};
 use crate::units::{ConnectionId, Lane};
 
-const LENGTH_BYTES: usize = 4;
-pub(super) const BULK_PACKET_BYTES: usize = 128 << 10;
 /// One turn takes at most this much, which bounds how long bulk can keep small calls waiting.
 const TURN_BYTES: usize = 2 * BULK_PACKET_BYTES;
 /// What a chunk's system calls count as in that.
@@ -17,12 +17,14 @@ const CHUNK_COST_BYTES: usize = 4 << 10;
 
 #[derive(Default)]
 pub(super) struct Reader {
-    /// The start of a packet whose end has not arrived. Of a chunk, only its length and its head.
+    /// The start of a packet whose end has not arrived. On the bulk socket, only its length and head.
     partial: Vec<u8>,
     /// How much of that chunk's body has gone to its destination.
     placed: usize,
     /// Something has come since this was last cleared.
     pub(super) has_read: bool,
+    /// The peer has said on this socket that its further chunks are on the bulk socket.
+    pub(super) has_peer_moved: bool,
 }
 
 impl Reader {
@@ -35,14 +37,14 @@ impl Reader {
         sink: &mut dyn Sink,
     ) -> io::Result<()> {
         match lane {
-            Lane::Short => self.read_short(stream, id, buffer, sink)?,
+            Lane::Short => self.read_main(stream, id, buffer, sink)?,
             Lane::Bulk => self.read_chunks(stream, id, sink)?,
         }
         sink.left_behind(lane);
         Ok(())
     }
 
-    fn read_short(
+    fn read_main(
         &mut self,
         stream: &TcpStream,
         id: ConnectionId,
@@ -50,22 +52,24 @@ impl Reader {
         sink: &mut dyn Sink,
     ) -> io::Result<()> {
         while !self.partial.is_empty() {
-            match framed_size(&self.partial, Lane::Short)? {
-                Some(size) if size == self.partial.len() => {
-                    sink.packet(id, Lane::Short, &self.partial[LENGTH_BYTES..]);
+            match Envelope::of(&self.partial)? {
+                Some(envelope) if envelope.size() == self.partial.len() => {
+                    self.has_peer_moved |= deliver(envelope, &self.partial, id, sink);
                     self.partial.clear();
                 }
-                size => self.fill_partial(stream, size.unwrap_or(LENGTH_BYTES))?,
+                envelope => {
+                    self.fill_partial(stream, envelope.map_or(WORD_BYTES, |it| it.size()))?
+                }
             }
         }
         buffer.clear();
         receive(stream, buffer, TURN_BYTES)?;
         self.has_read = true;
         let mut bytes = &buffer[..];
-        while let Some(size) = framed_size(bytes, Lane::Short)?.filter(|&size| size <= bytes.len())
-        {
-            sink.packet(id, Lane::Short, &bytes[LENGTH_BYTES..size]);
-            bytes = &bytes[size..];
+        while let Some(envelope) = Envelope::of(bytes)?.filter(|it| it.size() <= bytes.len()) {
+            let whole;
+            (whole, bytes) = bytes.split_at(envelope.size());
+            self.has_peer_moved |= deliver(envelope, whole, id, sink);
         }
         self.partial.extend_from_slice(bytes);
         if buffer.len() < TURN_BYTES { Err(ErrorKind::WouldBlock.into()) } else { Ok(()) }
@@ -77,19 +81,22 @@ impl Reader {
         id: ConnectionId,
         sink: &mut dyn Sink,
     ) -> io::Result<()> {
-        const FRONT_BYTES: usize = LENGTH_BYTES + BULK_HEAD_BYTES;
+        const FRONT_BYTES: usize = WORD_BYTES + BULK_HEAD_BYTES;
         let mut turn_bytes = 0;
         while turn_bytes < TURN_BYTES {
-            let size = match framed_size(&self.partial, Lane::Bulk)? {
-                Some(..FRONT_BYTES) => {
-                    return Err(invalid("the peer sent a chunk with no whole header"));
-                }
-                Some(size) if self.partial.len() == FRONT_BYTES => size - FRONT_BYTES,
-                _ => {
-                    self.fill_partial(stream, FRONT_BYTES)?;
+            let length = match envelope::word(&self.partial) {
+                Some(FILLER) => {
+                    self.partial.drain(..WORD_BYTES);
+                    turn_bytes += CHUNK_COST_BYTES;
                     continue;
                 }
+                word => word.map(|length| envelope::check(Lane::Bulk, length)).transpose()?,
             };
+            let Some(length) = length.filter(|_| self.partial.len() == FRONT_BYTES) else {
+                self.fill_partial(stream, FRONT_BYTES)?;
+                continue;
+            };
+            let size = length - BULK_HEAD_BYTES;
             if self.placed < size {
                 let destination = sink.chunk_destination(id, size).ok_or(ErrorKind::Unsupported)?;
                 let length = receive(stream, destination, size - self.placed)?;
@@ -97,7 +104,7 @@ impl Reader {
                 turn_bytes += length;
             }
             if self.placed == size {
-                sink.bulk_packet(id, &self.partial[LENGTH_BYTES..], &Placed(size));
+                sink.bulk_packet(id, &self.partial[WORD_BYTES..], &Placed(size));
                 self.partial.clear();
                 (self.placed, turn_bytes) = (0, turn_bytes + CHUNK_COST_BYTES);
             }
@@ -125,19 +132,10 @@ fn receive(stream: &TcpStream, into: &mut Vec<u8>, most: usize) -> io::Result<us
     }
 }
 
-fn invalid(cause: impl Into<String>) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, cause.into())
-}
-
-/// The size of the first packet with its length, if enough is here to tell.
-fn framed_size(bytes: &[u8], lane: Lane) -> io::Result<Option<usize>> {
-    let Some(&length) = bytes.first_chunk() else { return Ok(None) };
-    let length = u32::from_le_bytes(length) as usize;
-    let limit = [STREAM_PACKET_BYTES, BULK_PACKET_BYTES][lane.index()];
-    if length > limit {
-        return Err(invalid(format!(
-            "the peer sent a packet of {length} bytes on the {lane} lane, which takes {limit}"
-        )));
-    }
-    Ok(Some(LENGTH_BYTES + length))
+/// Passes on the packet that `whole` holds after its word. Returns whether the word is `MOVED`.
+#[inline]
+fn deliver(envelope: Envelope, whole: &[u8], id: ConnectionId, sink: &mut dyn Sink) -> bool {
+    let Envelope::Packet(lane, _) = envelope else { return true };
+    sink.packet(id, lane, &whole[WORD_BYTES..]);
+    false
 }

@@ -27,17 +27,17 @@ impl Writer {
         self.is_blocked
     }
 
-    /// Takes a packet, which may not leave before [`flush`](Self::flush).
+    /// Takes a packet, which may not leave before [`flush`](Self::flush). `mark` is added to its length.
     pub(super) fn send(
         &mut self,
         stream: &mut TcpStream,
         waker: &Waker,
-        head: &[u8],
-        body: &[u8],
+        mark: u32,
+        [head, body]: [&[u8]; 2],
     ) -> io::Result<()> {
         let size = head.len() + body.len();
-        self.unsent.extend_from_slice(&(size as u32).to_le_bytes());
-        if size >= DIRECT_BYTES {
+        self.unsent.extend_from_slice(&(mark | size as u32).to_le_bytes());
+        if size >= DIRECT_BYTES && !self.is_blocked {
             return self.write(stream, waker, [head, body]);
         }
         self.unsent.extend_from_slice(head);

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::error::explain;
+
 /// A failure to choose a route, open a link or set up a connection.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum VerbsError {
@@ -58,6 +60,6 @@ pub(crate) enum VerbsError {
     #[error("the RDMA link has failed: {0}")]
     Broken(String),
 
-    #[error("{call} failed: {cause}")]
+    #[error("{call} failed: {}", explain(cause))]
     Call { call: &'static str, cause: io::Error },
 }

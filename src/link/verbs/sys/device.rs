@@ -6,12 +6,16 @@ use std::{io, mem};
 
 use super::library::Library;
 use super::{Handle, check, check_destroyed, check_event, set_nonblocking};
+use crate::error::check_spare_descriptors;
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::bindings::*;
 use crate::link::verbs::dimensions::DeviceLimits;
 
 /// Soft-RoCE has no vendor, and has said so in two ways over the years.
 const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
+/// More than libibverbs has open at once while it finds devices and loads their drivers.
+const DESCRIPTORS_TO_LIST: usize = 4;
+const DEVICE_FOLDER: &str = "/dev/infiniband";
 
 /// The devices that were present at one moment.
 pub(super) struct DeviceList {
@@ -22,6 +26,13 @@ pub(super) struct DeviceList {
 
 impl DeviceList {
     pub(super) fn get() -> Result<Self, VerbsError> {
+        // libibverbs looks for its drivers once in a process, and says nothing if it cannot open them.
+        if let Err(cause) = check_spare_descriptors(DESCRIPTORS_TO_LIST) {
+            return Err(match std::path::Path::new(DEVICE_FOLDER).exists() {
+                true => VerbsError::Call { call: "ibv_get_device_list", cause },
+                false => VerbsError::NoDevice,
+            });
+        }
         let library = Library::get()?;
         let mut length = 0;
         // SAFETY: the argument is valid for a write.

@@ -72,10 +72,14 @@ functions! {
 }
 
 impl Library {
-    /// The process's one copy. It is never unloaded, because its drivers cannot be.
+    /// The process's one copy. It is never unloaded, because its drivers cannot be. A failure to load
+    /// it is not remembered, since its cause may pass.
     pub(super) fn get() -> Result<&'static Self, VerbsError> {
-        static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
-        let loaded = LIBRARY.get_or_init(|| Self::load(FILE_NAME).map_err(|it| it.to_string()));
-        loaded.as_ref().map_err(|cause| VerbsError::NoLibrary(cause.clone()))
+        static LIBRARY: OnceLock<Library> = OnceLock::new();
+        if let Some(library) = LIBRARY.get() {
+            return Ok(library);
+        }
+        let loaded = Self::load(FILE_NAME).map_err(|it| VerbsError::NoLibrary(it.to_string()))?;
+        Ok(LIBRARY.get_or_init(|| loaded))
     }
 }
