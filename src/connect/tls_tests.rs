@@ -46,7 +46,7 @@ async fn assert_forgeries_are_refused(link: LinkKind) {
             arrivals.recv().await;
             let send_forged = |transport: &mut Transport| {
                 let (id, seals) = (ConnectionId::new(0), transport.seals());
-                let sealed = [(); 2].map(|()| seals.seal(id, lane, &PACKET, &[]).unwrap().into());
+                let sealed = [(); 2].map(|()| seals.of(id).seal(lane, &PACKET));
                 assert!(transport.link().can_send(id, lane));
                 transport.link().send(id, lane, &forge(sealed), &[]);
                 transport.link().flush(id);

@@ -146,7 +146,7 @@ impl Unread for Placed {
 /// Takes what a link has to report.
 pub(crate) trait Sink {
     /// Where the `size` bytes that follow the head of the connection's next bulk packet go. A link
-    /// may append them in several steps, and asks again for each.
+    /// may append them in several steps, and asks again for each. None tells it to ask at its next poll.
     fn chunk_destination(&mut self, connection: ConnectionId, size: usize) -> Option<&mut Vec<u8>> {
         let _ = (connection, size);
         None

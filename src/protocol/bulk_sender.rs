@@ -1,6 +1,5 @@
 //! Sends large items: as the chunks that answer grants, or as loans that the peer reads.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,16 +7,17 @@ use bytes::Bytes;
 use super::calls::Calls;
 use super::connection::Obstacle;
 use super::connections::Connections;
+use super::event::Event;
 use super::grants::HeldGrant;
-use super::io::Wire;
+use super::io::{Chunk, Wire};
 use super::item::ItemKind;
 use super::wire::{CHUNK_HEADER_BYTES, CallId, ChunkHeader, LoanSlot, PROBE_PADDING, Stamp};
-use crate::buffer::{Rope, Scratch};
+use crate::buffer::Rope;
 use crate::link::Lent;
 use crate::units::{ConnectionId, Lane, Time};
 
 /// A connection's turn ends after this many bytes, so that small calls get theirs.
-const BYTES_PER_TURN: usize = 128 << 10;
+const BYTES_PER_TURN: usize = 120 << 10;
 
 pub(super) struct BulkSender<'a> {
     now: Time,
@@ -50,6 +50,9 @@ impl<'a> BulkSender<'a> {
             if !self.wire.can_send(id, Lane::Bulk) {
                 break;
             }
+            if sent == 0 && self.connections[id].is_encrypted() {
+                self.calls.events.push_back(Event::ChunksToSeal(id));
+            }
             self.connections[id].held_grants.pop_front();
             sent += CHUNK_HEADER_BYTES + self.send_chunk(id, grant);
         }
@@ -68,7 +71,8 @@ impl<'a> BulkSender<'a> {
             let urgent = connection.pacer.ask_for_report();
             let header = ChunkHeader { call, sequence, offset: offset as u32, stamp, urgent, hold };
             let length = most.min(bytes.len() - offset);
-            send_gathered(self.wire, id, &header.encode(), bytes, offset..offset + length);
+            let range = offset..offset + length;
+            self.wire.send_chunk(id, Chunk { header: header.encode(), item: bytes, range });
             connection.on_chunk_sent(now, length, serves_call);
             length
         };
@@ -114,23 +118,4 @@ impl<'a> BulkSender<'a> {
         connection.lender = Some(lender);
         link.into_iter().for_each(|link| link.start(id));
     }
-}
-
-/// Sends `range` of an item as one chunk. Where that spans several parts, all but the last are copied
-/// behind the header.
-fn send_gathered(
-    wire: &mut dyn Wire,
-    id: ConnectionId,
-    header: &[u8],
-    bytes: &Rope,
-    range: Range<usize>,
-) {
-    let mut head = Scratch::default();
-    let body = bytes.gather(range, |lead| {
-        if head.is_empty() {
-            head.get().extend_from_slice(header);
-        }
-        head.get().extend_from_slice(lead);
-    });
-    wire.send(id, Lane::Bulk, if head.is_empty() { header } else { &head }, body);
 }

@@ -224,6 +224,10 @@ impl Connection {
         self.is_encrypted = true;
     }
 
+    pub(super) fn is_encrypted(&self) -> bool {
+        self.is_encrypted
+    }
+
     /// An encrypted connection has no loans, since a read would go round its cipher.
     pub(super) fn allow_loans(&mut self, read_bytes: u32) {
         self.read_bytes = if self.is_encrypted { 0 } else { read_bytes };

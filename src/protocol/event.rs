@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::error::CloseReason;
 use super::method::MethodId;
+use super::transfer::TransferKey;
 use crate::buffer::Rope;
 use crate::units::ConnectionId;
 
@@ -56,6 +57,10 @@ pub(crate) enum Event {
     Resumed(CallKey),
     /// Bytes that had to wait and are no longer needed. Dropping them can run the writer's code.
     Spent(Rope),
+    /// The wire has been given chunks for an encrypted connection.
+    ChunksToSeal(ConnectionId),
+    /// `lend_unopened` may have chunks of this item, which cannot be read until they are opened.
+    ChunksToOpen(TransferKey),
 }
 
 /// Counts of what has happened, and of what is held now.

@@ -421,18 +421,32 @@ impl Grantor {
         }
         let call = transfer.origin.key;
         match calls.reassembly.append(key, grant.bytes as usize, chunk) {
-            Some(false) => calls.on_part(key),
-            Some(true) => {
-                // The peer's next item of this size may not have to ask.
-                if self.review_standing(connections, packet.connection) {
-                    connections
-                        .on_busy(now, packet.connection, false, |it| self.allowance(now, it));
-                }
-                return calls.on_whole(connections, key);
-            }
+            Some(is_whole) => return self.on_more(now, calls, connections, key, is_whole),
             None => calls.reset(connections, call, ResetCause::Overloaded),
         }
         Ok(())
+    }
+
+    /// More of an item that comes in chunks can be read.
+    pub(super) fn on_more(
+        &mut self,
+        now: Time,
+        calls: &mut Calls,
+        connections: &mut Connections,
+        key: TransferKey,
+        is_whole: bool,
+    ) -> Result<(), Violation> {
+        let Some(transfer) = calls.reassembly.get(key).filter(|_| is_whole) else {
+            calls.on_part(key);
+            return Ok(());
+        };
+        // The peer's next item of this size may not have to ask.
+        let id = transfer.origin.connection;
+        self.due = true;
+        if self.review_standing(connections, id) {
+            connections.on_busy(now, id, false, |it| self.allowance(now, it));
+        }
+        calls.on_whole(connections, key)
     }
 
     /// The connection's oldest read has finished.

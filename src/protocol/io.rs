@@ -1,6 +1,9 @@
 //! How packets enter and leave the protocol.
 
-use crate::link::Lending;
+use std::ops::Range;
+
+use crate::buffer::{Rope, Scratch};
+use crate::link::{BULK_HEAD_BYTES, Lending};
 use crate::units::{ConnectionId, Lane};
 
 /// A packet, and what the link knows about its journey.
@@ -15,11 +18,39 @@ pub(crate) struct Inbound<'a> {
     pub(crate) backlog_bytes: u64,
 }
 
+/// A bulk packet whose body is a `range` of an `item`.
+#[derive(Debug)]
+pub(crate) struct Chunk<'a> {
+    pub(crate) header: [u8; BULK_HEAD_BYTES],
+    pub(crate) item: &'a Rope,
+    pub(crate) range: Range<usize>,
+}
+
+impl Chunk<'_> {
+    /// Gives `send` the packet in two parts. Where the body spans several parts of the item, all but
+    /// the last are copied behind the header.
+    pub(crate) fn gather(self, send: impl FnOnce(&[u8], &[u8])) {
+        let mut head = Scratch::default();
+        let body = self.item.gather(self.range, |lead| {
+            if head.is_empty() {
+                head.get().extend_from_slice(&self.header);
+            }
+            head.get().extend_from_slice(lead);
+        });
+        send(if head.is_empty() { &self.header } else { &head }, body);
+    }
+}
+
 /// Where packets go. Its methods mean what those of a link do.
 pub(crate) trait Wire {
     fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool;
     fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]);
     fn flush(&mut self, connection: ConnectionId);
+
+    /// Sends one packet on the bulk lane.
+    fn send_chunk(&mut self, connection: ConnectionId, chunk: Chunk<'_>) {
+        chunk.gather(|head, body| self.send(connection, Lane::Bulk, head, body));
+    }
 
     fn lending(&mut self) -> Option<&mut dyn Lending> {
         None

@@ -61,6 +61,7 @@ mod tests {
 }
 mod timing;
 mod transfer;
+mod unopened;
 mod wheel;
 mod window;
 mod wire;
@@ -70,7 +71,7 @@ pub(crate) use self::deadline::Deadlines;
 pub(crate) use self::error::{CallError, Cause, CloseReason, ResetCause};
 pub(crate) use self::event::{CallKey, ConnectionLoad, Event, Role, Writable};
 pub(crate) use self::half_close::Leaving;
-pub(crate) use self::io::{Inbound, NoWire, Wire};
+pub(crate) use self::io::{Chunk, Inbound, NoWire, Wire};
 pub(crate) use self::item::{
     Item, ItemKind, ItemRef, Label, MAX_ATTACHMENTS, MAX_INLINE_BYTES, MAX_ITEM_BYTES, Payload,
     Read,
@@ -83,3 +84,4 @@ pub(crate) use self::pacing::Notices;
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::tests::fuzz;
 pub(crate) use self::timing::{NOTICEABLE, ServerSpan};
+pub(crate) use self::unopened::Unopened;

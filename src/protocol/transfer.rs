@@ -6,16 +6,18 @@ use bytes::Bytes;
 
 use super::event::{CallKey, Role};
 use super::item::ItemKind;
+use super::unopened::Unopened;
 use super::wire::{CallId, LoanSlot};
 use crate::buffer;
 use crate::link::Unread;
+use crate::link::sealing::SealedBody;
 use crate::units::{BULK_TAG_BYTES, ConnectionId};
 
 /// A piece is small enough to be still in the processor's cache when its reader copies it.
 const PIECE_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct TransferKey {
+pub(crate) struct TransferKey {
     pub(super) index: usize,
     /// Counts announcements, so it also orders transfers by age.
     pub(super) serial: u64,
@@ -61,6 +63,15 @@ pub(super) struct Suspension {
     pub(super) ungranted: usize,
 }
 
+/// What an item has while any chunk of it has yet to be opened.
+#[derive(Debug, Default)]
+struct Sealed {
+    pieces: Vec<Vec<u8>>,
+    bodies: Vec<SealedBody>,
+    /// Earlier chunks are being opened. One that comes meanwhile starts a new buffer.
+    is_lent: bool,
+}
+
 #[derive(Debug)]
 pub(super) struct Transfer {
     pub(super) origin: Origin,
@@ -75,6 +86,7 @@ pub(super) struct Transfer {
     buffer_start: usize,
     /// What is ready for a reader that takes a message as it comes. None for any other reader.
     pieces: Option<VecDeque<Bytes>>,
+    sealed: Option<Box<Sealed>>,
     /// All of it, if it has come by reads.
     pub(super) landed: Option<Bytes>,
     pub(super) passage: Passage,
@@ -101,6 +113,7 @@ impl Transfer {
             buffer: Vec::new(),
             buffer_start: 0,
             pieces: None,
+            sealed: None,
             landed: None,
             passage,
             serial,
@@ -129,10 +142,50 @@ impl Transfer {
             && self.buffer.len() + chunk.len().min(self.size - self.received) > PIECE_BYTES
             && self.received < self.size
         {
-            pieces.push_back(buffer::share(std::mem::take(&mut self.buffer)));
+            match &mut self.sealed {
+                None => pieces.push_back(buffer::share(std::mem::take(&mut self.buffer))),
+                Some(sealed) if sealed.is_lent => return Some(()),
+                Some(sealed) => sealed.pieces.push(std::mem::take(&mut self.buffer)),
+            }
             self.buffer_start = self.received;
         }
         Some(())
+    }
+
+    /// Whether all of it has come, and can be read.
+    pub(super) fn is_whole(&self) -> bool {
+        self.received == self.size && !self.has_sealed_chunks()
+    }
+
+    pub(super) fn has_sealed_chunks(&self) -> bool {
+        self.sealed.is_some()
+    }
+
+    /// Notes that the chunk that is about to be appended has yet to be opened.
+    pub(super) fn keep_sealed(&mut self, body: SealedBody) {
+        self.sealed.get_or_insert_default().bodies.push(body);
+    }
+
+    /// Lends what has yet to be opened, unless an earlier part of it is still out.
+    pub(super) fn lend_unopened(&mut self, key: TransferKey) -> Option<Unopened> {
+        let sealed = self.sealed.as_deref_mut().filter(|sealed| !sealed.is_lent)?;
+        let Sealed { pieces, bodies, .. } = std::mem::take(sealed);
+        (sealed.is_lent, self.buffer_start) = (true, self.received);
+        Some(Unopened { key, pieces, buffer: std::mem::take(&mut self.buffer), bodies })
+    }
+
+    pub(super) fn take_back(&mut self, Unopened { pieces, mut buffer, bodies, .. }: Unopened) {
+        assert!(bodies.is_empty(), "only what has been opened comes back");
+        for piece in pieces {
+            self.pieces.get_or_insert_default().push_back(buffer::share(piece));
+        }
+        if !buffer.is_empty() {
+            self.buffer_start -= buffer.len();
+            buffer.extend_from_slice(&self.buffer);
+            self.buffer = buffer;
+        }
+        self.sealed = self.sealed.take().filter(|sealed| !sealed.bodies.is_empty());
+        self.sealed.iter_mut().for_each(|sealed| sealed.is_lent = false);
     }
 
     /// Has the rest of a message kept in pieces, for a reader that copies it anyway.

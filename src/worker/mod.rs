@@ -21,6 +21,7 @@ mod backlog;
 mod batching;
 mod call;
 mod cancellation;
+mod cipher_jobs;
 mod connection;
 mod driver;
 mod duty;

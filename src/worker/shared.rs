@@ -8,6 +8,8 @@ use std::task::Waker;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::{Handle, RuntimeFlavor};
 
+use super::cipher_jobs::Job;
+use super::ids::TransportId;
 use super::state::State;
 use super::transport::Deferred;
 use crate::settings::Config;
@@ -95,12 +97,12 @@ impl Worker {
     /// Works on the state, and then wakes the tasks that this has made ready.
     #[inline]
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
-        holding(self.state.try_lock().unwrap_or_else(|| self.wait_for_lock()), work)
+        self.holding(self.state.try_lock().unwrap_or_else(|| self.wait_for_lock()), work)
     }
 
     /// The same if the lock is free.
     pub(super) fn try_with<T>(&self, work: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.state.try_lock().map(|state| holding(state, work))
+        self.state.try_lock().map(|state| self.holding(state, work))
     }
 
     #[cold]
@@ -130,35 +132,56 @@ impl Worker {
             }
         }
     }
-}
 
-#[inline]
-fn holding<T>(mut state: MutexGuard<'_, State>, work: impl FnOnce(&mut State) -> T) -> T {
-    let result = work(&mut state);
-    let Deferred { wakers, spent, routes } = state.deferred();
-    if wakers.len() + spent.len() + routes.len() > 0 {
-        release_and_wake(state);
+    #[inline]
+    fn holding<T>(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        work: impl FnOnce(&mut State) -> T,
+    ) -> T {
+        let result = work(&mut state);
+        if state.deferred().len() > 0 {
+            self.release_and_wake(state);
+        }
+        result
     }
-    result
-}
 
-fn release_and_wake(mut state: MutexGuard<'_, State>) {
-    thread_local!(static SPARE: Cell<Deferred> = const { Cell::new(Deferred::EMPTY) });
-    let Deferred { wakers, spent, routes } = state.deferred();
-    if wakers.len() + spent.len() + routes.len() == 1
-        && let Some(only) = wakers.pop()
-    {
-        drop(state);
-        return only.wake();
+    fn release_and_wake<'a>(&'a self, mut state: MutexGuard<'a, State>) {
+        thread_local!(static SPARE: Cell<Deferred> = const { Cell::new(Deferred::EMPTY) });
+        if state.deferred().len() == 1
+            && let Some(only) = state.deferred().wakers.pop()
+        {
+            drop(state);
+            return only.wake();
+        }
+        // The lists change places with this thread's empty ones, so that neither has to grow again.
+        let mut deferred = SPARE.try_with(Cell::take).unwrap_or_default();
+        loop {
+            std::mem::swap(state.deferred(), &mut deferred);
+            drop(state);
+            deferred.wakers.drain(..).for_each(Waker::wake);
+            deferred.spent.clear();
+            deferred.routes = Vec::new();
+            if deferred.jobs.is_empty() {
+                break;
+            }
+            state = self.run_jobs(&mut deferred.jobs);
+        }
+        if deferred.wakers.capacity().max(deferred.spent.capacity()) <= KEPT_DEFERRED {
+            let _ = SPARE.try_with(|spare| spare.set(deferred));
+        }
     }
-    // The lists change places with this thread's empty ones, so that neither has to grow again.
-    let spare = SPARE.try_with(Cell::take).unwrap_or_default();
-    let mut deferred = std::mem::replace(state.deferred(), spare);
-    drop(state);
-    deferred.wakers.drain(..).for_each(Waker::wake);
-    deferred.spent.clear();
-    deferred.routes = Vec::new();
-    if deferred.wakers.capacity().max(deferred.spent.capacity()) <= KEPT_DEFERRED {
-        let _ = SPARE.try_with(|spare| spare.set(deferred));
+
+    /// Does the cipher's work, and then takes the lock to pass the results on.
+    #[inline(never)]
+    fn run_jobs(&self, jobs: &mut Vec<(TransportId, Job)>) -> MutexGuard<'_, State> {
+        let done: Vec<_> = jobs.drain(..).map(|(transport, job)| (transport, job.run())).collect();
+        let mut state = self.state.try_lock().unwrap_or_else(|| self.wait_for_lock());
+        let now = state.advance(self.now());
+        for (transport, done) in done {
+            state.transport(transport).finish_job(now, done);
+            state.flush_later(transport);
+        }
+        state
     }
 }

@@ -217,11 +217,12 @@ impl State {
         // client is told, and counts as much of that time as its own measurement has room for.
         let unread_nanos =
             if *now >= self.polled_at + NOTICEABLE { now.nanos_since(self.polled_at) } else { 0 };
-        let link_has_work = self.transports[transport.0].handle_events(*now, deferred, |arrival| {
-            let Arrival { key, route, weight } = arrival;
-            let span = ServerSpan { arrived: *now, begun: Time::NEVER, unread_nanos, weight };
-            requests.push_back(Queued { call: CallHandle { transport, key }, route, span });
-        });
+        let link_has_work =
+            self.transports[transport.0].handle_events((*now, transport), deferred, |arrival| {
+                let Arrival { key, route, weight } = arrival;
+                let span = ServerSpan { arrived: *now, begun: Time::NEVER, unread_nanos, weight };
+                requests.push_back(Queued { call: CallHandle { transport, key }, route, span });
+            });
         // A call that is refused is told at once, and is counted when it leaves the queue.
         for Queued { call, route, .. } in requests.range(earlier_requests..) {
             let protocol = self.transports[transport.0].protocol();

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::backlog::Backlog;
+use super::cipher_jobs::{CipherJobs, Done, Job, Outcome};
+use super::ids::TransportId;
 use super::route::{Route, RouteTable};
 use super::wiring::{Delivery, Sealing};
 use crate::buffer::Rope;
@@ -21,17 +23,23 @@ pub(super) const KEPT_CALLS: usize = 256;
 /// that has calls and at one that has none.
 const RESTS_PER_TICK: [usize; 2] = [16, 128];
 
-/// What must wait until the worker's lock is released, since it can run any code.
+/// What must wait until the worker's lock is released, since it can run any code or takes long.
 #[derive(Default)]
 pub(super) struct Deferred {
     pub(super) wakers: Vec<Waker>,
     pub(super) spent: Vec<Rope>,
     pub(super) routes: Vec<Arc<Route>>,
+    pub(super) jobs: Vec<(TransportId, Job)>,
 }
 
 impl Deferred {
     pub(super) const EMPTY: Self =
-        Self { wakers: Vec::new(), spent: Vec::new(), routes: Vec::new() };
+        Self { wakers: Vec::new(), spent: Vec::new(), routes: Vec::new(), jobs: Vec::new() };
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.wakers.len() + self.spent.len() + self.routes.len() + self.jobs.len()
+    }
 }
 
 /// A call that a client has just opened.
@@ -83,24 +91,28 @@ pub(crate) struct Transport {
     link: Box<dyn Link>,
     protocol: Protocol,
     seals: Seals,
+    jobs: CipherJobs,
     connections: ByConnection<ConnectionState>,
     /// By the index of the call.
     waiters: Vec<Waiters>,
     backlog: Backlog,
     unbatched_writes: u32,
     released: Vec<ConnectionId>,
+    unblocked: Vec<ConnectionId>,
     /// Calls that have failed or been resumed, and so need not be deferred any longer if they were.
     due: Vec<CallKey>,
 }
 
 impl Transport {
     pub(crate) fn new(link: Box<dyn Link>, protocol: Protocol) -> Self {
-        let (seals, connections, waiters, released, due) = Default::default();
+        let (seals, jobs, connections, waiters, released, unblocked, due) = Default::default();
         let (backlog, unbatched_writes) = (Backlog::new(&link.geometry()), link.unbatched_writes());
         Self {
             link,
             protocol,
             seals,
+            jobs,
+            unblocked,
             connections,
             waiters,
             backlog,
@@ -137,7 +149,8 @@ impl Transport {
     /// The protocol, with the way from it to the link.
     #[inline]
     pub(super) fn wired(&mut self) -> (&mut Protocol, impl Wire) {
-        (&mut self.protocol, Sealing { link: &mut *self.link, seals: &mut self.seals })
+        let Self { link, protocol, seals, jobs, .. } = self;
+        (protocol, Sealing { link: &mut **link, seals, jobs })
     }
 
     /// Reserves a connection's least quota, if the link has buffers for that.
@@ -167,6 +180,7 @@ impl Transport {
     /// Has every packet encrypted. This must come before the link can carry any.
     pub(crate) fn encrypt(&mut self, id: ConnectionId, seal: Box<Seal>) {
         self.seals.insert(id, seal);
+        self.jobs.insert(id);
         self.protocol.set_encrypted(id);
     }
 
@@ -287,9 +301,13 @@ impl Transport {
 
     #[inline]
     fn deliver<T>(&mut self, now: Time, poll: impl FnOnce(&mut dyn Link, &mut dyn Sink) -> T) -> T {
-        let Self { link, protocol, seals, backlog, released, .. } = self;
-        let outcome = poll(&mut **link, &mut Delivery { now, protocol, seals, backlog, released });
+        let Self { link, protocol, seals, backlog, released, unblocked, .. } = self;
+        let mut delivery = Delivery { now, protocol, seals, backlog, released, unblocked };
+        let outcome = poll(&mut **link, &mut delivery);
         backlog.end_poll(|lane| protocol.lent_slots(lane));
+        while let Some(id) = self.unblocked.pop() {
+            self.jobs.send_sealed(id, &mut *self.link);
+        }
         while let Some(id) = self.released.pop() {
             if let Some(state) = self.connections.get_mut(id) {
                 state.link_has_left = true;
@@ -297,6 +315,22 @@ impl Transport {
             }
         }
         outcome
+    }
+
+    /// Sends the chunks that a job has sealed, or gives those that it has opened to their item.
+    pub(super) fn finish_job(&mut self, now: Time, done: Done) {
+        match self.jobs.finish(done) {
+            None => {}
+            Some((id, Outcome::Sealed(packets))) => {
+                self.jobs.on_sealed(id, packets);
+                self.jobs.send_sealed(id, &mut *self.link);
+                self.protocol.handle_writable(id);
+            }
+            Some((id, Outcome::Opened(Ok(chunks)))) => self.protocol.handle_opened(now, id, chunks),
+            Some((id, Outcome::Opened(Err(forged)))) => {
+                self.protocol.close(id, CloseReason::Malformed(forged.to_string()));
+            }
+        }
     }
 
     /// Frees the link, and so its pinned memory, unless a task still owns a connection on it.
@@ -320,7 +354,7 @@ impl Transport {
     #[inline]
     pub(super) fn handle_events(
         &mut self,
-        now: Time,
+        (now, own_id): (Time, TransportId),
         deferred: &mut Deferred,
         mut on_arrival: impl FnMut(Arrival),
     ) -> bool {
@@ -337,18 +371,31 @@ impl Transport {
                         on_arrival(arrival);
                     }
                 }
-                other => link_has_work |= self.handle_other_event(other, deferred),
+                other => link_has_work |= self.handle_other_event(other, own_id, deferred),
             }
         }
         link_has_work
     }
 
     #[inline(never)]
-    fn handle_other_event(&mut self, event: Event, deferred: &mut Deferred) -> bool {
+    fn handle_other_event(
+        &mut self,
+        event: Event,
+        own_id: TransportId,
+        deferred: &mut Deferred,
+    ) -> bool {
         match event {
             Event::Readable(_) | Event::Incoming { .. } => {}
             Event::Writable(key) => deferred.wakers.extend(self.waiters(key).writer.take()),
             Event::Spent(bytes) => deferred.spent.push(bytes),
+            Event::ChunksToSeal(id) => {
+                deferred.jobs.extend(self.jobs.start_sealing(id).map(|job| (own_id, job)));
+            }
+            Event::ChunksToOpen(item) => {
+                let unopened = self.protocol.lend_unopened(item);
+                let job = unopened.and_then(|(id, chunks)| self.jobs.start_opening(id, chunks));
+                deferred.jobs.extend(job.map(|job| (own_id, job)));
+            }
             Event::Resumed(key) => self.due.push(key),
             Event::Failed(key) => {
                 self.due.push(key);
@@ -365,6 +412,7 @@ impl Transport {
             }
             Event::Closed(id, reason) => {
                 self.link.close(id);
+                self.jobs.remove(id);
                 self.tell_owner(id, deferred, |lifecycle| lifecycle.closed = Some(reason));
                 return true;
             }

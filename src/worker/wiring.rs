@@ -1,28 +1,39 @@
 //! Joins a protocol to its link, and seals and opens the packets of encrypted connections between.
 
 use super::backlog::Backlog;
+use super::cipher_jobs::CipherJobs;
 use crate::link::sealing::Seals;
 use crate::link::{BULK_HEAD_BYTES, Lending, Link, Loan, Placed, Sink, Unread};
-use crate::protocol::{CloseReason, Inbound, Protocol, Wire};
+use crate::protocol::{Chunk, CloseReason, Inbound, Protocol, Wire};
 use crate::units::{ConnectionId, Lane, Time};
 
 /// The way from the protocol to the link.
 pub(super) struct Sealing<'a> {
     pub(super) link: &'a mut dyn Link,
     pub(super) seals: &'a mut Seals,
+    pub(super) jobs: &'a mut CipherJobs,
 }
 
 impl Wire for Sealing<'_> {
     #[inline]
     fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool {
-        self.link.can_send(connection, lane)
+        (lane == Lane::Short || !self.jobs.is_busy(connection))
+            && self.link.can_send(connection, lane)
     }
 
     #[inline]
     fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
-        match self.seals.seal(connection, lane, head, body) {
+        debug_assert_eq!(lane, Lane::Short);
+        match self.seals.seal_short(connection, head, body) {
             Some(sealed) => self.link.send(connection, lane, sealed, &[]),
             None => self.link.send(connection, lane, head, body),
+        }
+    }
+
+    fn send_chunk(&mut self, id: ConnectionId, chunk: Chunk<'_>) {
+        match self.seals.begin_chunk(id, &chunk.header, chunk.item, chunk.range.clone()) {
+            Some(unsealed) => self.jobs.push(id, unsealed),
+            None => chunk.gather(|head, body| self.link.send(id, Lane::Bulk, head, body)),
         }
     }
 
@@ -43,6 +54,8 @@ pub(super) struct Delivery<'a> {
     pub(super) seals: &'a mut Seals,
     pub(super) backlog: &'a mut Backlog,
     pub(super) released: &'a mut Vec<ConnectionId>,
+    /// Connections that may have sealed chunks for which the link now has room.
+    pub(super) unblocked: &'a mut Vec<ConnectionId>,
 }
 
 impl Sink for Delivery<'_> {
@@ -69,20 +82,21 @@ impl Sink for Delivery<'_> {
         // It is opened where it belongs, which is out of the peer's and the NIC's reach.
         let destination = self.protocol.chunk_destination(connection, rest.len());
         rest.append_to(destination);
-        match self.seals.open_chunk(connection, head, destination, rest.len()) {
-            Ok((ref bytes, size)) => {
-                self.protocol.handle_split_packet(
-                    self.now,
-                    Inbound { bytes, ..packet },
-                    &Placed(size),
-                );
+        let opened = self.seals.open_head(connection, head, destination, rest.len());
+        let handled = opened.and_then(|(ref bytes, body)| {
+            let chunk = Placed(body.len());
+            if let Some(unwanted) = self.protocol.keep_sealed(connection, body) {
+                unwanted.open(self.protocol.chunk_destination(connection, rest.len()))?;
             }
-            Err(forged) => self.malformed(connection, forged.to_string()),
-        }
+            self.protocol.handle_split_packet(self.now, Inbound { bytes, ..packet }, &chunk);
+            Ok(())
+        });
+        handled.unwrap_or_else(|forged| self.malformed(connection, forged.to_string()));
     }
 
     fn chunk_destination(&mut self, connection: ConnectionId, size: usize) -> Option<&mut Vec<u8>> {
-        Some(self.protocol.chunk_destination(connection, size))
+        let is_free = !self.protocol.is_destination_sealed(connection, size);
+        is_free.then(|| self.protocol.chunk_destination(connection, size))
     }
 
     fn left_behind(&mut self, lane: Lane) {
@@ -99,6 +113,7 @@ impl Sink for Delivery<'_> {
 
     fn writable(&mut self, connection: ConnectionId) {
         self.protocol.handle_writable(connection);
+        self.unblocked.extend(self.seals.has(connection).then_some(connection));
     }
 
     fn failed(&mut self, connection: ConnectionId, cause: String) {

@@ -3,10 +3,12 @@
 //! A lane loses nothing and keeps its order, so a packet's number is never sent. One that is
 //! replayed, moved or left out meets the wrong nonce, and fails as an altered one does.
 
+use std::sync::Arc;
+
 use aws_lc_rs::aead::{Aad, Algorithm, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Prk};
 
-use crate::link::BULK_HEAD_BYTES;
+use super::chunk::{Head, Tag};
 use crate::units::{Lane, TAG_BYTES};
 
 /// A packet's flags and its key epoch, which are authenticated but stay readable.
@@ -43,28 +45,34 @@ impl Seal {
         }
     }
 
-    /// Encrypts a packet from where its two parts lie, into `out`. The head has at least the packet's
-    /// header.
-    pub(super) fn seal(&mut self, lane: Lane, head: &[u8], body: &[u8], out: &mut Vec<u8>) {
+    /// Encrypts a short packet from where its two parts lie, into `out`. The head has at least the
+    /// packet's header.
+    pub(super) fn seal_short(&mut self, head: &[u8], body: &[u8], out: &mut Vec<u8>) {
+        let key = self.key_to_seal(Lane::Short, head.len() + body.len());
+        let (clear, nonce) = ([head[0], key.epoch], key.next_nonce());
+        out.clear();
+        out.extend_from_slice(&clear);
+        seal_onto(&key.aead, nonce, &clear, [&head[CLEAR_BYTES..], body], out);
+    }
+
+    /// Encrypts a chunk's head in place. Returns its tag, and the key for the `size` bytes that follow.
+    pub(super) fn seal_head(&mut self, head: &mut Head, size: usize) -> (Tag, BodyKey) {
+        let key = self.key_to_seal(Lane::Bulk, head.len() + size);
+        head[EPOCH] = key.epoch;
+        let ((clear, secret), nonce) = (head.split_at_mut(CLEAR_BYTES), key.next_nonce());
+        let tag = key.aead.seal_in_place_separate_tag(nonce, Aad::from(&*clear), secret);
+        let tag = tag.ok().and_then(|tag| tag.as_ref().try_into().ok());
+        (tag.expect("a head is short, and every AEAD of TLS has such a tag"), key.for_body())
+    }
+
+    fn key_to_seal(&mut self, lane: Lane, size: usize) -> &mut Key {
         let (key, left) = (&mut self.sending[lane.index()], &mut self.records_left[lane.index()]);
-        let records = ((head.len() + body.len()).div_ceil(RECORD_BYTES) + lane.index()) as u32;
+        let records = (size.div_ceil(RECORD_BYTES) + lane.index()) as u32;
         if records > *left {
             (*key, *left) = (key.successor(), RECORDS_PER_KEY);
         }
         *left -= records;
-        let (clear, head) = ([head[0], key.epoch], &head[CLEAR_BYTES..]);
-        out.clear();
-        out.extend_from_slice(&clear);
-        if lane == Lane::Short {
-            return key.seal(&clear, head, body, out);
-        }
-        // The chunk has a tag of its own, so that it can be opened where it belongs.
-        let (head, lead) = head.split_at(head.len().min(BULK_HEAD_BYTES - CLEAR_BYTES));
-        key.seal(&clear, head, &[], out);
-        let head_tag: [u8; TAG_BYTES] = *out.last_chunk().expect("it has just been appended");
-        out.truncate(out.len() - TAG_BYTES);
-        key.seal(&[], lead, body, out);
-        out.extend_from_slice(&head_tag);
+        key
     }
 
     /// Opens a short packet into the start of `out`. After a failure the lane is of no more use.
@@ -78,7 +86,7 @@ impl Seal {
         if out.len() < packet.len() {
             out.resize(packet.len(), 0);
         }
-        let (key, out) = (self.key_for(Lane::Short, clear), &mut out[..packet.len()]);
+        let (key, out) = (self.key_to_open(Lane::Short, clear), &mut out[..packet.len()]);
         let nonce = key.next_nonce();
         key.aead
             .open_separate_gather(nonce, Aad::from(clear), sealed, tag, &mut out[CLEAR_BYTES..])
@@ -87,19 +95,17 @@ impl Seal {
         Some(out)
     }
 
-    /// Opens a bulk packet in place. `rest` is what follows its head, and still ends with the tags.
-    pub(super) fn open_chunk(&mut self, head: &mut [u8], rest: &mut [u8]) -> Option<()> {
-        let (body, head_tag) = rest.split_last_chunk_mut::<TAG_BYTES>()?;
-        let (clear, head) = head.split_first_chunk_mut::<CLEAR_BYTES>()?;
-        let key = self.key_for(Lane::Bulk, clear);
-        let nonces = (key.next_nonce(), key.next_nonce());
-        key.aead.open_in_place_separate_tag(nonces.0, Aad::from(*clear), head_tag, head).ok()?;
-        key.aead.open_in_place(nonces.1, Aad::empty(), body).ok()?;
+    /// Opens a chunk's head in place, and returns the key for what follows it.
+    pub(super) fn open_head(&mut self, head: &mut Head, tag: &Tag) -> Option<BodyKey> {
+        let (clear, secret) = head.split_first_chunk_mut::<CLEAR_BYTES>()?;
+        let key = self.key_to_open(Lane::Bulk, clear);
+        let nonce = key.next_nonce();
+        key.aead.open_in_place_separate_tag(nonce, Aad::from(*clear), tag, secret).ok()?;
         clear[EPOCH] = 0;
-        Some(())
+        Some(key.for_body())
     }
 
-    fn key_for(&mut self, lane: Lane, clear: &[u8; CLEAR_BYTES]) -> &mut Key {
+    fn key_to_open(&mut self, lane: Lane, clear: &[u8; CLEAR_BYTES]) -> &mut Key {
         let key = &mut self.receiving[lane.index()];
         if clear[EPOCH] == key.epoch.wrapping_add(1) {
             *key = key.successor();
@@ -108,9 +114,28 @@ impl Seal {
     }
 }
 
+/// Seals or opens the body of one chunk, on any thread and at any time.
+pub(super) struct BodyKey(Arc<LessSafeKey>, Nonce);
+
+impl BodyKey {
+    /// Appends the two `parts` as one ciphertext, and its tag.
+    pub(super) fn seal(self, parts: [&[u8]; 2], out: &mut Vec<u8>) {
+        seal_onto(&self.0, self.1, &[], parts, out);
+    }
+
+    pub(super) fn open(self, body: &mut [u8], tag: &Tag) -> Option<()> {
+        self.0.open_in_place_separate_tag(self.1, Aad::empty(), tag, body).ok().map(drop)
+    }
+}
+
+fn seal_onto(aead: &LessSafeKey, nonce: Nonce, clear: &[u8], parts: [&[u8]; 2], out: &mut Vec<u8>) {
+    let sealed = aead.seal_out_of_place_append(nonce, Aad::from(clear), parts[0], parts[1], out);
+    sealed.expect("a packet is far below the AEAD's limit");
+}
+
 /// One epoch of one lane in one direction. It keeps nothing from which earlier ones follow.
 struct Key {
-    aead: LessSafeKey,
+    aead: Arc<LessSafeKey>,
     iv: [u8; NONCE_LEN],
     /// Tags so far in all epochs, or else the end of one could be left out unnoticed.
     count: u64,
@@ -123,7 +148,7 @@ impl Key {
         let secret = Prk::new_less_safe(HKDF_SHA256, secret);
         let key = secret.expand(&[b"weir key"], algorithm).expect("a key is short");
         Self {
-            aead: LessSafeKey::new(UnboundKey::from(key)),
+            aead: Arc::new(LessSafeKey::new(UnboundKey::from(key))),
             iv: expand(&secret, b"weir iv"),
             count: 0,
             epoch,
@@ -137,12 +162,8 @@ impl Key {
         Self { count: self.count, ..next }
     }
 
-    /// Appends `first` and `second` as one ciphertext, and its tag.
-    fn seal(&mut self, clear: &[u8], first: &[u8], second: &[u8], out: &mut Vec<u8>) {
-        let nonce = self.next_nonce();
-        let sealed =
-            self.aead.seal_out_of_place_append(nonce, Aad::from(clear), first, second, out);
-        sealed.expect("a packet is far below the AEAD's limit");
+    fn for_body(&mut self) -> BodyKey {
+        BodyKey(self.aead.clone(), self.next_nonce())
     }
 
     fn next_nonce(&mut self) -> Nonce {

@@ -1,5 +1,6 @@
 //! The keys of a link's encrypted connections, which stand between it and the protocol.
 
+mod chunk;
 #[cfg(feature = "tls")]
 mod cipher;
 mod error;
@@ -8,18 +9,27 @@ pub(crate) mod fuzz;
 #[cfg(not(feature = "tls"))]
 mod no_cipher;
 
+use std::ops::Range;
+
+use self::chunk::Head;
+pub(crate) use self::chunk::{SealedBody, UnsealedChunk};
+#[cfg(feature = "tls")]
+use self::cipher::BodyKey;
 #[cfg(feature = "tls")]
 pub(crate) use self::cipher::{Seal, Secret};
-use self::error::Forged;
+pub(crate) use self::error::Forged;
+#[cfg(not(feature = "tls"))]
+use self::no_cipher::BodyKey;
 #[cfg(not(feature = "tls"))]
 pub(crate) use self::no_cipher::Seal;
-use super::{BULK_HEAD_BYTES, ByConnection};
-use crate::units::{BULK_TAG_BYTES, ConnectionId, Lane};
+use super::ByConnection;
+use crate::buffer::Rope;
+use crate::units::{ConnectionId, Lane};
 
 #[derive(Default)]
 pub(crate) struct Seals {
     by_connection: ByConnection<Box<Seal>>,
-    /// The latest packet that has been sealed, and room for the latest short one that has been opened.
+    /// The latest short packet that has been sealed, and room for the latest that has been opened.
     sealed: Vec<u8>,
     opened: Vec<u8>,
 }
@@ -33,17 +43,27 @@ impl Seals {
         self.by_connection.remove(id);
     }
 
-    /// The packet as it has to be sent, unless the connection is not encrypted.
+    /// A short packet as it has to be sent, unless the connection is not encrypted.
     #[inline]
-    pub(crate) fn seal(
+    pub(crate) fn seal_short(
         &mut self,
         id: ConnectionId,
-        lane: Lane,
         head: &[u8],
         body: &[u8],
     ) -> Option<&[u8]> {
-        self.by_connection.get_mut(id)?.seal(lane, head, body, &mut self.sealed);
+        self.by_connection.get_mut(id)?.seal_short(head, body, &mut self.sealed);
         Some(&self.sealed)
+    }
+
+    /// Begins the next chunk, unless the connection is not encrypted. Its body is `range` of `item`.
+    pub(crate) fn begin_chunk(
+        &mut self,
+        id: ConnectionId,
+        head: &Head,
+        item: &Rope,
+        range: Range<usize>,
+    ) -> Option<UnsealedChunk> {
+        Some(UnsealedChunk::new(self.by_connection.get_mut(id)?, *head, item.clone(), range))
     }
 
     pub(crate) fn has(&mut self, id: ConnectionId) -> bool {
@@ -63,22 +83,52 @@ impl Seals {
         }
     }
 
-    /// Opens the chunk that makes up the last `size` bytes of `buffer`, and takes its tags off. Returns
-    /// its header, and its size without them.
-    pub(crate) fn open_chunk(
+    /// Opens a chunk's head. The rest is the last `size` bytes of `buffer`, and loses its tags.
+    pub(crate) fn open_head(
         &mut self,
         id: ConnectionId,
         head: &[u8],
         buffer: &mut Vec<u8>,
         size: usize,
-    ) -> Result<([u8; BULK_HEAD_BYTES], usize), Forged> {
+    ) -> Result<(Head, SealedBody), Forged> {
         let mut open = || {
-            let (mut head, start) =
-                (<[_; BULK_HEAD_BYTES]>::try_from(head).ok()?, buffer.len().checked_sub(size)?);
-            self.by_connection.get_mut(id)?.open_chunk(&mut head, &mut buffer[start..])?;
-            buffer.truncate(buffer.len() - BULK_TAG_BYTES);
-            Some((head, size - BULK_TAG_BYTES))
+            let (mut head, seal) = (Head::try_from(head).ok()?, self.by_connection.get_mut(id)?);
+            SealedBody::behind(seal, &mut head, buffer, size).map(|body| (head, body))
         };
         open().ok_or(Forged(Lane::Bulk))
+    }
+}
+
+/// Each takes all the steps for a packet of either lane.
+#[cfg(all(any(test, fuzzing), feature = "tls"))]
+impl Seal {
+    pub(crate) fn seal(&mut self, lane: Lane, packet: &[u8]) -> Vec<u8> {
+        let mut sealed = Vec::new();
+        match packet.split_first_chunk().filter(|_| lane == Lane::Bulk) {
+            None => self.seal_short(packet, &[], &mut sealed),
+            Some((head, body)) => {
+                let item = bytes::Bytes::copy_from_slice(body).into();
+                sealed.extend(&*UnsealedChunk::new(self, *head, item, 0..body.len()).seal());
+            }
+        }
+        sealed
+    }
+
+    fn open(&mut self, lane: Lane, sealed: &[u8]) -> Result<Vec<u8>, Forged> {
+        if lane == Lane::Short {
+            return self.open_short(sealed, &mut Vec::new()).map(Vec::from).ok_or(Forged(lane));
+        }
+        let (&(mut head), rest) = sealed.split_first_chunk().ok_or(Forged(lane))?;
+        let mut buffer = [b"earlier", rest].concat();
+        let body = SealedBody::behind(self, &mut head, &mut buffer, rest.len());
+        assert_eq!(body.ok_or(Forged(lane))?.open(&mut buffer)?, b"earlier");
+        Ok([&head, &buffer[b"earlier".len()..]].concat())
+    }
+}
+
+#[cfg(all(test, feature = "tls"))]
+impl Seals {
+    pub(crate) fn of(&mut self, id: ConnectionId) -> &mut Seal {
+        self.by_connection.get_mut(id).expect("the connection is encrypted")
     }
 }

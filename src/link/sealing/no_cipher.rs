@@ -1,12 +1,16 @@
 //! Stands in for the cipher in a build without the `tls` feature.
 
-use crate::units::Lane;
+use super::chunk::{Head, Tag};
 
 /// No connection has one in this build.
 pub(crate) enum Seal {}
 
 impl Seal {
-    pub(super) fn seal(&mut self, _: Lane, _: &[u8], _: &[u8], _: &mut Vec<u8>) {
+    pub(super) fn seal_short(&mut self, _: &[u8], _: &[u8], _: &mut Vec<u8>) {
+        match *self {}
+    }
+
+    pub(super) fn seal_head(&mut self, _: &mut Head, _: usize) -> (Tag, BodyKey) {
         match *self {}
     }
 
@@ -14,7 +18,19 @@ impl Seal {
         match *self {}
     }
 
-    pub(super) fn open_chunk(&mut self, _: &mut [u8], _: &mut [u8]) -> Option<()> {
+    pub(super) fn open_head(&mut self, _: &mut Head, _: &Tag) -> Option<BodyKey> {
         match *self {}
+    }
+}
+
+pub(super) enum BodyKey {}
+
+impl BodyKey {
+    pub(super) fn seal(self, _: [&[u8]; 2], _: &mut Vec<u8>) {
+        match self {}
+    }
+
+    pub(super) fn open(self, _: &mut [u8], _: &Tag) -> Option<()> {
+        match self {}
     }
 }

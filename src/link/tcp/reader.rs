@@ -98,7 +98,7 @@ impl Reader {
             };
             let size = length - BULK_HEAD_BYTES;
             if self.placed < size {
-                let destination = sink.chunk_destination(id, size).ok_or(ErrorKind::Unsupported)?;
+                let Some(destination) = sink.chunk_destination(id, size) else { break };
                 let length = receive(stream, destination, size - self.placed)?;
                 (self.placed, self.has_read) = (self.placed + length, true);
                 turn_bytes += length;

@@ -1,7 +1,6 @@
 use aws_lc_rs::aead::{AES_128_GCM, AES_256_GCM, CHACHA20_POLY1305};
 
 use super::*;
-use crate::link::BULK_HEAD_BYTES;
 use crate::link::sealing::error::Forged;
 use crate::units::BULK_TAG_BYTES;
 
@@ -15,22 +14,7 @@ fn packet(size: usize) -> Vec<u8> {
 }
 
 fn sealed(seal: &mut Seal, lane: Lane, size: usize) -> Vec<u8> {
-    let (packet, mut sealed) = (packet(size), Vec::new());
-    let (head, body) = packet.split_at(size.min(BULK_HEAD_BYTES));
-    seal.seal(lane, head, body, &mut sealed);
-    sealed
-}
-
-fn open(seal: &mut Seal, lane: Lane, sealed: &[u8]) -> Result<Vec<u8>, Forged> {
-    let mut packet = sealed.to_vec();
-    let opened = match lane {
-        Lane::Short => seal.open_short(sealed, &mut packet).map(Vec::from),
-        Lane::Bulk => {
-            let (head, rest) = packet.split_at_mut(sealed.len().min(BULK_HEAD_BYTES));
-            seal.open_chunk(head, rest).map(|()| packet[..sealed.len() - BULK_TAG_BYTES].into())
-        }
-    };
-    opened.ok_or(Forged(lane))
+    seal.seal(lane, &packet(size))
 }
 
 #[test]
@@ -40,7 +24,7 @@ fn packets_open_as_they_were_with_every_algorithm() {
         for (lane, size) in [(Lane::Short, 8), (Lane::Bulk, 100_000), (Lane::Short, 4592)] {
             let sealed = sealed(&mut client, lane, size);
             assert_eq!(sealed.len(), size + [TAG_BYTES, BULK_TAG_BYTES][lane.index()]);
-            assert_eq!(open(&mut server, lane, &sealed), Ok(packet(size)));
+            assert_eq!(server.open(lane, &sealed), Ok(packet(size)));
         }
     }
 }
@@ -75,7 +59,7 @@ fn assert_forgeries_are_refused(lane: Lane) {
     let cut = (0..whole.len()).map(|length| whole[..length].to_vec());
     for forgery in flipped.chain(cut).chain([[&whole[..], &[0]].concat()]) {
         let mut server = ends(&AES_128_GCM).1;
-        assert_eq!(open(&mut server, lane, &forgery), Err(Forged(lane)));
+        assert_eq!(server.open(lane, &forgery), Err(Forged(lane)));
     }
 }
 
@@ -84,12 +68,12 @@ fn a_packet_opens_only_once_in_its_turn_on_its_lane_and_at_its_peer() {
     let mut client = ends(&AES_128_GCM).0;
     let [first, second] = [(); 2].map(|()| sealed(&mut client, Lane::Short, 8));
     let server = || ends(&AES_128_GCM).1;
-    assert!(open(&mut server(), Lane::Short, &second).is_err());
-    assert!(open(&mut server(), Lane::Bulk, &first).is_err());
-    assert!(open(&mut client, Lane::Short, &first).is_err());
+    assert!(server().open(Lane::Short, &second).is_err());
+    assert!(server().open(Lane::Bulk, &first).is_err());
+    assert!(client.open(Lane::Short, &first).is_err());
     let mut server = server();
-    assert!(open(&mut server, Lane::Short, &first).is_ok());
-    assert!(open(&mut server, Lane::Short, &first).is_err());
+    assert!(server.open(Lane::Short, &first).is_ok());
+    assert!(server.open(Lane::Short, &first).is_err());
 }
 
 #[test]
@@ -102,7 +86,7 @@ fn a_key_goes_before_its_limit_and_the_epoch_wraps() {
         let sealed = sealed(&mut client, Lane::Bulk, RECORD_BYTES + 1);
         assert_eq!(sealed[EPOCH], epoch as u8);
         assert_eq!(client.records_left[Lane::Bulk.index()], RECORDS_PER_KEY - 3);
-        assert!(open(&mut server, Lane::Bulk, &sealed).is_ok());
+        assert!(server.open(Lane::Bulk, &sealed).is_ok());
         assert!(seen.insert(sealed[2..18].to_vec()), "epoch {epoch} has an earlier one's key");
     }
 }
@@ -111,7 +95,7 @@ fn a_key_goes_before_its_limit_and_the_epoch_wraps() {
 fn packets_that_are_left_out_at_the_end_of_an_epoch_are_missed() {
     let (mut client, mut server) = ends(&AES_128_GCM);
     let packets: Vec<_> = (0..257).map(|_| sealed(&mut client, Lane::Short, 8)).collect();
-    assert!(packets[..255].iter().all(|packet| open(&mut server, Lane::Short, packet).is_ok()));
+    assert!(packets[..255].iter().all(|packet| server.open(Lane::Short, packet).is_ok()));
     assert_eq!(packets[256][EPOCH], 1);
-    assert_eq!(open(&mut server, Lane::Short, &packets[256]), Err(Forged(Lane::Short)));
+    assert_eq!(server.open(Lane::Short, &packets[256]), Err(Forged(Lane::Short)));
 }

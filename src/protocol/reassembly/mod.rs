@@ -4,22 +4,25 @@
 //! So streams that nobody reads can fill that part, and no more. The items of a peer that stalls
 //! give their reservations up, and keep only what has come.
 
+mod contention;
+
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
 
 use bytes::Bytes;
 use slab::Slab;
 
+use self::contention::Contention;
 use super::event::{CallKey, Role};
 use super::grant_order::{GrantOrder, Order, Rank};
 use super::item::ItemKind;
 use super::limits::{ReassemblyTotals, SharedBudgets};
 use super::standing::MAX_UNASKED_BYTES;
 use super::transfer::{Origin, Passage, State, Suspension, Transfer, TransferKey};
+use super::unopened::Unopened;
 use crate::congestion::{PeerGroup, Sending};
 use crate::counter::Counter;
 use crate::link::Unread;
-use crate::units::{ConnectionId, Time};
+use crate::units::ConnectionId;
 
 /// The memory of one kind of item. Requests and replies have one each, so that a server which
 /// calls others cannot have its replies shut out by the requests that wait for them.
@@ -50,17 +53,6 @@ impl Budget {
             contention: None,
         }
     }
-}
-
-/// An item waits for memory while its peer has none.
-#[derive(Debug)]
-struct Contention {
-    /// None if the item belongs to another protocol.
-    waiter: Option<TransferKey>,
-    is_oversized: bool,
-    since: Time,
-    /// The items that had the memory then, and how much of each was still to be asked for.
-    holders: Vec<(TransferKey, usize)>,
 }
 
 /// What is arriving from one connection.
@@ -278,7 +270,7 @@ impl Reassembly {
     ) -> Option<bool> {
         let transfer = &mut self.transfers[key.index];
         transfer.append(chunk)?;
-        let (is_whole, unused) = (transfer.received == transfer.size, granted - chunk.len());
+        let (is_whole, unused) = (transfer.is_whole(), granted - chunk.len());
         match (&mut transfer.suspension, transfer.state) {
             (Some(suspension), _) => suspension.ungranted += unused,
             (None, State::Unasked) if is_whole => transfer.state = State::Whole,
@@ -287,6 +279,18 @@ impl Reassembly {
                 let ungranted = transfer.ungranted + unused;
                 self.set_ungranted(key, ungranted);
             }
+        }
+        Some(is_whole)
+    }
+
+    /// Takes back chunks that have been opened. Returns whether their item is whole, if it is still wanted.
+    pub(super) fn take_back(&mut self, opened: Unopened) -> Option<bool> {
+        let key = opened.key;
+        let transfer = self.get_mut(key)?;
+        transfer.take_back(opened);
+        let is_whole = transfer.is_whole();
+        if is_whole {
+            self.unreserve(key, State::Whole);
         }
         Some(is_whole)
     }
@@ -518,77 +522,5 @@ impl Reassembly {
         if before != ungranted {
             self.order.update(self.transfers[key.index].origin.connection, key, before, ungranted);
         }
-    }
-
-    /// A call whose item holds memory that another peer waits for, and whose own peer `has_stopped`.
-    pub(super) fn stopped_holder(
-        &self,
-        now: Time,
-        has_stopped: impl Fn(ConnectionId) -> bool,
-    ) -> Option<CallKey> {
-        let contentions = [Role::Client, Role::Server].map(|role| self.find_contention(role, now));
-        let holders = contentions.into_iter().flatten().flat_map(|contention| contention.holders);
-        let mut origins = holders.map(|(key, _)| self.transfers[key.index].origin);
-        origins.find(|origin| has_stopped(origin.connection)).map(|origin| origin.key)
-    }
-
-    /// The calls to reset, once an item has waited for `timeout`: of the items in its way that have
-    /// not gained a quarter of their size in that time, those of the peer that has most.
-    pub(super) fn slow_holders(&mut self, now: Time, timeout: Duration) -> Vec<CallKey> {
-        let mut calls = Vec::new();
-        for role in [Role::Client, Role::Server] {
-            let budget = &self.budgets[role as usize];
-            let still_waits = |contention: &&Contention| match contention.waiter {
-                Some(key) => self.get(key).is_some_and(|waiter| waiter.state == State::Wanted),
-                None => budget.starved[usize::from(contention.is_oversized)].others() > 0,
-            };
-            match budget.contention.as_ref().filter(still_waits) {
-                Some(contention) if now.since(contention.since) <= timeout => continue,
-                Some(contention) => calls.extend(self.slowest_peer(contention)),
-                None => {}
-            }
-            let contention = self.find_contention(role, now);
-            let own = contention.as_ref().and_then(|it| it.waiter.map(|_| it.is_oversized));
-            let budget = &mut self.budgets[role as usize];
-            for (starved, is_oversized) in budget.starved.iter_mut().zip([false, true]) {
-                starved.set(usize::from(own == Some(is_oversized)));
-            }
-            budget.contention = contention;
-        }
-        calls
-    }
-
-    fn find_contention(&self, role: Role, now: Time) -> Option<Contention> {
-        let connection_of = |key: &TransferKey| self.transfers[key.index].origin.connection;
-        let Budget { wanted, starved, .. } = &self.budgets[role as usize];
-        let waiter =
-            wanted.iter().copied().find(|key| !self.peers.contains_key(&connection_of(key)));
-        let is_oversized = match waiter {
-            Some(key) => self.is_oversized(self.transfers[key.index].size),
-            None => starved.iter().position(|starved| starved.others() > 0)? == 1,
-        };
-        let holders = self.transfers.iter().filter(|(_, transfer)| {
-            transfer.state == State::Arriving
-                && transfer.origin.role == role
-                && self.is_oversized(transfer.size) == is_oversized
-        });
-        let holders = holders
-            .map(|(index, it)| (TransferKey { index, serial: it.serial }, it.ungranted))
-            .collect();
-        Some(Contention { waiter, is_oversized, since: now, holders })
-    }
-
-    fn slowest_peer(&self, contention: &Contention) -> Vec<CallKey> {
-        let mut peers = BTreeMap::<_, (usize, Vec<CallKey>)>::new();
-        for &(key, ungranted) in &contention.holders {
-            if let Some(transfer) = self.get(key).filter(|it| it.state == State::Arriving)
-                && ungranted.saturating_sub(transfer.ungranted) < transfer.size / 4
-            {
-                let (bytes, calls) = peers.entry(transfer.origin.connection).or_default();
-                *bytes += transfer.size;
-                calls.push(transfer.origin.key);
-            }
-        }
-        peers.into_values().max().map(|(_, calls)| calls).unwrap_or_default()
     }
 }

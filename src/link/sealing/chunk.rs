@@ -1,0 +1,80 @@
+//! The bodies of encrypted chunks. They take long to seal and open, so each carries its own key and
+//! nonce, and needs nothing of its connection.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::error::Forged;
+use super::{BodyKey, Seal};
+use crate::buffer::{Rope, Scratch};
+use crate::link::BULK_HEAD_BYTES;
+use crate::units::{Lane, TAG_BYTES};
+
+pub(super) type Head = [u8; BULK_HEAD_BYTES];
+pub(super) type Tag = [u8; TAG_BYTES];
+
+/// A chunk that has its place on its lane, and whose body is still where its writer left it.
+pub(crate) struct UnsealedChunk {
+    head: Head,
+    head_tag: Tag,
+    key: BodyKey,
+    item: Rope,
+    range: Range<usize>,
+}
+
+impl UnsealedChunk {
+    pub(super) fn new(seal: &mut Seal, mut head: Head, item: Rope, range: Range<usize>) -> Self {
+        let (head_tag, key) = seal.seal_head(&mut head, range.len());
+        Self { head, head_tag, key, item, range }
+    }
+
+    /// Returns the packet as it has to be sent.
+    pub(crate) fn seal(self) -> Scratch {
+        let (mut packet, mut lead) = (Scratch::default(), Scratch::default());
+        let body = self.item.gather(self.range, |part| lead.get().extend_from_slice(part));
+        packet.get().extend_from_slice(&self.head);
+        self.key.seal([&lead, body], packet.get());
+        packet.get().extend_from_slice(&self.head_tag);
+        packet
+    }
+}
+
+/// What it takes to open the body of a chunk whose head has been found genuine.
+pub(crate) struct SealedBody {
+    key: BodyKey,
+    tag: Tag,
+    size: usize,
+}
+
+impl SealedBody {
+    /// Opens `head`, and takes the tags off the `size` bytes that follow it, at the end of `buffer`.
+    pub(super) fn behind(
+        seal: &mut Seal,
+        head: &mut Head,
+        buffer: &mut Vec<u8>,
+        size: usize,
+    ) -> Option<Self> {
+        let (rest, head_tag) = buffer[buffer.len().checked_sub(size)?..].split_last_chunk()?;
+        let (body, &tag) = rest.split_last_chunk()?;
+        let sealed = Self { key: seal.open_head(head, head_tag)?, tag, size: body.len() };
+        buffer.truncate(buffer.len() - size + sealed.size);
+        Some(sealed)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.size
+    }
+
+    /// Opens the body in place, at the end of `bytes`, and returns what comes before it.
+    pub(crate) fn open(self, bytes: &mut [u8]) -> Result<&mut [u8], Forged> {
+        let start = bytes.len().checked_sub(self.size).ok_or(Forged(Lane::Bulk))?;
+        let (earlier, body) = bytes.split_at_mut(start);
+        self.key.open(body, &self.tag).map(|()| earlier).ok_or(Forged(Lane::Bulk))
+    }
+}
+
+impl fmt::Debug for SealedBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SealedBody").field("size", &self.size).finish_non_exhaustive()
+    }
+}
