@@ -112,6 +112,7 @@ pub(crate) trait Link: Any + Send {
 
 /// How much of a bulk packet its receiver needs to see before it knows where the rest goes.
 pub(crate) const BULK_HEAD_BYTES: usize = 24;
+pub(crate) type BulkHead = [u8; BULK_HEAD_BYTES];
 
 /// The largest short packet on a byte stream: a slot's worth of frames, and a fragment.
 pub(crate) const STREAM_PACKET_BYTES: usize = SHORT_SLOT_BYTES + (64 << 10);

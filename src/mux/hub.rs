@@ -71,15 +71,17 @@ impl Hub {
             Transports::of(&self.worker, |transports| {
                 let protocol = transports.protocol(transport);
                 let joined =
-                    protocol.connection_of(key).ok_or(Refusal::TrunkLost).and_then(|connection| {
-                        tables.relay.switch.join(
-                            session,
-                            lane,
-                            tenant,
-                            TrunkId { transport, connection },
-                            key,
-                        )
-                    });
+                    protocol.call(key).open_connection().ok_or(Refusal::TrunkLost).and_then(
+                        |connection| {
+                            tables.relay.switch.join(
+                                session,
+                                lane,
+                                tenant,
+                                TrunkId { transport, connection },
+                                key,
+                            )
+                        },
+                    );
                 match joined {
                     Ok(_) => tables.relay.switch.put_back(session, lane, early),
                     Err(_) => _ = protocol.release(key),

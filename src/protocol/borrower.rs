@@ -11,9 +11,10 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::error::Violation;
+use super::event::TransferKey;
 use super::item::ItemKind;
 use super::reassembly::Reassembly;
-use super::transfer::{Transfer, TransferKey};
+use super::transfer::Transfer;
 use super::wire::{Control, LOAN_SLOTS, LoanSlot, Terms};
 use crate::link::{Landing, Lending, Loan};
 use crate::units::{ConnectionId, Time};

@@ -7,9 +7,10 @@ use super::borrower::Fetch;
 use super::calls::Calls;
 use super::connections::Connections;
 use super::error::{CloseReason, Violation};
+use super::event::TransferKey;
 use super::io::Wire;
 use super::item::ItemKind;
-use super::transfer::{Passage, TransferKey};
+use super::transfer::Passage;
 use super::wire::{Control, LoanSlot, Terms};
 use crate::units::{ConnectionId, Time};
 

@@ -47,7 +47,7 @@ impl Halves {
 }
 
 #[derive(Debug)]
-pub(super) struct Call {
+pub(crate) struct Call {
     serial: u32,
     /// Means nothing once the call is over.
     pub(super) connection: ConnectionId,
@@ -85,10 +85,55 @@ impl Call {
 
     /// Why a handler has nothing more to do, or a caller nothing more to wait for.
     #[inline]
-    pub(super) fn failure(&self) -> Option<&CallError> {
+    pub(crate) fn failure(&self) -> Option<&CallError> {
         static CANCELLED: CallError =
             CallError { cause: Cause::Reset(ResetCause::Cancelled), may_have_run: true };
         self.failure.as_deref().or(self.halves.is_cancelled.then_some(&CANCELLED))
+    }
+
+    /// Items that have been written and have yet to leave. `Event::Writable` follows when a large
+    /// one has, and when the last small one has.
+    pub(crate) fn unsent_items(&self) -> usize {
+        self.outbox.len()
+    }
+
+    /// Whether the peer has read so much of what was written that it cannot refuse the call.
+    pub(crate) fn is_being_read(&self) -> bool {
+        self.outbox.is_being_read()
+    }
+
+    /// Whether items are queued for the reader.
+    #[inline]
+    pub(crate) fn has_unread(&self) -> bool {
+        !self.inbox.is_empty()
+    }
+
+    /// Whether a client's `read` would find nothing.
+    #[inline]
+    pub(crate) fn is_unanswered(&self) -> bool {
+        !self.has_unread() && !self.is_over()
+    }
+
+    /// Whether this end is the call's server.
+    pub(crate) fn is_replying(&self) -> bool {
+        self.role == Role::Server
+    }
+
+    /// None once the call is over.
+    #[inline]
+    pub(crate) fn open_connection(&self) -> Option<ConnectionId> {
+        (!self.is_over()).then_some(self.connection)
+    }
+
+    /// Whether the call is over, and its reader will not come to a clean end.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn is_cut(&self) -> bool {
+        self.is_over() && !self.inbox.is_whole()
+    }
+
+    #[inline]
+    pub(crate) fn deadlines(&self) -> Deadlines {
+        self.deadlines
     }
 
     /// Whether the items that still come for it are thrown away.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::error::CloseReason;
 use super::method::MethodId;
-use super::transfer::TransferKey;
 use crate::buffer::Rope;
 use crate::units::ConnectionId;
 
@@ -27,6 +26,14 @@ impl CallKey {
     pub(crate) fn index(self) -> usize {
         self.index as usize
     }
+}
+
+/// Names a large item that is on its way in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TransferKey {
+    pub(super) index: usize,
+    /// Counts announcements, so it also orders transfers by age.
+    pub(super) serial: u64,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Bound;
 
-use super::transfer::TransferKey;
+use super::event::TransferKey;
 use crate::units::ConnectionId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::transfer::TransferKey;
+use super::event::TransferKey;
 use super::wire::CallId;
 use crate::units::{BULK_TAG_BYTES, Time};
 

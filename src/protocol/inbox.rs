@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::error::Violation;
+use super::event::TransferKey;
 use super::item::{ItemKind, Label, MAX_ATTACHMENTS};
 use super::packet::PacketReader;
-use super::transfer::TransferKey;
 use super::window::{MAX_WINDOW, WINDOW_STEP, queued_cost, window_cost};
 use crate::buffer::Arena;
 

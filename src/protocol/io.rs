@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::buffer::{Rope, Scratch};
-use crate::link::{BULK_HEAD_BYTES, Lending};
+use crate::link::{BulkHead, Lending};
 use crate::units::{ConnectionId, Lane};
 
 /// A packet, and what the link knows about its journey.
@@ -21,7 +21,7 @@ pub(crate) struct Inbound<'a> {
 /// A bulk packet whose body is a `range` of an `item`.
 #[derive(Debug)]
 pub(crate) struct Chunk<'a> {
-    pub(crate) header: [u8; BULK_HEAD_BYTES],
+    pub(crate) header: BulkHead,
     pub(crate) item: &'a Rope,
     pub(crate) range: Range<usize>,
 }

@@ -44,6 +44,7 @@ mod pacing;
 mod packet;
 mod reader;
 mod reassembly;
+mod reassembly_budget;
 mod replies;
 mod short_receiver;
 mod short_sender;
@@ -61,6 +62,7 @@ mod tests {
 }
 mod timing;
 mod transfer;
+mod turn;
 mod unopened;
 mod wheel;
 mod window;

@@ -80,7 +80,7 @@ struct Notes {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Timing {
+pub(crate) struct Timing {
     /// The allocation stays for the slot's later calls, so that samples do not allocate.
     notes: Option<Box<Notes>>,
     is_noted: bool,
@@ -89,7 +89,7 @@ pub(super) struct Timing {
 }
 
 impl Timing {
-    pub(super) fn is_noted(&self) -> bool {
+    pub(crate) fn is_noted(&self) -> bool {
         self.is_noted
     }
 
@@ -113,7 +113,7 @@ impl Timing {
         notes
     }
 
-    pub(super) fn set_held(&mut self, now: Time, is_held: bool) {
+    pub(crate) fn set_held(&mut self, now: Time, is_held: bool) {
         if is_held || self.is_noted {
             self.notes().held.set(now, is_held);
         }
@@ -126,7 +126,7 @@ impl Timing {
         }
     }
 
-    pub(super) fn set_trace(&mut self, id: NonZeroU128) {
+    pub(crate) fn set_trace(&mut self, id: NonZeroU128) {
         self.notes().trace_id = Some(id);
     }
 
@@ -137,7 +137,7 @@ impl Timing {
 
     /// Settles the server's times, unless that has been done. The handler ends at `now`.
     #[cold]
-    pub(super) fn set_span(&mut self, now: Time, span: ServerSpan) {
+    pub(crate) fn set_span(&mut self, now: Time, span: ServerSpan) {
         let notes = self.notes();
         if notes.server.is_some() {
             return;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use super::event::{CallKey, Role};
+use super::event::{CallKey, Role, TransferKey};
 use super::item::ItemKind;
 use super::unopened::Unopened;
 use super::wire::{CallId, LoanSlot};
@@ -15,13 +15,6 @@ use crate::units::{BULK_TAG_BYTES, ConnectionId};
 
 /// A piece is small enough to be still in the processor's cache when its reader copies it.
 const PIECE_BYTES: usize = 128 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct TransferKey {
-    pub(super) index: usize,
-    /// Counts announcements, so it also orders transfers by age.
-    pub(super) serial: u64,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {

@@ -1,7 +1,7 @@
 //! Encrypted chunks that have landed in their item. The protocol lends the item's memory out, so that
 //! they can be opened in place while it serves other connections.
 
-use super::transfer::TransferKey;
+use super::event::TransferKey;
 use crate::link::sealing::{Forged, SealedBody};
 
 /// An item's latest chunks, and the buffers that end with them.

@@ -162,13 +162,16 @@ impl Call {
     pub(crate) fn leaves_room(&self) -> bool {
         self.worker.with(|state| {
             let protocol = state.protocol(self.handle);
-            protocol.connection_of(self.handle.key).is_some_and(|id| protocol.has_call_slot(id))
+            protocol
+                .call(self.handle.key)
+                .open_connection()
+                .is_some_and(|id| protocol.has_call_slot(id))
         })
     }
 
     /// Whether the peer has read so much of what was written that it cannot refuse the call.
     pub(crate) fn is_being_read(&self) -> bool {
-        self.worker.with(|state| state.protocol(self.handle).is_being_read(self.handle.key))
+        self.worker.with(|state| state.protocol(self.handle).call(self.handle.key).is_being_read())
     }
 
     pub(crate) fn max_attachment_bytes(&self) -> usize {
@@ -178,7 +181,7 @@ impl Call {
     /// Whether its large messages are worth encoding into blocks.
     pub(crate) fn lends_messages(&self) -> bool {
         self.worker.with(|state| {
-            let id = state.protocol(self.handle).connection_of(self.handle.key);
+            let id = state.protocol(self.handle).call(self.handle.key).open_connection();
             id.is_some_and(|id| state.transport(self.handle.transport).lends_messages(id))
         })
     }
@@ -189,7 +192,7 @@ impl Call {
 
     /// Names the call's trace, for the list of slow calls.
     pub(crate) fn note_trace(&self, id: NonZeroU128) {
-        self.worker.with(|state| state.protocol(self.handle).note_trace(self.handle.key, id));
+        self.worker.with(|state| state.protocol(self.handle).timing(self.handle.key).set_trace(id));
     }
 
     /// Another handle, for the direction that this one does not serve.
@@ -236,9 +239,9 @@ impl Call {
             // The clock may be past the deadline, with nobody having looked since.
             protocol.handle_timeout(now);
             if span.is_worth_noting(now) {
-                protocol.note_span(now, call.key, *span);
+                protocol.timing(call.key).set_span(now, *span);
             }
-            let is_lost = outcome == Code::Ok && protocol.failure(call.key).is_some();
+            let is_lost = outcome == Code::Ok && protocol.call(call.key).failure().is_some();
             write(state, call, items);
             // The reply is on its way, so this delays nobody.
             release(state, call, &self.stake, (!is_lost).then_some(outcome));
@@ -253,7 +256,7 @@ impl Call {
             Writable::Never => Some(Poll::Ready(false)),
             Writable::NotYet => {
                 let now = state.now();
-                state.protocol(call).note_held(now, call.key);
+                state.protocol(call).timing(call.key).set_held(now, true);
                 Some(wait(state, call, cx, |waiters| &mut waiters.writer))
             }
         });
@@ -272,7 +275,7 @@ impl Call {
     /// Waits, in a writer's place, until all that has been written has arrived or never will.
     pub(crate) fn poll_over(&self, cx: &mut Context<'_>) -> Poll<()> {
         let call = self.handle;
-        self.worker.with(|state| match state.protocol(call).connection_of(call.key) {
+        self.worker.with(|state| match state.protocol(call).call(call.key).open_connection() {
             None => Poll::Ready(()),
             Some(_) => wait(state, call, cx, |waiters| &mut waiters.writer),
         })
@@ -280,7 +283,7 @@ impl Call {
 
     pub(crate) fn poll_failed(&self, cx: &mut Context<'_>) -> Poll<CallError> {
         let call = self.handle;
-        self.worker.with(|state| match state.protocol(call).failure(call.key) {
+        self.worker.with(|state| match state.protocol(call).call(call.key).failure() {
             Some(error) => Poll::Ready(error.clone()),
             None => wait(state, call, cx, |waiters| &mut waiters.watcher),
         })
@@ -325,7 +328,7 @@ impl Call {
         }
         let read = worker.with(|state| {
             let must_yield =
-                state.protocol(*handle).has_unread(handle.key) && state.stream_must_yield();
+                state.protocol(*handle).call(handle.key).has_unread() && state.stream_must_yield();
             (!must_yield).then(|| read_or_wait(worker, state, (*handle, stake), cx, fetch_limit))
         });
         read.unwrap_or_else(|| yield_now(cx))
@@ -357,7 +360,7 @@ impl Call {
         if matches!(self.stake, Stake::Released) {
             return Poll::Pending;
         }
-        self.worker.with(|state| match state.protocol(call).is_cut(call.key) {
+        self.worker.with(|state| match state.protocol(call).call(call.key).is_cut() {
             true => Poll::Ready(()),
             false => wait(state, call, cx, |waiters| &mut waiters.reader),
         })

@@ -99,7 +99,7 @@ pub(super) fn admit(
     state: &mut State,
     Queued { call: handle, route, mut span }: Queued,
 ) -> Result<Admitted, (Call, Code)> {
-    let (now, deadlines) = (state.now(), state.protocol(handle).deadlines(handle.key));
+    let (now, deadlines) = (state.now(), state.protocol(handle).call(handle.key).deadlines());
     let opening = match (read_opening(state, handle), deadlines.first()) {
         (Err(_), _) => Err(ResetCause::Cancelled),
         (Ok(opening), None) => Ok((opening, false)),

@@ -45,7 +45,7 @@ fn step(
     let is_in_the_way =
         worker.is_single_threaded() && state.duty().is_running() && state.tasks_are_active();
     let mut outcome = Some(Poll::Ready(()));
-    if !is_in_the_way && state.protocol(call).is_unanswered(call.key) {
+    if !is_in_the_way && state.protocol(call).call(call.key).is_unanswered() {
         let has_links = state.duty().borrow();
         if has_links {
             state.stay_awake();
@@ -82,7 +82,7 @@ fn judge(
     slice: &mut Slice,
     now: Time,
 ) -> Option<Poll<()>> {
-    if !state.protocol(call).is_unanswered(call.key) {
+    if !state.protocol(call).call(call.key).is_unanswered() {
         state.leaders().spinner().on_arrival(now);
         return Some(Poll::Ready(()));
     }

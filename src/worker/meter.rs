@@ -60,7 +60,10 @@ impl Meter {
         let outcome = outcome.unwrap_or_else(|| failure_code(transport, key, Code::Cancelled));
         let succeeded = outcome == Code::Ok;
         self.client.record(row, now.nanos_since(started), outcome);
-        if now >= started + ALWAYS_COUNTED || !succeeded || transport.protocol().is_timed(key) {
+        if now >= started + ALWAYS_COUNTED
+            || !succeeded
+            || transport.protocol().timing(key).is_noted()
+        {
             count_stages(&mut self.client, (transport, key), row, (started, now), succeeded);
         }
     }
@@ -88,8 +91,8 @@ impl Meter {
         };
         let succeeded = outcome == Code::Ok;
         self.server.record(row, now.nanos_since(span.arrived), outcome);
-        if !succeeded || transport.protocol().is_timed(key) {
-            transport.protocol().note_span(now, key, *span);
+        if !succeeded || transport.protocol().timing(key).is_noted() {
+            transport.protocol().timing(key).set_span(now, *span);
             count_stages(&mut self.server, (transport, key), row, (span.arrived, now), succeeded);
         }
     }
@@ -130,7 +133,7 @@ impl Meter {
 /// The code that the client of a failed call has been given.
 #[cold]
 fn failure_code(transport: &mut Transport, key: CallKey, otherwise: Code) -> Code {
-    match transport.protocol().failure(key).map(|failure| &failure.cause) {
+    match transport.protocol().call(key).failure().map(|failure| &failure.cause) {
         None | Some(Cause::Answered) => otherwise,
         Some(Cause::Reset(ResetCause::Cancelled)) => Code::Cancelled,
         Some(Cause::Reset(ResetCause::DeadlineExceeded)) => Code::DeadlineExceeded,

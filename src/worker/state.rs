@@ -226,7 +226,7 @@ impl State {
         // A call that is refused is told at once, and is counted when it leaves the queue.
         for Queued { call, route, .. } in requests.range(earlier_requests..) {
             let protocol = self.transports[transport.0].protocol();
-            if let Some(deadline) = protocol.deadlines(call.key).first()
+            if let Some(deadline) = protocol.call(call.key).deadlines().first()
                 && !self.admission.on_arrival(*now, *call, route, deadline)
             {
                 protocol.reset(call.key, ResetCause::Late);
@@ -472,7 +472,7 @@ impl State {
         let has_failed = |request: &Queued| {
             let CallHandle { transport, key } = request.call;
             let transport = &mut self.transports[transport.0];
-            let has_failed = transport.protocol().failure(key).is_some();
+            let has_failed = transport.protocol().call(key).failure().is_some();
             if has_failed {
                 transport.release(key);
                 self.admission.forget(request.call);

@@ -447,7 +447,7 @@ impl Transport {
         key: CallKey,
     ) -> Option<Arrival> {
         let (connections, has_failed) =
-            (self.protocol.connection_count(), self.protocol.failure(key).is_some());
+            (self.protocol.connection_count(), self.protocol.call(key).failure().is_some());
         let routes = self.routes(connection).filter(|_| !has_failed);
         let found = routes.and_then(|it| Some((it.route(method, now, connections)?, it.timeout())));
         let Some(((route, weight), timeout)) = found else {

@@ -22,7 +22,7 @@ use crate::support::*;
 
 once![
     layers_and_interceptors_guard_both_paths_and_see_the_address,
-    the_servers_timeout_covers_a_whole_stream,
+    the_servers_timeout_covers_the_wait_for_a_reply_to_begin,
     grpc_connections_count_towards_the_limit,
     shutdown_lets_calls_end_and_waits_for_no_idle_client,
     shutdown_ends_an_endless_stream_at_its_limit,
@@ -109,15 +109,16 @@ async fn layers_and_interceptors_guard_both_paths_and_see_the_address() {
     assert_eq!(puppet.journal.progress("refused").started, 0);
 }
 
-async fn the_servers_timeout_covers_a_whole_stream() {
-    let timeout = Some(Duration::from_millis(30));
+async fn the_servers_timeout_covers_the_wait_for_a_reply_to_begin() {
+    let timeout = Some(Duration::from_secs(1));
     let server = start(Settings { timeout, ..Settings::default() }).await;
-    for client in clients(&server).await {
+    let outlast = async |client: Client| {
+        let mut begun = client.download(wait(&client.name)).await.unwrap().into_inner();
         failure(client.unary(wait("slow")).await, Code::DeadlineExceeded);
-        let streaming =
-            async { client.download(wait("slow")).await?.into_inner().trailers().await };
-        failure(streaming.await, Code::DeadlineExceeded);
-    }
+        server.release(&client.name).await;
+        begun.assert_rest(&[8]).await;
+    };
+    futures::future::join_all(clients(&server).await.into_iter().map(outlast)).await;
     server.until_tag("slow", |progress| progress.dropped == progress.started).await;
 }
 

@@ -7,15 +7,12 @@ use std::ops::Range;
 use super::error::Forged;
 use super::{BodyKey, Seal};
 use crate::buffer::{Rope, Scratch};
-use crate::link::BULK_HEAD_BYTES;
-use crate::units::{Lane, TAG_BYTES};
-
-pub(super) type Head = [u8; BULK_HEAD_BYTES];
-pub(super) type Tag = [u8; TAG_BYTES];
+use crate::link::BulkHead;
+use crate::units::{Lane, Tag};
 
 /// A chunk that has its place on its lane, and whose body is still where its writer left it.
 pub(crate) struct UnsealedChunk {
-    head: Head,
+    head: BulkHead,
     head_tag: Tag,
     key: BodyKey,
     item: Rope,
@@ -23,7 +20,12 @@ pub(crate) struct UnsealedChunk {
 }
 
 impl UnsealedChunk {
-    pub(super) fn new(seal: &mut Seal, mut head: Head, item: Rope, range: Range<usize>) -> Self {
+    pub(super) fn new(
+        seal: &mut Seal,
+        mut head: BulkHead,
+        item: Rope,
+        range: Range<usize>,
+    ) -> Self {
         let (head_tag, key) = seal.seal_head(&mut head, range.len());
         Self { head, head_tag, key, item, range }
     }
@@ -50,7 +52,7 @@ impl SealedBody {
     /// Opens `head`, and takes the tags off the `size` bytes that follow it, at the end of `buffer`.
     pub(super) fn behind(
         seal: &mut Seal,
-        head: &mut Head,
+        head: &mut BulkHead,
         buffer: &mut Vec<u8>,
         size: usize,
     ) -> Option<Self> {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use aws_lc_rs::aead::{Aad, Algorithm, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Prk};
 
-use super::chunk::{Head, Tag};
-use crate::units::{Lane, TAG_BYTES};
+use crate::link::BulkHead;
+use crate::units::{Lane, TAG_BYTES, Tag};
 
 /// A packet's flags and its key epoch, which are authenticated but stay readable.
 const CLEAR_BYTES: usize = 2;
@@ -56,7 +56,7 @@ impl Seal {
     }
 
     /// Encrypts a chunk's head in place. Returns its tag, and the key for the `size` bytes that follow.
-    pub(super) fn seal_head(&mut self, head: &mut Head, size: usize) -> (Tag, BodyKey) {
+    pub(super) fn seal_head(&mut self, head: &mut BulkHead, size: usize) -> (Tag, BodyKey) {
         let key = self.key_to_seal(Lane::Bulk, head.len() + size);
         head[EPOCH] = key.epoch;
         let ((clear, secret), nonce) = (head.split_at_mut(CLEAR_BYTES), key.next_nonce());
@@ -96,7 +96,7 @@ impl Seal {
     }
 
     /// Opens a chunk's head in place, and returns the key for what follows it.
-    pub(super) fn open_head(&mut self, head: &mut Head, tag: &Tag) -> Option<BodyKey> {
+    pub(super) fn open_head(&mut self, head: &mut BulkHead, tag: &Tag) -> Option<BodyKey> {
         let (clear, secret) = head.split_first_chunk_mut::<CLEAR_BYTES>()?;
         let key = self.key_to_open(Lane::Bulk, clear);
         let nonce = key.next_nonce();

@@ -11,7 +11,6 @@ mod no_cipher;
 
 use std::ops::Range;
 
-use self::chunk::Head;
 pub(crate) use self::chunk::{SealedBody, UnsealedChunk};
 #[cfg(feature = "tls")]
 use self::cipher::BodyKey;
@@ -22,7 +21,7 @@ pub(crate) use self::error::Forged;
 use self::no_cipher::BodyKey;
 #[cfg(not(feature = "tls"))]
 pub(crate) use self::no_cipher::Seal;
-use super::ByConnection;
+use super::{BulkHead, ByConnection};
 use crate::buffer::Rope;
 use crate::units::{ConnectionId, Lane};
 
@@ -59,7 +58,7 @@ impl Seals {
     pub(crate) fn begin_chunk(
         &mut self,
         id: ConnectionId,
-        head: &Head,
+        head: &BulkHead,
         item: &Rope,
         range: Range<usize>,
     ) -> Option<UnsealedChunk> {
@@ -90,9 +89,10 @@ impl Seals {
         head: &[u8],
         buffer: &mut Vec<u8>,
         size: usize,
-    ) -> Result<(Head, SealedBody), Forged> {
+    ) -> Result<(BulkHead, SealedBody), Forged> {
         let mut open = || {
-            let (mut head, seal) = (Head::try_from(head).ok()?, self.by_connection.get_mut(id)?);
+            let (mut head, seal) =
+                (BulkHead::try_from(head).ok()?, self.by_connection.get_mut(id)?);
             SealedBody::behind(seal, &mut head, buffer, size).map(|body| (head, body))
         };
         open().ok_or(Forged(Lane::Bulk))

@@ -1,6 +1,7 @@
 //! Stands in for the cipher in a build without the `tls` feature.
 
-use super::chunk::{Head, Tag};
+use crate::link::BulkHead;
+use crate::units::Tag;
 
 /// No connection has one in this build.
 pub(crate) enum Seal {}
@@ -10,7 +11,7 @@ impl Seal {
         match *self {}
     }
 
-    pub(super) fn seal_head(&mut self, _: &mut Head, _: usize) -> (Tag, BodyKey) {
+    pub(super) fn seal_head(&mut self, _: &mut BulkHead, _: usize) -> (Tag, BodyKey) {
         match *self {}
     }
 
@@ -18,7 +19,7 @@ impl Seal {
         match *self {}
     }
 
-    pub(super) fn open_head(&mut self, _: &mut Head, _: &Tag) -> Option<BodyKey> {
+    pub(super) fn open_head(&mut self, _: &mut BulkHead, _: &Tag) -> Option<BodyKey> {
         match *self {}
     }
 }

@@ -439,7 +439,7 @@ impl Switch {
             return false;
         };
         let trunk = &mut self.trunks[trunk];
-        let unsent = trunks.protocol(trunk.id.transport).unsent_items(leg.call);
+        let unsent = trunks.protocol(trunk.id.transport).call(leg.call).unsent_items();
         let before = std::mem::replace(&mut leg.unsent, unsent);
         trunk.unsent[lane.index()] = trunk.unsent[lane.index()] + unsent - before;
         trunks.watch(trunk.id.transport, leg.call, &leg.waker);
@@ -527,12 +527,12 @@ impl Switch {
         if is_end {
             protocol.limit_deadlines(call, Some(now + FAREWELL_TIMEOUT).into());
         }
-        if is_end && protocol.is_replying(call) {
+        if is_end && protocol.call(call).is_replying() {
             // A reply is still delivered once it has been let go of. A request would be reset, so
             // that is held until the far multiplexer lets go.
             self.part_from_trunk(key, trunks);
         } else {
-            if lane == Lane::Short && protocol.unsent_items(call) > 0 {
+            if lane == Lane::Short && protocol.call(call).unsent_items() > 0 {
                 trunks.transmit(transport);
             }
             self.recount(key, lane, trunks);

@@ -128,7 +128,7 @@ fn a_cancelled_loan_lasts_until_the_peer_has_finished_reading() {
     fabric.at(CLIENT).release(call);
     fabric.settle();
     let served = fabric.accept().unwrap();
-    assert!(fabric.at(SERVER).failure(served).is_some());
+    assert!(fabric.at(SERVER).call(served).failure().is_some());
     fabric.at(SERVER).release(served);
     assert_eq!((fabric.at(CLIENT).call_count(), lent(&fabric)), (0, 1));
 

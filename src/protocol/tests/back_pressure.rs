@@ -67,7 +67,7 @@ fn a_pause_holds_with_tiny_messages_and_room_to_prefetch_them() {
             fabric.write(1, call, message(pattern(0, 100), false));
         }
         fabric.settle();
-        assert!(fabric.at(1).failure(call).is_none());
+        assert!(fabric.at(1).call(call).failure().is_none());
     }
     assert!(fabric.connection(1).held_credit.is_paused());
 }
@@ -89,7 +89,7 @@ fn a_peer_that_ignores_a_pause_loses_its_calls() {
     let mut fabric = with_least_budget();
     let streams = flood(&mut fabric, |fabric| fabric.connection(1).held_credit.on_frame(0, false));
     assert!(fabric.at(SERVER).counters().buffered_bytes <= 22 * MIB);
-    let failure = fabric.at(1).failure(streams[299].0).unwrap();
+    let failure = fabric.at(1).call(streams[299].0).failure().unwrap();
     assert_eq!(failure.cause, Cause::Reset(ResetCause::Overloaded));
 }
 
@@ -151,7 +151,7 @@ fn a_client_that_fetches_nothing_loses_replies_only_when_another_is_kept_waiting
         fabric.settle();
         fabric.tick(time);
         fabric.settle();
-        unread.iter().filter(|&&key| fabric.at(1).failure(key).is_some()).count()
+        unread.iter().filter(|&&key| fabric.at(1).call(key).failure().is_some()).count()
     };
     assert_eq!(lost_after(&mut fabric, 20 * TICK), 0);
 

@@ -80,8 +80,8 @@ fn a_deadline_that_passes_while_waiting_for_quota_leaves_the_call_unsent() {
         cause: Cause::Reset(ResetCause::DeadlineExceeded),
         may_have_run,
     };
-    assert_eq!(fabric.at(CLIENT).failure(calls[0]), Some(&expired(true)));
-    assert_eq!(fabric.at(CLIENT).failure(calls[3]), Some(&expired(false)));
+    assert_eq!(fabric.at(CLIENT).call(calls[0]).failure(), Some(&expired(true)));
+    assert_eq!(fabric.at(CLIENT).call(calls[3]).failure(), Some(&expired(false)));
     assert_eq!(fabric.nodes[SERVER].incoming.len(), arrived);
 }
 
@@ -205,7 +205,7 @@ fn a_head_and_its_message_arrive_together_and_wake_no_reader() {
             let (served, [head, request]) = (fabric.accept().unwrap(), with_head(size));
             assert_eq!(fabric.at(SERVER).take_head(served), Some(head.bytes));
             assert_eq!(fabric.at(SERVER).read(served, 0), Ok(Read::Item(request)));
-            assert!(!fabric.at(SERVER).has_unread(served));
+            assert!(!fabric.at(SERVER).call(served).has_unread());
         }
         assert_eq!(fabric.nodes[SERVER].woken, []);
     }
@@ -225,7 +225,8 @@ fn full_packets_leave_as_they_are_written_and_only_the_rest_is_queued() {
     assert_eq!(fabric.nodes[CLIENT].pipes[0].packets[0].len(), credit - 1);
     assert!(credit > 1 && !fabric.at(CLIENT).has_events());
     assert!(fabric.at(CLIENT).has_full_batch(calls[0]));
-    let waiting: Vec<_> = calls.iter().map(|&key| fabric.at(CLIENT).unsent_items(key)).collect();
+    let waiting: Vec<_> =
+        calls.iter().map(|&key| fabric.at(CLIENT).call(key).unsent_items()).collect();
     assert_eq!(waiting, [vec![0; credit - 1], vec![2; 17 - credit]].concat());
     fabric.transmit(CLIENT);
     assert!(!fabric.at(CLIENT).has_full_batch(calls[0]));
@@ -241,7 +242,7 @@ fn only_the_client_counts_the_time_for_which_a_request_lay_unread() {
     let span = ServerSpan { arrived, begun, unread_nanos: 4_000_000, weight: 0 };
     assert!(span.is_worth_noting(arrived));
     fabric.now = now;
-    fabric.at(SERVER).note_span(now, served, span);
+    fabric.at(SERVER).timing(served).set_span(now, span);
     fabric.write(SERVER, served, message(pattern(0, 8), true));
     fabric.settle();
     for (node, key, queue) in [(SERVER, served, 1), (CLIENT, call, 5)] {
@@ -257,5 +258,5 @@ fn a_stale_key_never_finds_the_next_call() {
     let stale = fabric.call(CLIENT, message(pattern(0, 8), true), None);
     fabric.at(CLIENT).release(stale);
     fabric.call(CLIENT, message(pattern(0, 8), true), None);
-    fabric.at(CLIENT).deadlines(stale);
+    fabric.at(CLIENT).call(stale).deadlines();
 }

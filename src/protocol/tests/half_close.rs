@@ -168,7 +168,7 @@ fn a_handler_whose_client_has_left_is_cancelled_once_it_stops_reading() {
     let mut has_failed_after = |fabric: &mut Fabric, reads: bool| {
         reads.then(|| exchange.read(fabric, SERVER, false));
         (0..2).for_each(|_| fabric.tick(std::time::Duration::from_millis(400)));
-        fabric.at(SERVER).failure(exchange.served).is_some()
+        fabric.at(SERVER).call(exchange.served).failure().is_some()
     };
     assert_eq!(
         [true, true, false].map(|reads| has_failed_after(&mut fabric, reads)),

@@ -45,7 +45,7 @@ fn both_ends_give_up_on_a_silent_peer_after_the_interval_and_the_timeout() {
     assert!(fabric.at(CLIENT).is_suspect(ONLY));
     pass(&mut fabric, 1);
     assert_eq!(closed(&fabric), [SILENT, SILENT]);
-    assert!(fabric.at(CLIENT).failure(key).unwrap().may_have_run);
+    assert!(fabric.at(CLIENT).call(key).failure().unwrap().may_have_run);
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn request(size: usize) -> Item {
 }
 
 fn cause(fabric: &mut Fabric, node: usize, key: CallKey) -> Option<(Cause, bool)> {
-    fabric.at(node).failure(key).map(|error| (error.cause.clone(), error.may_have_run))
+    fabric.at(node).call(key).failure().map(|error| (error.cause.clone(), error.may_have_run))
 }
 
 /// Offers `load` calls a millisecond, with 20 ms to finish, to a server that does 4 in that time and
@@ -54,7 +54,7 @@ fn offer(load: usize, calls_in_progress: usize) -> (usize, usize, usize) {
         }
         fabric.settle();
         waiting.retain(|&(client, key)| {
-            let has_ended = !fabric.at(client).is_unanswered(key);
+            let has_ended = !fabric.at(client).call(key).is_unanswered();
             if has_ended {
                 good += usize::from(matches!(fabric.at(client).read(key, 0), Ok(Read::Item(_))));
                 fabric.at(client).release(key);

@@ -238,7 +238,7 @@ impl Run {
     fn dispatch(&mut self) {
         while let Some(key) = self.fabric.accept() {
             let Ok(Read::Item(head)) = self.fabric.at(SERVER).read(key, 0) else {
-                assert!(self.fabric.at(SERVER).failure(key).is_some());
+                assert!(self.fabric.at(SERVER).call(key).failure().is_some());
                 self.fabric.at(SERVER).release(key);
                 continue;
             };

@@ -106,7 +106,7 @@ fn a_peer_that_sits_on_grants_holds_up_no_other_and_is_closed() {
     fabric.tick(Duration::from_secs(21));
     fabric.settle();
     assert_eq!(fabric.nodes[SERVER].closed[0].as_deref(), Some(&CloseReason::Stalled("a grant")));
-    assert!(fabric.at(SERVER).failure(stalled).is_some());
+    assert!(fabric.at(SERVER).call(stalled).failure().is_some());
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn a_cancellation_gets_through_a_connection_that_is_full_of_data() {
     fabric.at(CLIENT).release(call);
     fabric.settle();
     assert_eq!(
-        fabric.at(SERVER).failure(served).unwrap().cause,
+        fabric.at(SERVER).call(served).failure().unwrap().cause,
         Cause::Reset(ResetCause::Cancelled)
     );
 }

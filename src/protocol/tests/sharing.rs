@@ -77,7 +77,10 @@ fn a_slow_sender_loses_its_memory_to_a_waiter_on_another_worker() {
         holder.tick(Duration::from_secs(1));
         holder.step();
     }
-    assert_eq!(holder.at(SERVER).failure(held).unwrap().cause, Cause::Reset(ResetCause::TooSlow));
+    assert_eq!(
+        holder.at(SERVER).call(held).failure().unwrap().cause,
+        Cause::Reset(ResetCause::TooSlow)
+    );
 }
 
 #[test]
@@ -139,7 +142,7 @@ fn shares_of_the_line(workers: &mut [Fabric], timer_micros: u64) -> Vec<f64> {
                 let Ok(Read::Item(_)) = fabric.at(SERVER).read(key, usize::MAX) else {
                     return true;
                 };
-                let client = fabric.at(SERVER).connection_of(key).unwrap().index() + 1;
+                let client = fabric.at(SERVER).call(key).open_connection().unwrap().index() + 1;
                 fabric.at(SERVER).release(key);
                 fabric.call(client, message(pattern(0, 256 * KIB), true), None);
                 false

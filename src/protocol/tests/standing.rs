@@ -110,7 +110,7 @@ fn a_window_does_not_grow_for_a_reader_that_is_slower_than_the_path() {
 fn leaves_at_once(fabric: &mut Fabric, client: usize, size: usize) -> bool {
     let call = fabric.call(client, message(pattern(size, size), true), None);
     fabric.transmit(client);
-    let has_left = fabric.at(client).unsent_items(call) == 0;
+    let has_left = fabric.at(client).call(call).unsent_items() == 0;
     fabric.settle();
     let served = fabric.accept().unwrap();
     assert!(fabric.fetch(SERVER, served).unwrap().bytes == pattern(size, size));
@@ -157,7 +157,7 @@ fn a_small_call_passes_the_fragments_that_wait_for_the_link() {
     let large = fabric.call(CLIENT, message(pattern(0, 64 * KIB), true), None);
     fabric.call(CLIENT, message(pattern(1, 8), true), None);
     fabric.transmit(CLIENT);
-    assert_eq!(fabric.at(CLIENT).unsent_items(large), 0);
+    assert_eq!(fabric.at(CLIENT).call(large).unsent_items(), 0);
     (0..3).for_each(|_| _ = fabric.deliver(CLIENT, 0, crate::units::Lane::Short));
     let [large, small] = [(); 2].map(|()| fabric.accept().unwrap());
     assert!(matches!(fabric.at(SERVER).read(large, 0), Ok(Read::Announced { .. })));

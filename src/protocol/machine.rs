@@ -1,30 +1,38 @@
 //! The protocol as its owner sees it.
 
-mod calls;
-mod chunks;
-
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::borrowing::{borrow, review_loans};
-use super::bulk_sender::BulkSender;
+use bytes::Bytes;
+
+use super::borrowing::review_loans;
+use super::call::Call;
 use super::calls::Calls;
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
-use super::error::CloseReason;
-use super::event::{ConnectionLoad, Counters, Event, Role};
+use super::deadline::Deadlines;
+use super::error::{CallError, CloseReason, ResetCause};
+use super::event::{CallKey, ConnectionLoad, Counters, Event, Role, TransferKey, Writable};
 use super::grantor::Grantor;
+use super::half_close::{self, Leaving};
 use super::io::{Inbound, Wire};
+use super::item::{ItemRef, Read};
 use super::limits::{Limits, SharedBudgets};
+use super::method::MethodName;
 use super::pacing::{Notices, Pacer};
+use super::reader;
 use super::short_receiver::ShortReceiver;
 use super::short_sender::ShortSender;
 use super::slots::CallSlots;
+use super::timing::{Split, Timing};
+use super::transfer::Transfer;
+use super::turn::{SHUTTING_DOWN, take_turn};
+use super::unopened::Unopened;
 use super::wire::{CHUNK_HEADER_BYTES, Control};
 use crate::congestion::{Arbiter, Controller, Lease, PeerGroup, Signals};
+use crate::link::sealing::SealedBody;
 use crate::link::{Geometry, Loan, Unread};
-use crate::units::{ConnectionId, Lane, Time};
-
-const SHUTTING_DOWN: CloseReason = CloseReason::Done("the server is shutting down");
+use crate::units::{BULK_TAG_BYTES, ConnectionId, Lane, Time};
 
 pub(crate) struct Protocol {
     geometry: Geometry,
@@ -221,6 +229,158 @@ impl Protocol {
     }
 }
 
+/// Calls.
+impl Protocol {
+    /// Starts a call on a connection that accepts calls, and writes its first `items`, of which
+    /// there must be some. The caller holds the call.
+    #[inline]
+    pub(crate) fn start_call(
+        &mut self,
+        now: Time,
+        id: ConnectionId,
+        method: &MethodName,
+        deadlines: impl Into<Deadlines>,
+        items: &[ItemRef<'_>],
+        wire: &mut impl Wire,
+    ) -> CallKey {
+        assert!(!items.is_empty());
+        debug_assert!(self.accepts_calls(id));
+        let key = self.calls.start(&mut self.connections, id, deadlines.into());
+        ShortSender::new(now, &mut self.calls, &mut self.connections, wire).write(
+            key,
+            Some(method),
+            items,
+        );
+        key
+    }
+
+    /// Sends items, or drops them if nobody would read them. Those that fit in one packet together
+    /// go in one. Full packets go to `wire` at once, and the next `transmit` flushes them.
+    #[inline]
+    pub(crate) fn write(
+        &mut self,
+        now: Time,
+        key: CallKey,
+        items: &[ItemRef<'_>],
+        wire: &mut impl Wire,
+    ) {
+        let Self { calls, connections, .. } = self;
+        if !calls.table[key].halves.has_reader
+            || half_close::before_reply(calls, connections, key, items)
+        {
+            ShortSender::new(now, calls, connections, wire).write(key, None, items);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn call(&self, key: CallKey) -> &Call {
+        &self.calls.table[key]
+    }
+
+    /// Where the call's time has gone, for its holders to add to.
+    #[inline]
+    pub(crate) fn timing(&mut self, key: CallKey) -> &mut Timing {
+        &mut self.calls.table[key].timing
+    }
+
+    /// Whether one message or one batch may be written. A head, a tail and the first always may.
+    #[inline]
+    pub(crate) fn writable(&self, key: CallKey) -> Writable {
+        let outbox = &self.calls.table[key].outbox;
+        match outbox.writable() {
+            Writable::Yes if outbox.len() > 0 && self.calls.is_crowded(&self.connections, key) => {
+                Writable::NotYet
+            }
+            writable => writable,
+        }
+    }
+
+    /// Returns whether a server's handler must wait to start, for its client to fetch other replies.
+    /// [`Event::Resumed`] or [`Event::Failed`] then says when to ask again.
+    #[inline]
+    pub(crate) fn defer(&mut self, now: Time, key: CallKey) -> bool {
+        self.calls.overload.has_reply_backlog() && self.calls.defer(&mut self.connections, now, key)
+    }
+
+    /// Whether the call's connection has gathered enough writes to be worth transmitting.
+    #[inline]
+    pub(crate) fn has_full_batch(&self, key: CallKey) -> bool {
+        let connection = self.connections.get(self.calls.table[key].connection);
+        connection.is_some_and(|connection| connection.writes() >= self.geometry.batch_frames)
+    }
+
+    /// Takes the call's next item, if that is an inline head that no attachments follow.
+    #[inline(always)]
+    pub(crate) fn take_head(&mut self, key: CallKey) -> Option<Bytes> {
+        reader::take_head(&mut self.calls, &mut self.connections, key)
+    }
+
+    /// Takes the call's next item. If that is a large one of at most `fetch_limit` bytes that is
+    /// not all here, it is fetched.
+    #[inline(always)]
+    pub(crate) fn read(&mut self, key: CallKey, fetch_limit: usize) -> Result<Read, CallError> {
+        reader::read(&mut self.calls, &mut self.connections, key, fetch_limit)
+    }
+
+    /// Takes what has come of the next message, which from now on is kept in pieces, as later ones
+    /// are. `read` gives its last.
+    pub(crate) fn take_piece(&mut self, key: CallKey) -> Option<Bytes> {
+        let transfer = self.calls.table[key].inbox.read_in_pieces()?;
+        self.calls.reassembly.get_mut(transfer)?.take_piece()
+    }
+
+    /// Brings the call's deadlines forward to `limits`, where those are earlier.
+    pub(crate) fn limit_deadlines(&mut self, key: CallKey, limits: Deadlines) {
+        self.calls.limit_deadlines(key, limits);
+    }
+
+    /// Gives the call up and tells the peer, unless it is over.
+    pub(crate) fn reset(&mut self, key: CallKey, cause: ResetCause) {
+        self.calls.reset(&mut self.connections, key, cause);
+    }
+
+    /// Cancels the call, unless all that is left to do is to deliver its reply.
+    pub(crate) fn abandon(&mut self, key: CallKey) {
+        self.calls.abandon(&mut self.connections, key);
+    }
+
+    /// A client has done with the reply before its end.
+    pub(crate) fn leave(&mut self, key: CallKey, how: Leaving) {
+        half_close::leave(&mut self.calls, &mut self.connections, key, how);
+    }
+
+    /// The holder that `hold` has added has done with the request before its end.
+    pub(crate) fn stop_reading(&mut self, key: CallKey) {
+        half_close::stop_reading(&mut self.calls, &mut self.connections, key);
+    }
+
+    /// Adds a holder for the request, who must `release` the call.
+    pub(crate) fn hold(&mut self, key: CallKey) {
+        self.calls.table[key].split();
+    }
+
+    /// Lets go of a call, which its last holder abandons. Returns whether this was the last.
+    #[inline]
+    pub(crate) fn release(&mut self, key: CallKey) -> bool {
+        self.calls.release(&mut self.connections, key)
+    }
+
+    /// Says whether the call's reader is waiting for a large item. The clock is read only if that
+    /// is news at a server.
+    #[inline]
+    pub(crate) fn note_fetching(&mut self, key: CallKey, waits: bool, now: impl FnOnce() -> Time) {
+        let call = &mut self.calls.table[key];
+        call.timing.set_fetching(waits && call.role == Role::Server, now);
+    }
+
+    /// Divides the time of a call that has taken `latency` until `now`.
+    pub(crate) fn split(&self, now: Time, key: CallKey, latency: Duration) -> Split {
+        let call = &self.calls.table[key];
+        let is_complete = call.is_over() && call.failure.is_none();
+        call.timing.split(now, latency, call.role == Role::Client, is_complete, call.connection)
+    }
+}
+
 /// Input, output and time.
 impl Protocol {
     /// Takes in a packet. A bad one closes its connection.
@@ -265,6 +425,54 @@ impl Protocol {
         }
         if !grantor.is_due(&calls.reassembly) {
             grantor.rest(&mut calls.reassembly);
+        }
+    }
+
+    /// The buffer to which the connection's next chunk may be appended as it comes, if that has `size`
+    /// bytes with its tags. What is then handed over is [`Placed`](crate::link::Placed).
+    pub(crate) fn chunk_destination(&mut self, id: ConnectionId, size: usize) -> &mut Vec<u8> {
+        self.calls
+            .reassembly
+            .destination(id, self.connections[id].issued_grants.next_transfer(size))
+    }
+
+    /// Whether that buffer has chunks that have yet to be opened. A chunk may then be appended only whole.
+    pub(crate) fn is_destination_sealed(&self, id: ConnectionId, size: usize) -> bool {
+        let key = self.connections[id].issued_grants.next_transfer(size);
+        key.and_then(|key| self.calls.reassembly.get(key)).is_some_and(Transfer::has_sealed_chunks)
+    }
+
+    /// Takes the `body` that ends that buffer, to be opened later, ahead of the chunk's handing over.
+    /// Gives it back if it adds to no item.
+    pub(crate) fn keep_sealed(&mut self, id: ConnectionId, body: SealedBody) -> Option<SealedBody> {
+        let key = self.connections[id].issued_grants.next_transfer(body.len() + BULK_TAG_BYTES);
+        let transfer = key.and_then(|key| self.calls.reassembly.get_mut(key));
+        let Some((key, transfer)) = key.zip(transfer).filter(|_| body.len() > 0) else {
+            return Some(body);
+        };
+        transfer.keep_sealed(body);
+        self.calls.events.push_back(Event::ChunksToOpen(key));
+        None
+    }
+
+    /// An item's chunks that have yet to be opened, and the connection that they have come by.
+    pub(crate) fn lend_unopened(&mut self, key: TransferKey) -> Option<(ConnectionId, Unopened)> {
+        let transfer = self.calls.reassembly.get_mut(key)?;
+        Some((transfer.origin.connection, transfer.lend_unopened(key)?))
+    }
+
+    /// Takes them back, once they have all been opened.
+    pub(crate) fn handle_opened(&mut self, now: Time, id: ConnectionId, opened: Unopened) {
+        let Self { connections, calls, grantor, .. } = self;
+        let key = opened.key;
+        let Some(is_whole) = calls.reassembly.take_back(opened) else { return };
+        if !is_whole {
+            calls.events.push_back(Event::ChunksToOpen(key));
+        }
+        if let Err(violation) = grantor.on_more(now, calls, connections, key, is_whole) {
+            calls.close(connections, id, violation.into());
+        } else if connections[id].may_have_output() {
+            connections.touch(id);
         }
     }
 
@@ -330,39 +538,10 @@ impl Protocol {
         }
         for _ in 0..self.connections.dirty_count() {
             let Some(id) = self.connections.start_turn() else { break };
-            let has_more = self.transmit_on(now, id, wire);
+            let Self { connections, calls, grantor, limits, .. } = self;
+            let has_more = take_turn(now, id, (calls, connections, grantor), limits, wire);
             self.connections.end_turn(id, has_more, wire);
         }
-    }
-
-    /// Returns whether the connection's turn ended with chunks still ready to go.
-    #[inline]
-    fn transmit_on(&mut self, now: Time, id: ConnectionId, wire: &mut dyn Wire) -> bool {
-        let Self { connections, calls, grantor, limits, .. } = self;
-        let connection = &connections[id];
-        if let (Phase::Draining, Role::Client, 0) =
-            (connection.phase(), connection.role(), connection.live_calls)
-        {
-            calls.close(connections, id, SHUTTING_DOWN);
-        }
-        if connections[id].close_reason().is_some() {
-            let reason = connections[id].finish_closing(now, wire);
-            calls.events.extend(reason.map(|reason| Event::Closed(id, reason)));
-            return false;
-        }
-        if connections[id].has_loan_work() {
-            BulkSender::new(now, calls, connections, wire).lend(id, limits.progress_timeout);
-            borrow((now, limits.progress_timeout), id, calls, connections, wire);
-            grantor.watch(id);
-        }
-        ShortSender::new(now, calls, connections, wire).send_packets(id);
-        if connections[id].held_grants.is_empty() {
-            return false;
-        }
-        let has_more = BulkSender::new(now, calls, connections, wire).send_chunks(id);
-        // The pacer may have asked for a report, and a finished reply may have freed a call slot.
-        ShortSender::new(now, calls, connections, wire).send_packets(id);
-        has_more
     }
 
     /// When a pacer or the controller next lets something go. Being late costs throughput.
