@@ -1,10 +1,11 @@
-//! Measures a server under many peers and under too many calls, and hedging round a slow one.
+//! Measures a server under many peers and under too many calls, its memory, and hedging round a slow one.
 //!
-//! `cargo bench --bench scale -- [peers | overload | hedging]`. It starts itself again as the servers
+//! `cargo bench --bench scale -- [peers | overload | memory | hedging]`. It starts itself again as the servers
 //! and as the crowd, and fails if a figure misses its target. `docs/scaling.md`, `docs/limits.md`
 //! and `docs/balancing.md` have the method.
 
 mod hedging;
+mod memory;
 mod overload;
 mod peers;
 mod process;
@@ -34,9 +35,15 @@ fn main() -> Result<ExitCode> {
             }
             ["peers"] => peers::measure().await?,
             ["overload"] => overload::measure().await?,
+            ["memory"] => memory::measure().await?,
             ["hedging"] => hedging::measure().await?,
-            [] => peers::measure().await? & overload::measure().await? & hedging::measure().await?,
-            _ => bail!("usage: cargo bench --bench scale -- [peers | overload | hedging]"),
+            [] => {
+                peers::measure().await?
+                    & overload::measure().await?
+                    & memory::measure().await?
+                    & hedging::measure().await?
+            }
+            _ => bail!("usage: cargo bench --bench scale -- [peers | overload | memory | hedging]"),
         })
     })?;
     Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -18,6 +18,8 @@ pub(crate) static COMPUTE: Method = Method::from_static("/scale.Work/Compute");
 pub(crate) static WAIT: Method = Method::from_static("/scale.Work/Wait");
 /// Sleeps for 1 ms, or for 50 ms in the share of calls in which its server is slow.
 pub(crate) static READ: Method = Method::from_static("/scale.Work/Read");
+/// Echoes after 10 ms, as a write to a disk would hold its request.
+pub(crate) static STORE: Method = Method::from_static("/scale.Work/Store");
 
 static PERMITS: Semaphore = Semaphore::const_new(8);
 
@@ -44,6 +46,10 @@ pub(crate) async fn serve(slow_percent: u32) -> Result<()> {
     let endpoint = LocalEndpoint::builder().build()?;
     let work = native::Service::new("scale.Work")
         .raw("Echo", |bytes| async { Ok(bytes) })
+        .raw("Store", |bytes| async {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            Ok(bytes)
+        })
         .raw("Compute", |_| async {
             let started = Instant::now();
             while started.elapsed() < Duration::from_micros(500) {}

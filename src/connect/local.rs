@@ -136,7 +136,7 @@ impl EndpointBuilder {
     }
 
     /// Limits the calls that each client may have open here. Further ones wait at the client.
-    /// The default is 65,535. Each can hold up to 256 KiB of unread small messages.
+    /// The default is 65,535. What they leave unread counts against `reassembly_bytes`.
     pub fn max_concurrent_calls(mut self, calls: u16) -> Self {
         self.0.limits.max_calls = calls;
         self
@@ -159,6 +159,7 @@ impl EndpointBuilder {
     /// much again. The default is 256 MiB, and the least is 64 KiB.
     ///
     /// This does not limit the size of a message: those above a quarter of it arrive one at a time.
+    /// Only a message from a gRPC peer is limited, to half of it.
     pub fn reassembly_bytes(mut self, bytes: usize) -> Self {
         self.0.limits.reassembly_bytes = bytes;
         self

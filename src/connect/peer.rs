@@ -7,7 +7,8 @@ use crate::link::shm::blocks::Audience;
 use crate::link::{AttachmentBuffer, LinkKind};
 
 /// The connection that a request came on. Handlers find it in the request's extensions, and native
-/// ones if their service [asks for it](crate::native::Service::with_peer).
+/// ones if their service [asks for it](crate::native::Service::with_peer), has an interceptor, or is
+/// under layers.
 ///
 /// ```
 /// fn log_client<T>(request: &tonic::Request<T>) {

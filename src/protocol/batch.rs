@@ -23,3 +23,10 @@ pub(super) fn check(mut batch: &[u8]) -> Result<usize, Violation> {
     }
     Err(Violation::BadBatch)
 }
+
+/// How many messages a batch has, if they are all the size of its first.
+#[inline]
+pub(super) fn estimate_count(batch: &[u8]) -> u16 {
+    let Some(&[_, length @ ..]) = batch.first_chunk::<PREFIX_BYTES>() else { return 0 };
+    batch.len().div_ceil(PREFIX_BYTES + u32::from_be_bytes(length) as usize) as u16
+}

@@ -37,6 +37,10 @@ pub(super) struct Halves {
     pub(super) is_reply_unwanted: bool,
     /// It has done so to cancel the call, so the handler is not to go on.
     pub(super) is_cancelled: bool,
+    /// It has done so before the request was whole, so the handler is to get to the request's end.
+    pub(super) outlives_caller: bool,
+    /// About how many messages the server's reader was last given at once.
+    pub(super) taken_messages: u16,
 }
 
 impl Halves {

@@ -164,7 +164,8 @@ impl Calls {
         let Some(id) = call.id() else { return };
         if call.halves.is_reply_unwanted {
             let is_running = !call.outbox.is_closed() && !call.halves.is_cancelled;
-            if is_running && call.halves.has_reader && !call.inbox.is_empty() {
+            let has_work = call.halves.outlives_caller || !call.inbox.is_empty();
+            if is_running && call.halves.has_reader && has_work {
                 return self.finishing.add(key);
             }
             return self.reset(connections, key, ResetCause::Cancelled);

@@ -6,7 +6,7 @@ use super::call::CallTable;
 use super::event::CallKey;
 use crate::units::Time;
 
-/// Such a handler is cancelled once it has read nothing for this long.
+/// Such a handler is cancelled once it has read nothing for this long for each message that it last took.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// For each call, how many items it had left when that last changed, and when that was seen.
@@ -25,8 +25,9 @@ impl Finishing {
             let Some(call) = table.get(*key).filter(|call| !call.is_over()) else { return false };
             let left = call.inbox.len();
             let (_, since) = *seen.insert(seen.filter(|it| it.0 == left).unwrap_or((left, now)));
-            overdue.extend((now.since(since) >= GRACE).then_some(*key));
-            now.since(since) < GRACE
+            let is_overdue = now.since(since) >= GRACE * call.halves.taken_messages.max(1).into();
+            overdue.extend(is_overdue.then_some(*key));
+            !is_overdue
         });
         overdue
     }

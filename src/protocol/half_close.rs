@@ -51,6 +51,7 @@ pub(super) fn on_unwanted(
         return Err(Violation::OutOfTurn("the end of its interest in a reply"));
     }
     (call.halves.is_reply_unwanted, call.halves.is_cancelled) = (true, is_cancelled);
+    call.halves.outlives_caller = call.awaits_request();
     call.outbox.reopen_window();
     calls.events.push_back(if is_cancelled { Event::Failed(key) } else { Event::Writable(key) });
     calls.drop_unsent(connections, key);

@@ -2,12 +2,13 @@
 
 use bytes::Bytes;
 
+use super::batch;
 use super::calls::Calls;
 use super::connections::Connections;
 use super::error::{CallError, Cause};
 use super::event::{CallKey, Event, Role};
 use super::inbox::Stored;
-use super::item::{Item, Read};
+use super::item::{Item, ItemKind, Read};
 use super::window::queued_cost;
 use super::wire::Control;
 
@@ -66,6 +67,10 @@ pub(super) fn read(
         && let Some(id) = call.id()
     {
         connections.send_control(call.connection, Control::Window { call: id, bytes: freed });
+    }
+    if call.halves.has_reader {
+        let is_batch = label.kind == ItemKind::Batch;
+        call.halves.taken_messages = if is_batch { batch::estimate_count(&bytes) } else { 1 };
     }
     // A handler that answers each message must be able to, though nobody reads the answers.
     if call.halves.is_reply_unwanted {

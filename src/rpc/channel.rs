@@ -108,7 +108,8 @@ impl ChannelBuilder {
         self
     }
 
-    /// Requires TLS, whatever the address's scheme, and so encrypts every packet on every link.
+    /// Requires TLS, whatever the address's scheme, and so encrypts every link that the settings do
+    /// not exempt. Through a multiplexer, that one's own settings protect the packets.
     /// Fails if a certificate or a key cannot be used.
     ///
     /// Channels share a connection only if these settings are the same.

@@ -268,8 +268,8 @@ impl Inbound {
         };
         Poll::Ready(match read {
             Ok(Piece::Early(bytes)) => Ok((bytes, false)),
-            Ok(Piece::Last(Read::Item(Item { label, bytes }))) => {
-                self.next = if label.end { Read::End } else { Read::Pending };
+            Ok(Piece::Last(Read::Item(Item { bytes, .. }))) => {
+                self.next = Read::Pending;
                 Ok((bytes, true))
             }
             Ok(_) => Err(self.fail(Status::internal("the call ended in the middle of a message"))),

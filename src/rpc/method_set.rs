@@ -35,6 +35,14 @@ impl MethodSet {
         }
     }
 
+    /// The first pattern, all having passed `check`, whose service and method are not `known`.
+    pub(super) fn find_unknown(&self, known: impl Fn(&str, &str) -> bool) -> Option<&str> {
+        let is_unknown = |pattern: &&str| {
+            pattern[1..].split_once('/').is_none_or(|(service, method)| !known(service, method))
+        };
+        self.patterns().iter().map(String::as_str).find(is_unknown)
+    }
+
     pub(super) fn contains(&self, path: &str) -> bool {
         self.patterns().iter().any(|pattern| match pattern.strip_suffix('*') {
             Some(service) => path.starts_with(service),

@@ -134,6 +134,22 @@ struct Parts {
 }
 
 impl Parts {
+    /// A misspelt name would leave its handler to be dropped halfway. tonic's services do not list
+    /// their methods.
+    fn check_completing(&self) -> Result<(), Error> {
+        self.completing.check("run_to_completion")?;
+        let unknown =
+            self.completing.find_unknown(|service, method| match self.native.get(service) {
+                Some(native) => method == "*" || native.has_method(method),
+                None => self.services.contains_key(service),
+            });
+        unknown.map_or(Ok(()), |path| {
+            Err(Error::config(format!(
+                "run_to_completion has {path:?}, which this server does not serve"
+            )))
+        })
+    }
+
     fn claim(&mut self, name: &str) {
         if self.services.contains_key(name) {
             self.duplicate = Some(name.into());
@@ -206,7 +222,8 @@ impl<L> ServerBuilder<L> {
         self
     }
 
-    /// Admits only clients that use TLS, and so encrypts every packet on every link. Fails if a
+    /// Admits only clients that use TLS, and so encrypts every link that the settings do not exempt.
+    /// Through a multiplexer, that one's own settings protect the packets. Fails if a
     /// certificate or a key cannot be used.
     #[cfg(feature = "tls")]
     pub fn tls_config(mut self, tls_config: crate::ServerTlsConfig) -> Result<Self, Error> {
@@ -291,7 +308,7 @@ where
             let rule = "the grpc link needs the grpc feature, and accept_grpc left on";
             return Err(Error::config(rule));
         }
-        self.parts.completing.check("run_to_completion")?;
+        self.parts.check_completing()?;
         let completions = Completions::new(self.parts.completing.clone());
         let shards = self.parts.shards;
         if self.parts.exposes_stats {

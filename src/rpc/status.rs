@@ -16,7 +16,7 @@ struct NeverSent;
 /// Whether a call that failed with `status` is certain not to have reached its handler, so that
 /// it is safe to make it again whatever it does. Otherwise it may have run.
 ///
-/// Weir has by then tried such a call again itself, as far as
+/// Unless the call was refused for overload, Weir has by then tried it again itself, as far as
 /// [`max_retries`](crate::ChannelBuilder::max_retries) and the deadline allowed.
 ///
 /// ```

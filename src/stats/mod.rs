@@ -92,7 +92,7 @@ pub struct Stats {
     /// Halves of a registered congestion controller that were retired because they panicked or
     /// would have stopped the traffic.
     pub controller_faults: u64,
-    /// Calls that were sent again after their connection had failed.
+    /// Calls that were sent again: after a failed connection, after `Unavailable`, or as a hedge.
     pub retries: u64,
     /// How often `auto` has taken TCP to a server although this host has RDMA.
     pub failovers: u64,
@@ -130,7 +130,7 @@ const COUNTERS: &[Figure] = figures![
     direct_attachments: "Attachments that were read where they lay.",
     copied_attachments: "Attachments that travelled as messages do.",
     controller_faults: "Halves of a congestion controller that were retired.",
-    retries: "Calls that were sent again after their connection had failed.",
+    retries: "Calls that were sent again: after a failed connection, after `Unavailable`, or as a hedge.",
     failovers: "Times that TCP was taken although this host has RDMA.",
     failbacks: "Returns from TCP to RDMA.",
 ];

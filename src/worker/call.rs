@@ -466,7 +466,13 @@ fn read_or_wait(
 fn after_read(state: &mut State, call: CallHandle, stake: &mut Stake, read: &Read) {
     let outcome = match read {
         Read::Item(Item { label, bytes }) if label.kind == ItemKind::Tail => code_of_tail(bytes),
-        Read::Item(item) if item.label.end => Code::Ok,
+        // A request's reader comes back for the end, which shows that it has used every message.
+        Read::Item(item) if item.label.end && !matches!(stake, Stake::Part) => Code::Ok,
+        Read::End if matches!(stake, Stake::Part) => {
+            state.protocol(call).stop_reading(call.key);
+            state.flush(call.transport);
+            Code::Ok
+        }
         Read::End => Code::Ok,
         Read::Item(_) | Read::Announced { .. } => return state.flush(call.transport),
         Read::Pending => return,

@@ -18,6 +18,7 @@ on_every_link![
     dropping_a_call_drops_its_handler,
     dropping_a_reply_stream_drops_a_handler_that_is_writing,
     an_upload_outlasts_its_reply_stream_for_as_long_as_it_is_read,
+    a_handler_gets_to_the_end_of_an_upload_that_has_outlasted_its_reply_stream,
     an_abandoned_upload_ends_in_an_error,
     an_upload_whose_client_vanishes_ends_in_an_error,
     everything_comes_back_after_cancellations_at_random_stages,
@@ -65,6 +66,27 @@ async fn an_upload_outlasts_its_reply_stream_for_as_long_as_it_is_read(link: Lin
         sender.unbounded_send(fail(Code::NotFound, "no more")).unwrap();
         until(async || sender.is_closed(), |&is_closed| is_closed).await;
     }
+    server.until_no_calls_are_left().await;
+}
+
+/// The last messages come as one batch, which the handler has taken long before it has used them.
+async fn a_handler_gets_to_the_end_of_an_upload_that_has_outlasted_its_reply_stream(
+    link: LinkKind,
+) {
+    let server = ServerProcess::start(link).await;
+    let upload = async |client: Client| {
+        let (sender, orders) = open_stream([echo(8)]);
+        client.exchange(orders).await.unwrap().into_inner().assert_next(8).await;
+        let (tag, gate) = (&client.name, format!("gate of {}", client.name));
+        sender.unbounded_send(wait(&gate)).unwrap();
+        (0..300).for_each(|_| sender.unbounded_send(tagged(tag, echo(8))).unwrap());
+        drop(sender);
+        server.until_tag(&gate, |progress| progress.started == 1).await;
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        server.release(&gate).await;
+        server.until_tag(tag, |progress| progress.replies == 300).await;
+    };
+    join_all(server.clients().await.map(upload)).await;
     server.until_no_calls_are_left().await;
 }
 

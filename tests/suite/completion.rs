@@ -86,4 +86,9 @@ async fn handlers_without_callers_cannot_pile_up() {
 
     let wrong = Server::builder().run_to_completion(["Put"]).bind(ANY_PORT).await;
     assert_mentions(wrong.unwrap_err(), &["run_to_completion has \"Put\""]);
+    for (path, misspelt) in [(Path::Tonic, "/suite.Pupet/*"), (Path::Native, "/suite.Puppet/Unray")]
+    {
+        let server = puppet.mount(Server::builder().run_to_completion([misspelt]), path, MIB);
+        assert_mentions(server.bind(ANY_PORT).await.unwrap_err(), &[misspelt, "does not serve"]);
+    }
 }

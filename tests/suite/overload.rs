@@ -103,7 +103,8 @@ async fn messages_and_metadata_beyond_their_limits_fail_only_their_call(link: Li
 
 async fn a_client_that_fetches_no_replies_loses_its_calls_and_no_other_does(link: LinkKind) {
     const BUDGET: usize = 4 * MIB;
-    let limits = LocalEndpoint::builder().unsent_reply_bytes(BUDGET);
+    let patience = std::time::Duration::from_secs(3);
+    let limits = LocalEndpoint::builder().unsent_reply_bytes(BUDGET).progress_timeout(patience);
     let (channel, server, _, port) = serve(link, limits).await;
     let bystander = Client::new(Path::Native, channel);
     let small = LocalEndpoint::builder().reassembly_bytes(64 * KIB).build().unwrap();

@@ -130,7 +130,13 @@ impl Acceptor {
             while connections.join_next().await.is_some() {}
             acceptor.offers.service().routes.orphans_ended().await;
         };
-        let _ = timeout(drain_limit, ending).await;
+        if timeout(drain_limit, ending).await.is_err() {
+            let connections = connections.len();
+            tracing::warn!(
+                connections,
+                "the shutdown_timeout has passed, so the last calls are cut"
+            );
+        }
         connections.shutdown().await;
         acceptor.offers.shards().stop().await;
     }

@@ -1,5 +1,6 @@
 //! Turns PEM text into what rustls takes, and checks that it can be used.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use tokio_rustls::rustls::crypto::CryptoProvider;
@@ -71,12 +72,26 @@ pub(super) fn revocation_lists(
     texts: &[Vec<u8>],
 ) -> Result<Vec<CertificateRevocationListDer<'static>>, String> {
     let lists: Vec<CertificateRevocationListDer<'_>> = sections("a revocation list", &texts[0])?;
-    for list in &lists {
-        webpki::OwnedCertRevocationList::from_der(list).map_err(|error| {
+    check_revocation_lists(&lists).map(|()| lists)
+}
+
+/// rustls would use only the first list that applies, and so miss what a later one revokes.
+pub(super) fn check_revocation_lists(
+    lists: &[CertificateRevocationListDer<'_>],
+) -> Result<(), String> {
+    let mut scopes = HashSet::new();
+    for list in lists {
+        let list = webpki::OwnedCertRevocationList::from_der(list).map_err(|error| {
             format!("a revocation list is not a complete one of X.509 version 2 ({error:?})")
         })?;
+        let list = webpki::CertRevocationList::from(list);
+        if !scopes
+            .insert((list.issuer().to_vec(), list.issuing_distribution_point().map(Vec::from)))
+        {
+            return Err("two revocation lists are from one authority; give only its latest".into());
+        }
     }
-    Ok(lists)
+    Ok(())
 }
 
 /// All the sections of one kind, of which there must be one at least.

@@ -92,11 +92,12 @@ impl Material {
     ) -> Result<Self, String> {
         let authorities = authorities.iter().map(|it| Followed::new(&it.0, pem::authorities));
         let lists = revocation_lists.iter().map(|it| Followed::new(&it.0, pem::revocation_lists));
-        Ok(Self {
+        let material = Self {
             identity: identity.map(|it| Followed::new(&it.0, pem::identity)).transpose()?,
             authorities: authorities.collect::<Result<_, _>>()?,
             revocation_lists: lists.collect::<Result<_, _>>()?,
-        })
+        };
+        pem::check_revocation_lists(&material.revocation_lists()).map(|()| material)
     }
 
     pub(super) fn identity(&self) -> Option<Arc<CertifiedKey>> {

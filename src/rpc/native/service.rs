@@ -76,7 +76,7 @@ impl Service {
     }
 
     /// Puts the [`Peer`](crate::Peer) in each request's extensions, which takes an allocation.
-    /// `Request::remote_addr` and `peer_certs` work without it.
+    /// `Request::remote_addr` and `peer_certs` need only the `grpc` feature.
     pub fn with_peer(mut self) -> Self {
         self.settings.with_peer = true;
         self
@@ -204,6 +204,10 @@ impl Service {
         };
         self.methods.insert(name.into(), method);
         self
+    }
+
+    pub(in crate::rpc) fn has_method(&self, name: &str) -> bool {
+        self.methods.contains_key(name)
     }
 
     pub(in crate::rpc) fn bypasses_layers(&self) -> bool {

@@ -11,6 +11,7 @@ once![
     a_client_is_refused_once_the_servers_list_has_it,
     a_channel_refuses_a_revoked_server,
     each_policy_holds_at_both_ends,
+    a_second_list_from_one_authority_is_refused,
 ];
 
 const FAR_OFF: i32 = 4000;
@@ -82,5 +83,17 @@ async fn each_policy_holds_at_both_ends() {
         let checking = start(at_server(server.clone().revocation_list(lists))).await;
         let outcome = call_anew(&secure(checking, client.clone())).await;
         assert_eq!(outcome.is_err(), refusal.is_some(), "{outcome:?}");
+    }
+}
+
+async fn a_second_list_from_one_authority_is_refused() {
+    let authority = Authority::new("ours");
+    let [old, new] =
+        [&[][..], &[&authority.issue("alice.test")]].map(|it| authority.revoke(it, FAR_OFF));
+    for texts in [vec![old.clone() + &new], vec![old, new]] {
+        let lists = texts.into_iter().map(RevocationList::from_pem);
+        let config = lists.fold(authority.server().config(), ServerTlsConfig::revocation_list);
+        let refusal = weir_rpc::Server::builder().tls_config(config).map(drop).unwrap_err();
+        assert_mentions(refusal, &["two revocation lists are from one authority"]);
     }
 }

@@ -98,7 +98,7 @@ impl<S: Serializer> Serializer for Bounded<S> {
 
 /// Passes on the parts of each kind of compound value.
 macro_rules! parts {
-    ($($compound:ident: $($method:ident($($key:ident)?)),+;)+) => {$(
+    ($($compound:ident: $($method:ident($($key:ident)?)),+ $(=> $skip:ident)?;)+) => {$(
         impl<C: ser::$compound> ser::$compound for Bounded<C> {
             type Ok = C::Ok;
             type Error = C::Error;
@@ -107,6 +107,12 @@ macro_rules! parts {
             fn $method<T: Serialize + ?Sized>(&mut self, $($key: Name,)? value: &T) -> Result<(), C::Error> {
                 self.0.$method($($key,)? &Bounded(value, self.1))
             })+
+
+            // Its reader would take the next field's bytes for it.
+            $(fn $skip(&mut self, field: Name) -> Result<(), C::Error> {
+                let cause = format!("bincode cannot leave out {field:?}; remove skip_serializing_if");
+                Err(ser::Error::custom(cause))
+            })?
 
             #[inline]
             fn end(self) -> Result<C::Ok, C::Error> {
@@ -121,7 +127,7 @@ parts! {
     SerializeMap: serialize_key(), serialize_value();
     SerializeTuple: serialize_element();
     SerializeTupleStruct: serialize_field();
-    SerializeStruct: serialize_field(key);
+    SerializeStruct: serialize_field(key) => skip_field;
     SerializeTupleVariant: serialize_field();
-    SerializeStructVariant: serialize_field(key);
+    SerializeStructVariant: serialize_field(key) => skip_field;
 }

@@ -146,3 +146,17 @@ fn bytes_of_another_type_are_not_half_read() {
     let cause = refusal::<u32>(unchecked(&7_u64));
     assert!(cause.contains("not a u32"), "{cause}");
 }
+
+#[test]
+fn a_field_that_is_left_out_fails_the_encoding() {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Sparse {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        note: Option<u8>,
+        count: u16,
+    }
+
+    assert_crosses(Sparse { note: Some(1), count: 1 });
+    let refusal = Bincode::encode(Sparse { note: None, count: 1 }).unwrap_err();
+    assert!(refusal.message().contains("cannot leave out \"note\""), "{refusal:?}");
+}
