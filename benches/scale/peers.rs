@@ -15,6 +15,8 @@ use crate::server::{self, ECHO};
 
 const CONNECTIONS: u64 = 5000;
 const CHANNELS_PER_CONNECTION: usize = 20;
+/// How long the connections have been idle when their memory is counted.
+const IDLE: Duration = Duration::from_secs(8);
 const ROUNDS: usize = 10;
 /// Long enough for a few ticks to fall into each.
 const ROUND: Duration = Duration::from_millis(300);
@@ -63,7 +65,7 @@ async fn measure_on(link: LinkKind) -> Result<bool> {
     let port = server::report(&mut crowded)?.port.to_string();
     let mut crowd = Process::start(&["crowd", link.name(), &port])?;
     let [channels] = crowd.ask()?;
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    tokio::time::sleep(IDLE).await;
     let after = holdings(&mut crowded)?;
 
     for _ in 0..ROUNDS {

@@ -2,12 +2,13 @@
 //! their pages in again costs several times more than filling them.
 
 use std::collections::{TryReserveError, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::heap::expect_messages_of;
+use super::heap::{self, expect_messages_of};
 
 pub(super) const MIN_RECYCLED_BYTES: usize = 16 << 10;
 const MAX_SPARE_BYTES: usize = 128 << 20;
@@ -15,7 +16,10 @@ const MAX_SPARE_BYTES: usize = 128 << 20;
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 /// Freeing takes time, so no more than this is freed in one go.
 const FREED_BYTES_AT_ONCE: usize = 16 << 20;
+/// The heap is trimmed once about this much has been freed.
+const TRIM_AFTER_BYTES: usize = 8 << 20;
 
+static UNTRIMMED_BYTES: AtomicUsize = AtomicUsize::new(0);
 static SPARE: Mutex<SpareList<Vec<u8>>> = Mutex::new(SpareList::new(128, MAX_SPARE_BYTES));
 
 /// Things that are kept for reuse, within a number and a size. What it lets go of is returned, to be
@@ -24,13 +28,15 @@ pub(crate) struct SpareList<T> {
     /// Oldest first, each with its size and when it was put here.
     entries: VecDeque<(T, usize, Instant)>,
     bytes: usize,
+    /// The sum of all that has been put here since the list was last found empty.
+    passed_bytes: usize,
     max_count: usize,
     max_bytes: usize,
 }
 
 impl<T> SpareList<T> {
     pub(crate) const fn new(max_count: usize, max_bytes: usize) -> Self {
-        Self { entries: VecDeque::new(), bytes: 0, max_count, max_bytes }
+        Self { entries: VecDeque::new(), bytes: 0, passed_bytes: 0, max_count, max_bytes }
     }
 
     /// The newest that `suits`.
@@ -42,6 +48,7 @@ impl<T> SpareList<T> {
     pub(crate) fn put(&mut self, spare: T, bytes: usize) -> Vec<T> {
         self.entries.push_back((spare, bytes, Instant::now()));
         self.bytes += bytes;
+        self.passed_bytes = self.passed_bytes.saturating_add(bytes);
         let mut surplus = Vec::new();
         while self.entries.len() > self.max_count || self.bytes > self.max_bytes {
             surplus.extend(self.remove(0));
@@ -91,7 +98,17 @@ pub(crate) fn share(buffer: Vec<u8>) -> Bytes {
 
 /// Frees some of the buffers that a burst has left.
 pub(crate) fn free_idle() {
-    let _idle = SPARE.lock().take_idle();
+    let mut spare = SPARE.lock();
+    let idle = spare.take_idle();
+    // tonic's stubs hold copies of what has passed through a few of these buffers.
+    let passed = if spare.bytes == 0 { std::mem::take(&mut spare.passed_bytes) } else { 0 };
+    drop(spare);
+    let freed = idle.into_iter().map(|buffer| buffer.capacity()).sum::<usize>() + passed / 4;
+    if UNTRIMMED_BYTES.fetch_add(freed, Ordering::Relaxed) >= TRIM_AFTER_BYTES && freed == 0 {
+        UNTRIMMED_BYTES.store(0, Ordering::Relaxed);
+        heap::end_burst();
+    }
+    heap::trim_if_due();
 }
 
 struct Recycled(Vec<u8>);

@@ -440,9 +440,10 @@ impl State {
     pub(super) fn tick(&mut self) {
         // If this end was not running, its peers are not to blame for the time that has passed.
         let (now, judges_peers) = (self.now, !self.ticks.has_stalled(self.now));
+        let mut has_work_left = false;
         for id in self.transport_ids() {
             let transport = self.transport(id);
-            transport.maintain(now);
+            has_work_left |= transport.maintain(now);
             if judges_peers {
                 transport.protocol().handle_tick(now);
             }
@@ -455,7 +456,7 @@ impl State {
         self.held_back.shrink_to(0);
         self.admission.on_tick(now);
         let (has_connections, has_calls) = (self.connection_count() > 0, self.call_count() > 0);
-        self.ticks.on_tick(now, has_connections, has_calls);
+        self.ticks.on_tick(now, has_connections, has_calls || has_work_left);
     }
 
     /// Polls the links from outside the runtime, so that pings are answered while that is blocked.

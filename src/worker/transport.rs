@@ -282,13 +282,13 @@ impl Transport {
         self.receive(now);
     }
 
-    pub(super) fn maintain(&mut self, now: Time) {
+    /// Returns whether it has left some of its work for the next tick.
+    pub(super) fn maintain(&mut self, now: Time) -> bool {
         self.deliver(now, |link, sink| link.maintain(sink));
         let is_idle = self.protocol.call_count() == 0;
         let rested = std::iter::from_fn(|| self.protocol.poll_rested(now));
-        for (id, short_packets) in rested.take(RESTS_PER_TICK[usize::from(is_idle)]) {
-            self.link.rest(id, short_packets);
-        }
+        let most = RESTS_PER_TICK[usize::from(is_idle)];
+        let rests = rested.take(most).map(|(id, packets)| self.link.rest(id, packets)).count();
         if is_idle {
             self.due.shrink_to_fit();
             self.waiters.truncate(KEPT_CALLS);
@@ -297,6 +297,7 @@ impl Transport {
         if self.link.is_broken() && self.protocol.connection_count() == 0 {
             self.retire_if_unowned();
         }
+        rests == most
     }
 
     #[inline]

@@ -19,7 +19,7 @@ on_host_links![
     an_open_stream_keeps_no_memory_for_its_largest_message,
 ];
 
-once![idle_rings_give_their_pages_back];
+once![idle_rings_give_their_pages_back, the_heap_goes_back_to_the_system_after_a_burst];
 
 /// The most that the server's heap is seen to hold while `work` runs.
 async fn peak_heap(server: &ServerProcess, work: impl Future<Output = ()>) -> usize {
@@ -123,6 +123,26 @@ async fn an_open_stream_keeps_no_memory_for_its_largest_message(link: LinkKind) 
         streams.push((orders, replies));
     }
     server.until(|report| report.live_calls == 60 && report.heap_bytes < before + 6 * MIB).await;
+}
+
+async fn the_heap_goes_back_to_the_system_after_a_burst() {
+    let burst = async |path| {
+        let server = ServerProcess::here(LinkKind::Tcp, Settings::default()).await;
+        let client = Client::new(path, server.channel(path).await);
+        let before = server.resident_private_bytes();
+        let calls = join_all(
+            (0..40)
+                .map(|_| client.unary(Order { payload: echo(2 * MIB).payload, ..wait("burst") })),
+        );
+        let release = async {
+            server.until_tag("burst", |progress| progress.started == 40).await;
+            assert!(server.resident_private_bytes() > before + 70 * MIB);
+            server.release("burst").await;
+        };
+        assert!(tokio::join!(calls, release).0.iter().all(Result::is_ok));
+        until(async || server.resident_private_bytes(), |&bytes| bytes < before + 12 * MIB).await;
+    };
+    tokio::join!(burst(Path::Native), burst(Path::Tonic));
 }
 
 async fn idle_rings_give_their_pages_back() {

@@ -160,10 +160,19 @@ impl ServerProcess {
 
     /// The pages of shared memory that it has touched and not given back, if it is on this host.
     pub(crate) fn resident_shared_bytes(&self) -> usize {
+        self.status_bytes("RssShmem:")
+    }
+
+    /// The same for its own memory.
+    pub(crate) fn resident_private_bytes(&self) -> usize {
+        self.status_bytes("RssAnon:")
+    }
+
+    fn status_bytes(&self, field: &str) -> usize {
         let status =
             std::fs::read_to_string(format!("/proc/{}/status", self.child.as_ref().unwrap().id()));
         let status = status.unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
     }
 
