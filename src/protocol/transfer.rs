@@ -211,3 +211,60 @@ impl Transfer {
         self.landed.unwrap_or_else(|| buffer::share(self.buffer))
     }
 }
+
+/// Another thread can poll the link while chunks are being opened, so more may land meanwhile.
+#[cfg(feature = "tls")]
+#[test]
+fn sealed_chunks_are_read_whole_and_in_order_however_their_opening_overlaps_their_coming() {
+    use crate::link::sealing::{Seal, Seals};
+    use crate::link::{BULK_HEAD_BYTES, Placed};
+    use crate::units::Lane;
+
+    let (id, key) = (ConnectionId::new(0), TransferKey { index: 0, serial: 0 });
+    let new_seal = || Seal::new(&aws_lc_rs::aead::AES_128_GCM, [[1; 32]; 2], [[1; 32]; 2]);
+    for seed in 0..40 {
+        let (mut random, mut sender, mut seals) =
+            (fastrand::Rng::with_seed(seed), new_seal(), Seals::default());
+        seals.insert(id, Box::new(new_seal()));
+        let mut message = vec![0; random.usize(1..5 * PIECE_BYTES)];
+        random.fill(&mut message);
+        let call = CallKey { index: 0, serial: 0 };
+        let origin = Origin {
+            connection: id,
+            role: Role::Server,
+            key: call,
+            call: CallId::PROBE,
+            sequence: 0,
+        };
+        let mut transfer =
+            Transfer::new(origin, ItemKind::Message, message.len(), Passage::Chunks, 0);
+        let (mut unsent, mut lent, mut read) = (&message[..], None::<Unopened>, Vec::new());
+        while !transfer.is_whole() {
+            match random.u8(..5) {
+                0 | 1 if !unsent.is_empty() => {
+                    let body =
+                        unsent.split_off(..random.usize(1..70_000).min(unsent.len())).unwrap();
+                    let packet = sender.seal(Lane::Bulk, &[&[0; BULK_HEAD_BYTES], body].concat());
+                    let ((head, rest), buffer) =
+                        (packet.split_at(BULK_HEAD_BYTES), transfer.destination().unwrap());
+                    buffer.extend_from_slice(rest);
+                    let (_, sealed) = seals.open_head(id, head, buffer, rest.len()).unwrap();
+                    transfer.keep_sealed(sealed);
+                    transfer.append(&Placed(body.len())).unwrap();
+                }
+                2 => lent = transfer.lend_unopened(key).xor(lent),
+                3 => {
+                    if let Some(mut chunks) = lent.take() {
+                        chunks.open().unwrap();
+                        transfer.take_back(chunks);
+                    }
+                }
+                _ if seed % 2 == 0 => read.extend(transfer.take_piece()),
+                _ => {}
+            }
+        }
+        read.extend(std::iter::from_fn(|| transfer.take_piece()));
+        read.push(transfer.into_bytes());
+        assert!(read.concat() == message, "seed {seed}");
+    }
+}

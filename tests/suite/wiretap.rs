@@ -62,6 +62,8 @@ const WAYS: [Way; 4] = [Way::ShortUp, Way::ShortDown, Way::BulkUp, Way::BulkDown
 #[derive(Clone, Copy, Debug)]
 enum Change {
     Flip,
+    /// In a chunk that is its body, which is opened apart from its header.
+    FlipMiddle,
     Cut,
     /// Sends the last packet again first.
     Replay,
@@ -133,6 +135,10 @@ async fn relay(
             match change.map(|(_, change)| change) {
                 None => {}
                 Some(Change::Flip) => packet[4] ^= 1,
+                Some(Change::FlipMiddle) => {
+                    let middle = packet.len() / 2;
+                    packet[middle] ^= 1;
+                }
                 Some(Change::Cut) => packet.truncate(packet.len() - 1),
                 Some(Change::Replay) => first = before,
                 Some(Change::Swap) => {
@@ -189,7 +195,7 @@ async fn a_changed_replayed_or_reordered_packet_closes_the_connection() {
     let server = serve(LinkKind::Tcp, authority.server()).await;
     let direct = secure(server.address(), authority.client("bob.test"));
     let bystander = Client::new(Path::Native, connect(LinkKind::Tcp, direct).await);
-    let changes = [Change::Flip, Change::Cut, Change::Replay, Change::Swap];
+    let changes = [Change::Flip, Change::FlipMiddle, Change::Cut, Change::Replay, Change::Swap];
     for (way, change) in WAYS.into_iter().flat_map(|way| changes.map(|change| (way, change))) {
         println!("{way:?} {change:?}");
         let tap = Tap::before(server.address()).await;
