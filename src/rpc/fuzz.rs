@@ -11,8 +11,10 @@ use tonic::Status;
 use tonic::body::Body;
 use tonic::metadata::MetadataMap;
 
+use super::codec::Raw;
 use super::grpc::deframe::{Deframed, messages_of};
 use super::metadata;
+use super::native::request_stream::body_stream;
 use super::outgoing::OutgoingRequest;
 use crate::connect::Address;
 use crate::fuzzing::Input;
@@ -72,6 +74,11 @@ pub(crate) fn metadata(mut input: Input<'_>) {
 
 struct Frames(VecDeque<Frame<Bytes>>);
 
+/// A body that has each of `pieces` as a frame.
+pub(super) fn body_of(pieces: impl IntoIterator<Item = Bytes>) -> Body {
+    Body::new(Frames(pieces.into_iter().map(Frame::data).collect()))
+}
+
 impl http_body::Body for Frames {
     type Data = Bytes;
     type Error = Status;
@@ -95,6 +102,7 @@ pub(crate) fn body(mut input: Input<'_>) {
         whole.extend(piece);
         frames.push_back(Frame::data(Bytes::copy_from_slice(piece)));
     }
+    read_as_native(frames.iter().filter_map(Frame::data_ref), &whole);
     frames.extend(trailers.map(|(_, trailers)| Frame::trailers(trailers)));
     let items: Vec<_> =
         Deframed::new(Body::new(Frames(frames)), role).collect().now_or_never().unwrap();
@@ -119,6 +127,19 @@ pub(crate) fn body(mut input: Input<'_>) {
     });
     assert!(has_failed || rest.is_empty(), "half a message ended cleanly");
     assert!(items.next().is_none() && messages.is_empty());
+}
+
+/// A native handler under layers reads the same messages, up to the first that it must refuse.
+fn read_as_native<'a>(pieces: impl Iterator<Item = &'a Bytes>, mut rest: &[u8]) {
+    let mut messages = body_stream::<Raw, Bytes>(body_of(pieces.cloned()), 1 << 20);
+    while let Some((&[0, length @ ..], after)) = rest.split_first_chunk::<5>()
+        && let Some((message, after)) = after.split_at_checked(u32::from_be_bytes(length) as usize)
+    {
+        assert_eq!(messages.message().now_or_never().unwrap().unwrap().unwrap(), message);
+        rest = after;
+    }
+    let end = messages.message().now_or_never().unwrap();
+    assert!(matches!((end, rest), (Ok(None), []) | (Err(_), [_, ..])), "a cut body ended cleanly");
 }
 
 pub(crate) fn address(text: &str) {

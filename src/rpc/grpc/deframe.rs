@@ -144,27 +144,12 @@ impl Stream for Deframed {
 #[cfg(test)]
 mod tests {
     use futures::{FutureExt, StreamExt};
-    use http_body::Frame;
 
     use super::*;
-
-    struct Pieces(std::vec::IntoIter<Bytes>);
-
-    impl http_body::Body for Pieces {
-        type Data = Bytes;
-        type Error = Status;
-
-        fn poll_frame(
-            mut self: Pin<&mut Self>,
-            _: &mut Context<'_>,
-        ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-            Poll::Ready(self.0.next().map(|piece| Ok(Frame::data(piece))))
-        }
-    }
+    use crate::rpc::fuzz::body_of;
 
     fn deframe(bytes: &'static [u8], piece: usize) -> Vec<Result<Item<Rope>, Status>> {
-        let pieces: Vec<_> = bytes.chunks(piece).map(Bytes::from_static).collect();
-        let body = Body::new(Pieces(pieces.into_iter()));
+        let body = body_of(bytes.chunks(piece).map(Bytes::from_static));
         Deframed::new(body, Role::Client).collect().now_or_never().unwrap()
     }
 

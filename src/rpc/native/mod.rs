@@ -28,7 +28,7 @@ mod handler;
 mod layered;
 pub(super) mod messages;
 pub(super) mod reply;
-mod request_stream;
+pub(super) mod request_stream;
 mod service;
 
 pub use self::client::Client;

@@ -34,7 +34,10 @@ pub(super) fn request_stream<C: Codec<T>, T: 'static>(
 }
 
 /// The same for a request that has come through layers.
-pub(super) fn body_stream<C: Codec<T>, T: 'static>(body: Body, limit: usize) -> Streaming<T> {
+pub(in crate::rpc) fn body_stream<C: Codec<T>, T: 'static>(
+    body: Body,
+    limit: usize,
+) -> Streaming<T> {
     let bypass = Bypass::default();
     let decoder = Decoding::<C, T> { bypass: bypass.clone(), codec: PhantomData };
     let (frame, large, passing) = Default::default();
@@ -172,24 +175,11 @@ mod tests {
 
     use super::*;
     use crate::rpc::codec::Raw;
+    use crate::rpc::fuzz::body_of;
     use crate::rpc::prefix::prefix;
 
-    struct Frames(std::vec::IntoIter<Bytes>);
-
-    impl http_body::Body for Frames {
-        type Data = Bytes;
-        type Error = Status;
-
-        fn poll_frame(
-            mut self: Pin<&mut Self>,
-            _: &mut Context<'_>,
-        ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-            Poll::Ready(self.0.next().map(Frame::data).map(Ok))
-        }
-    }
-
     fn read(frames: Vec<Bytes>) -> Result<Vec<Bytes>, Status> {
-        let messages = body_stream::<Raw, Bytes>(Body::new(Frames(frames.into_iter())), 1 << 20);
+        let messages = body_stream::<Raw, Bytes>(body_of(frames), 1 << 20);
         messages.try_collect().now_or_never().expect("every frame is ready")
     }
 
