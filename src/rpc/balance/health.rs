@@ -12,9 +12,10 @@ use std::time::Duration;
 use futures::FutureExt;
 use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 use crate::link::LinkKind;
@@ -73,7 +74,6 @@ pub(super) struct Report {
 pub(super) struct Health(Mutex<Option<Checks>>);
 
 struct Checks {
-    report: watch::Receiver<Report>,
     signals: Arc<Signals>,
     /// Dropping it ends them.
     _task: JoinSet<()>,
@@ -81,6 +81,10 @@ struct Checks {
 
 #[derive(Default)]
 struct Signals {
+    report: Mutex<Report>,
+    /// Is cancelled when the report says `is_ready`, or the checks end. Unlike tokio's `watch`, it wakes
+    /// its waiters in a fixed order, which a seeded run depends on.
+    warm: CancellationToken,
     used: Notify,
     server_is_full: Notify,
 }
@@ -88,25 +92,23 @@ struct Signals {
 impl Health {
     /// The latest report on a server that has a connection. Asking keeps the checks going.
     pub(super) fn report(&self, server: &Arc<Destination>) -> Report {
-        self.with_checks(server, |checks| *checks.report.borrow())
+        self.with_checks(server, |checks| *checks.signals.report.lock())
     }
 
     /// Waits until a server that has a connection may get calls, or has lost that.
     pub(super) async fn warm_up(&self, server: &Arc<Destination>) {
-        let mut report = self.with_checks(server, |checks| checks.report.clone());
-        let _ = report.wait_for(|report| report.is_ready).await;
+        self.with_checks(server, |checks| checks.signals.warm.clone()).cancelled().await;
     }
 
     fn with_checks<T>(&self, server: &Arc<Destination>, look: impl FnOnce(&Checks) -> T) -> T {
         let mut checks = self.0.lock();
         let checks = checks.get_or_insert_with(|| {
-            let ((sender, report), signals) = (watch::channel(Report::default()), Arc::default());
-            let checker = Checker { server: server.clone(), report: sender, signals };
+            let checker = Checker { server: server.clone(), signals: Arc::default() };
             let (signals, mut task) = (checker.signals.clone(), JoinSet::new());
             if let Some(runtime) = server.runtime() {
                 task.spawn_on(checker.run(), &runtime);
             }
-            Checks { report, signals, _task: task }
+            Checks { signals, _task: task }
         });
         checks.signals.used.notify_one();
         look(checks)
@@ -125,15 +127,25 @@ impl Health {
 
 struct Checker {
     server: Arc<Destination>,
-    report: watch::Sender<Report>,
     signals: Arc<Signals>,
 }
 
+impl Drop for Checker {
+    fn drop(&mut self) {
+        self.signals.warm.cancel();
+    }
+}
+
 impl Checker {
+    fn set_ready(&self) {
+        self.signals.report.lock().is_ready = true;
+        self.signals.warm.cancel();
+    }
+
     async fn run(self) {
         let warming_up = async {
             sleep(WARM_UP).await;
-            self.report.send_modify(|report| report.is_ready = true);
+            self.set_ready();
         };
         let checking = async {
             loop {
@@ -178,7 +190,7 @@ impl Checker {
     /// Makes one call, and publishes its answers until it ends or is in the way.
     async fn ask(&self, watches: bool) -> Result<(), Status> {
         let call = self.start_call(watches)?;
-        let set_asked = |is_asked| self.report.send_modify(|it| it.is_being_asked = is_asked);
+        let set_asked = |is_asked| self.signals.report.lock().is_being_asked = is_asked;
         set_asked(true);
         let _asked = scopeguard::guard((), |()| set_asked(false));
         let (handle, mut reply) = (call.split(), Inbound::reply(Some(call)));
@@ -216,13 +228,13 @@ impl Checker {
     }
 
     fn publish(&self, is_not_serving: bool) {
-        if self.report.borrow().is_not_serving != is_not_serving {
+        let was = std::mem::replace(&mut self.signals.report.lock().is_not_serving, is_not_serving);
+        if was != is_not_serving {
             let server = self.server.settings.address_text();
             tracing::info!(server, is_serving = !is_not_serving, "a server's health has changed");
         }
-        self.report.send_modify(|report| {
-            report.is_not_serving = is_not_serving;
-            report.is_ready |= !is_not_serving;
-        });
+        if !is_not_serving {
+            self.set_ready();
+        }
     }
 }
