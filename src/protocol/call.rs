@@ -140,6 +140,12 @@ impl Call {
         self.deadlines
     }
 
+    /// Whether its client has dropped the reply in the middle of the request, and has not cancelled.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn has_outlived_caller(&self) -> bool {
+        self.halves.outlives_caller && !self.halves.is_cancelled
+    }
+
     /// Whether the items that still come for it are thrown away.
     #[inline]
     pub(super) fn ignores_items(&self) -> bool {

@@ -345,6 +345,15 @@ impl Call {
         })
     }
 
+    /// Whether a server has yet to end its reply, which its client has dropped in the middle of the request.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn has_outlived_caller(&self) -> bool {
+        matches!(&self.stake, Stake::Server { has_replied, .. } if !has_replied.load(Ordering::Relaxed))
+            && self.worker.with(|state| {
+                state.protocol(self.handle).call(self.handle.key).has_outlived_caller()
+            })
+    }
+
     /// Makes dropping a client's handle cancel the handler, and leave the upload to finish.
     #[cfg(feature = "grpc")]
     pub(crate) fn keep_upload(&mut self) {

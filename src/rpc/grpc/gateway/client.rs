@@ -17,6 +17,7 @@ use tokio::runtime::Handle;
 use tonic::Status;
 
 use super::budget::Budget;
+use super::draining::drainable;
 use super::http2::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, make_head, status_of};
 use super::receive::Messages;
 use super::uploading::{LINGER, Uploading};
@@ -185,8 +186,14 @@ impl Forwarder {
         }
         match response {
             Ok(response) => {
-                let response = response.map(|stream| Messages::body(stream, self.budget.clone()));
-                send_response(call, response).await
+                let (head, stream) = response.into_parts();
+                let (reply, draining) = drainable(Messages::body(stream, self.budget.clone()));
+                let _draining = scopeguard::guard(draining, |draining| {
+                    if call.has_outlived_caller() {
+                        call.spawn(draining);
+                    }
+                });
+                send_response(call, http::Response::from_parts(head, reply)).await
             }
             Err(error) if was_not_processed(&error) => give_up(call, ResetCause::Refused),
             Err(error) if !error.is_reset() => give_up(call, ResetCause::Lost),

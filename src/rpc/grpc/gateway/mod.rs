@@ -6,6 +6,7 @@
 
 mod budget;
 mod client;
+mod draining;
 mod http2;
 mod receive;
 mod send;
