@@ -37,6 +37,7 @@ impl Stream {
         either!(self, socket => socket.peer_addr())
     }
 
+    #[cfg(feature = "tls")]
     pub(crate) async fn peek(&mut self, into: &mut [u8]) -> io::Result<usize> {
         either!(self, socket => socket.peek(into).await)
     }

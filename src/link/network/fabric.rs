@@ -88,6 +88,7 @@ impl Socket {
         Ok(self.peer_addr)
     }
 
+    #[cfg(feature = "tls")]
     pub(crate) async fn peek(&mut self, into: &mut [u8]) -> io::Result<usize> {
         poll_fn(|cx| self.poll_fill(cx)).await?;
         io::Read::read(&mut &self.unread[..], into)

@@ -26,6 +26,7 @@ impl UnsealedChunk {
         item: Rope,
         range: Range<usize>,
     ) -> Self {
+        debug_assert!(range.end <= item.len());
         let (head_tag, key) = seal.seal_head(&mut head, range.len());
         Self { head, head_tag, key, item, range }
     }
