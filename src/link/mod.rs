@@ -42,6 +42,11 @@ pub(crate) trait Link: Any + Send {
         1
     }
 
+    /// Whether tasks carry its packets, so that sending or receiving can make one ready.
+    fn has_tasks(&self) -> bool {
+        false
+    }
+
     /// Tries to have `slots` receive buffers posted on a lane, over all connections, and returns
     /// how many there are. The figure never falls. The protocol hands out no more quota than this.
     fn provision(&mut self, lane: Lane, slots: u32) -> u32;

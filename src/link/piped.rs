@@ -85,6 +85,10 @@ impl PipedLink {
 }
 
 impl Link for PipedLink {
+    fn has_tasks(&self) -> bool {
+        true
+    }
+
     fn geometry(&self) -> Geometry {
         (self.shape.geometry)()
     }

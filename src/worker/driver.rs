@@ -173,6 +173,11 @@ impl Core {
             return Step::Leave(Leave::Yield);
         }
         match state.next_request() {
+            // A link wakes its own tasks, so the driver cannot tell whether one is ready.
+            Some(queued) if state.has_link_tasks() && !worker.is_single_threaded() => {
+                self.ready_tasks += 1;
+                Step::Dispatch(queued)
+            }
             Some(queued) if self.may_strand_a_task(worker) => Step::Dispatch(queued),
             Some(queued) => start(worker, state, queued),
             None => self.wait(worker, state, has_traffic, cx),

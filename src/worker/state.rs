@@ -38,6 +38,8 @@ pub(super) struct Queued {
 pub(super) struct State {
     wait: Wait,
     transports: Vec<Transport>,
+    /// One of their links has tasks of its own.
+    has_link_tasks: bool,
     /// The client's connections that take new calls.
     open: SlotMap<ConnectionKey, (TransportId, ConnectionId)>,
     /// Connections on which a packet may come unasked: those that are served, or still opening.
@@ -72,6 +74,7 @@ impl State {
         Self {
             wait,
             transports: Vec::new(),
+            has_link_tasks: false,
             open: SlotMap::default(),
             listening: 0,
             now,
@@ -146,7 +149,13 @@ impl State {
         (0..self.transports.len()).map(TransportId)
     }
 
-    pub(super) fn add_transport(&mut self, transport: Transport) -> TransportId {
+    #[inline]
+    pub(super) fn has_link_tasks(&self) -> bool {
+        self.has_link_tasks
+    }
+
+    pub(super) fn add_transport(&mut self, mut transport: Transport) -> TransportId {
+        self.has_link_tasks |= transport.link().has_tasks();
         self.transports.push(transport);
         TransportId(self.transports.len() - 1)
     }
