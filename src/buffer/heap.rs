@@ -18,7 +18,10 @@ const MESSAGES_IN_BLOCK: usize = 16;
 /// glibc learns nothing from a block of 32 MiB, with its header, or more.
 const MAX_BLOCK_BYTES: usize = 31 << 20;
 /// Four blocks cover all that a top can keep. The others are for free stretches that are taken first.
-const TOP_BLOCKS: usize = 12;
+const BLOCKS_OF_A_SIZE: usize = 12;
+/// An arena is in parts of 64 MiB. glibc leaves the end of one unused for a block that does not fit
+/// there, so smaller ones follow, each size half of the last.
+const BLOCK_SIZES: usize = 6;
 
 static BURSTS: AtomicUsize = AtomicUsize::new(0);
 static FREED_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -49,7 +52,8 @@ pub(super) fn trim_if_due() {
         return;
     }
     let size = FREED_BYTES.load(Ordering::Relaxed) / 2;
-    let blocks = [(); TOP_BLOCKS].map(|()| untouched_block(size));
+    let blocks: [_; BLOCK_SIZES * BLOCKS_OF_A_SIZE] =
+        std::array::from_fn(|index| untouched_block(size >> (index / BLOCKS_OF_A_SIZE)));
     let free = move || {
         blocks.into_iter().for_each(discard);
         #[cfg(target_env = "gnu")]
