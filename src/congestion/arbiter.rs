@@ -10,16 +10,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use super::Path;
+use super::seam::HEADER_BYTES;
 use crate::counter::{Counter, Total};
 use crate::units::{Rate, Time, saturating_nanos};
 
-/// Every protocol gets a turn in about this long, unless that would make batches too small.
-const ROUND: Duration = Duration::from_micros(100);
-const MIN_BYTES_PER_PEER: u64 = 16 << 10;
-/// A live receiver wakes late and works in batches, so it may spend a lease this far ahead.
-const LIVE_LEAD_NANOS: u64 = 100_000;
-/// With no grants outstanding only a timer would wake it, and that may be a whole tick late.
-const IDLE_LEAD_NANOS: u64 = 1_000_000 + LIVE_LEAD_NANOS;
+/// Every protocol gets a turn in the time by which one may be late, within these bounds.
+const ROUND_NANOS: (u64, u64) = (10_000, 100_000);
+/// Short packets take at most half of a turn, and no more than this is remembered of them.
+const MAX_DEBT_BYTES: u64 = 64 << 10;
 
 /// The quota of one NIC port.
 #[derive(Debug)]
@@ -33,13 +32,22 @@ pub(crate) struct Arbiter {
     active_senders: Total,
     /// Connections that share the standing credit.
     standing_senders: Total,
+    /// How far ahead a lease may be spent. It is the same for all, so that their shares stay fair.
+    lead_nanos: AtomicU64,
 }
 
 impl Arbiter {
     pub(crate) fn new(line_rate: Rate) -> Arc<Self> {
         let [bulk_senders, active_senders, standing_senders] = [(); 3].map(|()| Total::exact());
-        let booked_until = AtomicU64::new(0);
-        Arc::new(Self { line_rate, booked_until, bulk_senders, active_senders, standing_senders })
+        let (booked_until, lead_nanos) = Default::default();
+        Arc::new(Self {
+            line_rate,
+            booked_until,
+            lead_nanos,
+            bulk_senders,
+            active_senders,
+            standing_senders,
+        })
     }
 
     /// Books the line for `bytes`, and returns when their turn begins.
@@ -57,30 +65,29 @@ pub(crate) struct Lease {
     arbiter: Arc<Arbiter>,
     /// The controller shapes its grants. Under any other, only the fan-in is shared.
     limits_grants: bool,
-    /// Timers are exact, so no lead is needed.
-    is_exact: bool,
     bulk_senders: Counter,
     active_senders: Counter,
     standing_senders: Counter,
     /// Bytes that are booked and unspent. A grant may overdraw them, and later turns repay that.
     balance: i64,
+    debt_bytes: u64,
     /// When the newest booking's turn begins.
     begins: Time,
 }
 
 impl Lease {
-    pub(crate) fn new(arbiter: Arc<Arbiter>, limits_grants: bool, is_exact: bool) -> Self {
+    pub(crate) fn new(arbiter: Arc<Arbiter>, limits_grants: bool) -> Self {
         let bulk_senders = arbiter.bulk_senders.counter();
         let active_senders = arbiter.active_senders.counter();
         let standing_senders = arbiter.standing_senders.counter();
         Self {
             arbiter,
             limits_grants,
-            is_exact,
             bulk_senders,
             active_senders,
             standing_senders,
             balance: 0,
+            debt_bytes: 0,
             begins: Time::ZERO,
         }
     }
@@ -114,19 +121,17 @@ impl Lease {
         self.limits_grants && self.bulk_senders.others() > 0
     }
 
-    /// When the next grant may be made, if that is not yet. `peers` is this protocol's weight.
+    /// When the next grant may be made, if that is not yet. `peers` is this protocol's weight,
+    /// and `own_lead` how far ahead it needs to be.
     pub(crate) fn busy_until(
         &mut self,
         now: Time,
-        granted_bytes: u64,
+        own_lead: Duration,
         peers: impl Fn() -> f64,
     ) -> Option<Time> {
-        let lead = match (self.is_exact, granted_bytes) {
-            (true, _) => 0,
-            (false, 0) => IDLE_LEAD_NANOS,
-            (false, _) => LIVE_LEAD_NANOS,
-        };
+        let own_lead = saturating_nanos(own_lead);
         while self.is_contended() {
+            let lead = self.arbiter.lead_nanos.load(Relaxed).max(own_lead);
             if self.begins.earlier_by(lead) > now {
                 return Some(self.begins.earlier_by(lead));
             } else if self.balance > 0 {
@@ -134,20 +139,29 @@ impl Lease {
                 self.begins = Time::ZERO;
                 break;
             }
-            let senders = self.bulk_senders.total().max(1) as u64;
-            let per_peer =
-                (self.arbiter.line_rate.bytes_in(ROUND) / senders).max(MIN_BYTES_PER_PEER);
-            let bytes = ((per_peer as f64 * peers()) as u64).max(1);
+            // The others renew it with their own bookings, if they are still as late.
+            self.arbiter.lead_nanos.store(own_lead.max(lead - lead / 64), Relaxed);
+            let round = Duration::from_nanos(lead.clamp(ROUND_NANOS.0, ROUND_NANOS.1));
+            let share = peers() / self.bulk_senders.total().max(1) as f64;
+            let bytes = ((self.arbiter.line_rate.bytes_in(round) as f64 * share) as u64).max(1);
             self.begins = self.arbiter.book(now, bytes);
             self.balance += bytes as i64;
         }
         None
     }
 
+    /// Counts a short packet, for which later grants leave time on the line.
+    #[inline]
+    pub(crate) fn on_short(&mut self, bytes: u64) {
+        self.debt_bytes = (self.debt_bytes + bytes + HEADER_BYTES).min(MAX_DEBT_BYTES);
+    }
+
     /// Counts a grant or a read that [`busy_until`](Self::busy_until) has allowed.
-    pub(crate) fn spend(&mut self, bytes: usize) {
+    pub(crate) fn spend(&mut self, bytes: u64, path: &Path) {
+        let repaid = self.debt_bytes.min(bytes);
+        self.debt_bytes -= repaid;
         if self.is_contended() {
-            self.balance -= bytes as i64;
+            self.balance -= (path.wire_bytes(bytes) + repaid) as i64;
         }
     }
 }

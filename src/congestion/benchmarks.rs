@@ -62,10 +62,12 @@ fn receiving(name: &str) -> Case {
                 granted_bytes: backlog_bytes,
                 connection_granted_bytes: backlog_bytes / u64::from(SENDERS),
                 senders: SENDERS,
+                own_senders: SENDERS,
+                lead: Duration::ZERO,
             };
             black_box(receiver.poll_grant(now, &demand));
-            let (lane, is_read) = (Lane::Bulk, false);
-            let arrival = Arrival { connection, lane, bytes, rtt, marked, backlog_bytes, is_read };
+            let arrival = Arrival::new(connection, Lane::Bulk, bytes);
+            let arrival = Arrival { rtt, queueing: rtt, marked, backlog_bytes, ..arrival };
             black_box(receiver.on_arrival(now, &arrival));
             black_box(receiver.allowance(now, SENDERS));
         }

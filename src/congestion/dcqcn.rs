@@ -14,17 +14,19 @@ parameters! {
     /// DCQCN (Zhu et al., SIGCOMM 2015), in the Mellanox style that HPCC's simulator models.
     pub struct Dcqcn for path {
         /// The weight of each interval in alpha, the estimate of congestion.
-        g: f64 where fraction = "1/256" => 1.0 / 256.0,
+        g: f64 where fraction = "1/256; on rdma, 1/16" => 1.0 / if path.is_live_fabric() { 16.0 } else { 256.0 },
         /// How often alpha is updated.
         alpha_interval: Duration where interval = "1us, stretched" => stretched(path, 1),
         /// The least time between two cuts.
         decrease_interval: Duration where interval = "4us, stretched" => stretched(path, 4),
         /// The time without a cut after which the rate rises.
-        increase_interval: Duration where interval = "300us, stretched" => stretched(path, 300),
+        increase_interval: Duration where interval = "300us, stretched; on rdma, 55us" =>
+            stretched(path, if path.is_live_fabric() { 55 } else { 300 }),
         /// The increases after a cut that only approach the target rate.
         recovery_steps: u32 where any = "1" => 1,
         /// What the next increase adds to the target rate.
-        step: Rate where rate = "line rate / 5000" => line_over(path, 5000.0),
+        step: Rate where rate = "line rate / 5000; on rdma, / 1000" =>
+            line_over(path, if path.is_live_fabric() { 1000.0 } else { 5000.0 }),
         /// What each later increase adds to it.
         hyper_step: Rate where rate = "10 x step" =>
             Rate::from_bits_per_second(10.0 * step.bits_per_second()),
@@ -48,6 +50,7 @@ impl Dcqcn {
             report_driven: !path.exact,
             rate: range.line,
             target: range.line,
+            rtt: path.base_rtt,
             alpha: 1.0,
             stage: 0,
             noticed_for_alpha: false,
@@ -116,6 +119,7 @@ pub(super) struct ReactionPoint {
     report_driven: bool,
     rate: f64,
     target: f64,
+    rtt: Duration,
     alpha: f64,
     /// Increases since the last cut.
     stage: u32,
@@ -137,12 +141,12 @@ impl ReactionPoint {
         if self.settings.clamp || self.stage > 0 {
             self.target = self.rate;
         }
-        self.rate = self.range.clamp(self.rate * factor);
+        self.rate = self.range.cut(self.rate, factor, self.rtt);
         self.stage = 0;
         self.increase_timer.restart(now);
     }
 
-    fn on_notice(&mut self, now: Time, rtt: Option<Duration>) {
+    fn on_notice(&mut self, now: Time) {
         if self.alpha_timer.next == Timer::NEVER {
             self.alpha_timer.restart(now);
             self.decrease_timer.restart(now);
@@ -151,7 +155,7 @@ impl ReactionPoint {
         }
         if self.report_driven {
             // Behind a slow bottleneck, notices about old data would cut all the way to the floor.
-            self.cut_pending |= self.round.take(now, rtt.unwrap_or_default());
+            self.cut_pending |= self.round.take(now, self.rtt);
             self.increase_timer.restart(now);
         } else {
             self.cut_pending = true;
@@ -207,11 +211,12 @@ impl ReactionPoint {
 
 impl Sender for ReactionPoint {
     fn on_feedback(&mut self, now: Time, feedback: &Feedback) {
+        self.rtt = feedback.rtt.unwrap_or(self.rtt);
         if !self.report_driven {
             self.catch_up(now);
         }
         if feedback.congested {
-            self.on_notice(now, feedback.rtt);
+            self.on_notice(now);
         }
         if self.report_driven {
             self.catch_up(now);

@@ -135,8 +135,8 @@ impl Receiver for GuardedReceiver {
         self.guard.call(|receiver| receiver.on_close(connection));
     }
 
-    fn allowance(&mut self, now: Time, active_senders: u32) -> u32 {
-        self.guard.call(|receiver| receiver.allowance(now, active_senders)).unwrap_or(u32::MAX)
+    fn allowance_of(&mut self, now: Time, connection: ConnectionId, active_senders: u32) -> u32 {
+        self.guard.call(|it| it.allowance_of(now, connection, active_senders)).unwrap_or(u32::MAX)
     }
 
     fn poll_grant(&mut self, now: Time, demand: &Demand) -> Grant {

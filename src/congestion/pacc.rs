@@ -9,14 +9,16 @@ use super::{Arrival, ConnectionId, Controller, Dcqcn, Path, Receiver, Sender, Si
 
 /// Flows this close under the mean count as at their fair share, since packets come whole.
 const FAIR_SHARE_TOLERANCE: f64 = 0.9;
-/// A live receiver holds a few chunks at a time without being behind.
-const LIVE_QUEUE_BYTES: u64 = 256 << 10;
+/// A queue is taken to be at most this many times its target.
+const MAX_TARGETS: f64 = 16.0;
+/// A chunk or two, off a fabric and on one.
+const LIVE_QUEUE_BYTES: [u64; 2] = [256 << 10, 32 << 10];
 
 parameters! {
     /// A PI controller on a queue's length that notifies plain DCQCN senders.
     ///
-    /// It runs on every port of a simulated switch. On a live link it runs on the receiver's
-    /// inbound queue, and so measures that receiver's backlog, not the fabric's.
+    /// It runs on every port of a simulated switch. On a live link it runs at the receiver, on
+    /// the queue that the delay of its packets shows.
     ///
     /// After Zhong et al., "PACC: Proactive and Accurate Congestion Feedback for RDMA Congestion
     /// Control" (INFOCOM 2022). The formulas are Weir's own.
@@ -24,12 +26,12 @@ parameters! {
         /// How often the number of notices is worked out.
         period: Duration where interval = "4us, stretched" => stretched(path, 4),
         /// The queue length to hold, in bytes.
-        queue: u64 where any = "2 x line rate x base RTT; live, 256KiB" =>
-            if path.exact { path.line_rate.bytes_in(2 * path.base_rtt) } else { LIVE_QUEUE_BYTES },
+        queue: u64 where any = "2 x line rate x base RTT; on rdma 32KiB, otherwise 256KiB" =>
+            if path.exact { path.line_rate.bytes_in(2 * path.base_rtt) } else { LIVE_QUEUE_BYTES[usize::from(path.is_fabric)] },
         /// Notices added per period, for each target length by which the queue is too long.
         a: f64 where positive = "0.02" => 0.02,
         /// Notices added per period, for each target length by which the queue has grown.
-        b: f64 where positive = "10" => 10.0,
+        b: f64 where positive = "10; on rdma, 0.2" => if path.is_live_fabric() { 0.2 } else { 10.0 },
     }
 }
 
@@ -47,6 +49,7 @@ impl Controller for Pacc {
             spacing: self.dcqcn.time_between_cuts(path),
             anticipates: path.exact,
             period_start: Time::ZERO,
+            estimate: 0.0,
             previous_backlog: 0.0,
             notices: 0.0,
             flows: BTreeMap::new(),
@@ -70,9 +73,11 @@ struct Generator {
     settings: Settings,
     /// A sender would ignore notices closer together than this.
     spacing: Duration,
-    /// Whether a short queue that grows is acted on. A live one does so with every batch.
+    /// Whether a short queue that grows is acted on. A live one does so with every chunk.
     anticipates: bool,
     period_start: Time,
+    /// Of the queue, in bytes, on a live link.
+    estimate: f64,
     previous_backlog: f64,
     /// Notices per period: the PI controller's output.
     notices: f64,
@@ -89,6 +94,19 @@ struct Flow {
 }
 
 impl Generator {
+    /// A switch knows its queue. A live link estimates it for some packets, from their senders'
+    /// stamps, so there each counts only by its size and up to a limit.
+    fn backlog_bytes(&mut self, arrival: &Arrival) -> Option<u64> {
+        if self.anticipates {
+            return Some(arrival.backlog_bytes);
+        }
+        let target = self.settings.queue as f64;
+        let sample =
+            arrival.queueing.map(|_| (arrival.backlog_bytes as f64).min(MAX_TARGETS * target))?;
+        self.estimate += (arrival.bytes as f64 / target).min(1.0) * (sample - self.estimate);
+        Some(self.estimate as u64)
+    }
+
     fn end_period(&mut self, now: Time, backlog_bytes: u64) {
         let Settings { queue, a, b, .. } = self.settings;
         let backlog = backlog_bytes as f64 / queue as f64;
@@ -120,10 +138,11 @@ impl Generator {
 
 impl Receiver for Generator {
     fn on_arrival(&mut self, now: Time, arrival: &Arrival) -> bool {
+        let Some(backlog_bytes) = self.backlog_bytes(arrival) else { return false };
         if now.since(self.period_start) >= self.settings.period {
-            self.end_period(now, arrival.backlog_bytes);
+            self.end_period(now, backlog_bytes);
         }
-        if arrival.backlog_bytes == 0 {
+        if backlog_bytes == 0 {
             return false;
         }
         let flow = self.flows.entry(arrival.connection).or_default();

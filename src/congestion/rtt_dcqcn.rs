@@ -46,6 +46,7 @@ impl Controller for RttDcqcn {
         Box::new(DelayWeighted {
             settings,
             dcqcn: dcqcn.reaction_point(path),
+            base_rtt: path.base_rtt,
             round: OncePerRtt::default(),
             noticed_in_round: false,
         })
@@ -68,6 +69,7 @@ impl Controller for RttDcqcn {
 struct DelayWeighted {
     settings: Settings,
     dcqcn: ReactionPoint,
+    base_rtt: Duration,
     round: OncePerRtt,
     noticed_in_round: bool,
 }
@@ -76,7 +78,7 @@ impl Sender for DelayWeighted {
     fn on_feedback(&mut self, now: Time, feedback: &Feedback) {
         self.dcqcn.on_feedback(now, feedback);
         self.noticed_in_round |= feedback.congested;
-        let Some(rtt) = feedback.rtt else { return };
+        let Some(rtt) = feedback.delay(self.base_rtt) else { return };
 
         let Settings { t_low, t_high, beta, .. } = self.settings;
         let severity = if rtt >= t_high {
@@ -89,7 +91,9 @@ impl Sender for DelayWeighted {
         self.dcqcn.cut_scale = severity.midpoint(1.0);
         self.dcqcn.step_scale = 1.0 - severity;
 
-        if self.round.take(now, rtt) && !std::mem::take(&mut self.noticed_in_round) && rtt > t_high
+        if self.round.take(now, feedback.rtt.unwrap_or(rtt))
+            && !std::mem::take(&mut self.noticed_in_round)
+            && rtt > t_high
         {
             self.dcqcn.cut(now, high_rtt_factor(beta, t_high, rtt));
         }

@@ -6,6 +6,11 @@ use std::time::Duration;
 use super::{Parameter, ParameterError};
 use crate::units::{ConnectionId, Lane, Rate, Time};
 
+/// Ethernet, IPv4, UDP and RoCE's transport header, with both checksums.
+pub(super) const HEADER_BYTES: u64 = 62;
+/// A host that is busy, but not overloaded, can keep a packet waiting for this long.
+pub(super) const HOST_TOLERANCE: Duration = Duration::from_millis(1);
+
 /// A congestion control algorithm with its parameters. A half left out restrains nothing.
 pub trait Controller: Debug + Send + Sync + 'static {
     /// Makes the sending half of one connection.
@@ -107,6 +112,12 @@ pub trait Receiver: Send {
         u32::MAX
     }
 
+    /// The same for one connection, which may have to make do with less than the others.
+    fn allowance_of(&mut self, now: Time, connection: ConnectionId, active_senders: u32) -> u32 {
+        let _ = connection;
+        self.allowance(now, active_senders)
+    }
+
     /// A buffer is free for one chunk of a large message. [`Grant::Now`] is always acted on.
     fn poll_grant(&mut self, now: Time, demand: &Demand) -> Grant {
         let _ = now;
@@ -130,12 +141,38 @@ pub struct Path {
     ///
     /// Otherwise the bottleneck may be far below `line_rate`, and reports may be far apart.
     pub exact: bool,
+    /// Whether packets go from a port of `line_rate` straight to switches, as on RDMA.
+    ///
+    /// Otherwise they cross memory or the kernel's sockets, where delay means that a host is busy.
+    pub is_fabric: bool,
 }
 
 impl Path {
     /// Describes a path by estimates.
     pub fn new(line_rate: Rate, base_rtt: Duration, mtu: u32) -> Self {
-        Self { line_rate, base_rtt, mtu, hops: 0, exact: false }
+        Self { line_rate, base_rtt, mtu, hops: 0, exact: false, is_fabric: false }
+    }
+
+    /// What an RDMA port knows of the fabric behind it. The round trip is that of a few switches.
+    pub fn of_port(line_rate: Rate, mtu: u32) -> Self {
+        Self { is_fabric: true, ..Self::new(line_rate, Duration::from_micros(10), mtu) }
+    }
+
+    /// Whether it is a fabric of which only the port is known, as on RDMA.
+    pub(crate) fn is_live_fabric(&self) -> bool {
+        self.is_fabric && !self.exact
+    }
+
+    /// What a message takes on the line.
+    pub(super) fn wire_bytes(&self, bytes: u64) -> u64 {
+        bytes + bytes.div_ceil(self.mtu.max(1).into()) * HEADER_BYTES
+    }
+
+    /// The queueing that is no sign of congestion, on a connection of this base round trip. A long
+    /// path's jitter is in proportion to its length.
+    pub(crate) fn tolerance(&self, base_rtt: Duration) -> Duration {
+        let least = if self.is_fabric { self.base_rtt / 2 } else { HOST_TOLERANCE };
+        least.max(base_rtt / 2)
     }
 }
 
@@ -147,10 +184,20 @@ pub struct Feedback {
     pub acked_bytes: u64,
     /// The newest data's round trip, less the time for which the receiver held the report back.
     pub rtt: Option<Duration>,
+    /// How much of that the data spent in queues on its way there, behind more than a few packets.
+    /// Live links give this, since their round trips include the hosts' own delays.
+    pub queueing: Option<Duration>,
     /// Whether the receiver gave notice of congestion.
     pub congested: bool,
     /// What the newest data met at each switch, in order. Empty without [`Signals::TELEMETRY`].
     pub telemetry: Vec<Hop>,
+}
+
+impl Feedback {
+    /// The round trip that the network's queues alone would make of `base_rtt`.
+    pub fn delay(&self, base_rtt: Duration) -> Option<Duration> {
+        self.queueing.map(|queueing| base_rtt.saturating_add(queueing)).or(self.rtt)
+    }
 }
 
 /// The state of a switch's egress port as a packet left it.
@@ -214,12 +261,25 @@ pub struct Arrival {
     pub bytes: u64,
     /// For a chunk, the time since its grant, less the time for which the sender held it back.
     pub rtt: Option<Duration>,
+    /// The connection's round trip when nothing is queued, once that has been measured.
+    pub base_rtt: Option<Duration>,
+    /// The time that it is known to have spent in the network's queues. What either host may have
+    /// added is left out. It is measured for every chunk, and for a sample of short packets.
+    pub queueing: Option<Duration>,
     /// Whether it met a queue that was long enough to mark it.
     pub marked: bool,
-    /// The bytes that were waiting with it in the receiver's inbound queue, from all connections.
+    /// The bytes that it waited behind. A live receiver counts those that came to itself.
     pub backlog_bytes: u64,
-    /// Whether it is part of an attachment, and was fetched by a read in place of a grant.
+    /// Whether it is part of a loan, and was fetched by a read in place of a grant.
     pub(crate) is_read: bool,
+}
+
+impl Arrival {
+    /// A packet of whose journey nothing is known.
+    pub(crate) fn new(connection: ConnectionId, lane: Lane, bytes: u64) -> Self {
+        let (rtt, base_rtt, queueing, marked, backlog_bytes, is_read) = Default::default();
+        Self { connection, lane, bytes, rtt, base_rtt, queueing, marked, backlog_bytes, is_read }
+    }
 }
 
 /// The chunk that is next in line for a grant.
@@ -236,6 +296,11 @@ pub struct Demand {
     pub connection_granted_bytes: u64,
     /// How many connections have large messages under way.
     pub senders: u32,
+    /// The part of those that this receiving half has. The rest are other workers' on the same port.
+    pub own_senders: u32,
+    /// How far ahead of an even pace grants should run, for this host to keep its link busy. It
+    /// follows how late the host has lately woken.
+    pub lead: Duration,
 }
 
 /// A receiver's answer to a [`Demand`].
@@ -278,7 +343,7 @@ impl Signals {
     pub const NONE: Self = Self(0);
     /// Round-trip times.
     pub const DELAY: Self = Self(1);
-    /// Congestion marks: ECN in the simulator, and the receiver's own backlog on live links.
+    /// Congestion marks: ECN in a simulated NIC, and measured queueing on live links.
     pub const MARKS: Self = Self(2);
     /// The state of every switch port on the way.
     pub const TELEMETRY: Self = Self(4);

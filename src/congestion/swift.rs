@@ -11,8 +11,9 @@ const SCALING_WINDOWS: (f64, f64) = (0.1, 100.0);
 /// Timeouts in a row after which the window falls to its minimum.
 const TIMEOUTS_BEFORE_RESET: u32 = 5;
 /// The first window, in packets, where the line rate says little about the bottleneck.
-const LIVE_INITIAL_WINDOW: f64 = 32.0;
-/// Live delay includes the hosts' own, which no smaller window would shorten.
+/// Off a fabric, nothing overflows with eight times as much.
+const LIVE_INITIAL_WINDOW: f64 = 4.0;
+/// Live reports are too far apart to pace less than a packet by.
 const LIVE_MIN_WINDOW: f64 = 2.0;
 
 parameters! {
@@ -58,11 +59,16 @@ impl Controller for Swift {
             mtu: f64::from(path.mtu.max(1)),
             fixed_target: (settings.base_target + settings.per_hop * path.hops).as_secs_f64(),
             window: 0.0,
+            base_rtt: path.base_rtt,
             rtt: path.base_rtt,
             decrease: OncePerRtt::default(),
             timeouts: 0,
         };
-        sender.resize(if path.exact { packets_per_rtt(path) } else { LIVE_INITIAL_WINDOW });
+        sender.resize(match (path.exact, path.is_fabric) {
+            (true, _) => packets_per_rtt(path),
+            (false, true) => LIVE_INITIAL_WINDOW,
+            (false, false) => 8.0 * LIVE_INITIAL_WINDOW,
+        });
         Box::new(sender)
     }
 
@@ -82,6 +88,7 @@ struct DelayWindow {
     fixed_target: f64,
     /// In packets.
     window: f64,
+    base_rtt: Duration,
     rtt: Duration,
     decrease: OncePerRtt,
     timeouts: u32,
@@ -109,10 +116,10 @@ impl DelayWindow {
 
 impl Sender for DelayWindow {
     fn on_feedback(&mut self, now: Time, feedback: &Feedback) {
-        let Some(rtt) = feedback.rtt else { return };
-        self.rtt = rtt;
+        let Some(delay) = feedback.delay(self.base_rtt) else { return };
+        self.rtt = feedback.rtt.unwrap_or(delay);
         self.timeouts = 0;
-        let (delay, target) = (rtt.as_secs_f64(), self.target());
+        let (delay, target) = (delay.as_secs_f64(), self.target());
         if delay <= target {
             // One report may cover a chunk that is larger than the whole window.
             let acked = feedback.acked_bytes as f64 / self.mtu;

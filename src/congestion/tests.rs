@@ -99,20 +99,16 @@ fn swift_paces_after_repeated_timeouts() {
 }
 
 #[test]
-fn pacc_notifies_the_connection_that_fills_a_live_receiver() {
+fn pacc_notifies_the_connection_that_fills_a_measured_queue() {
     let path = Path::new(Rate::from_gbps(100.0), Duration::from_micros(4), 1000);
     let mut receiver = lookup("pacc").unwrap().receiver(&path);
     let mut notices = [0, 0];
     for step in 0..200 {
         for (index, bytes) in [64_000, 100].into_iter().enumerate() {
             let arrival = Arrival {
-                connection: ConnectionId::new(index),
-                lane: Lane::Bulk,
-                bytes,
-                rtt: None,
-                marked: false,
+                queueing: Some(path.line_rate.time_for(20_000 * step)),
                 backlog_bytes: 20_000 * step,
-                is_read: false,
+                ..Arrival::new(ConnectionId::new(index), Lane::Bulk, bytes)
             };
             notices[index] += u32::from(receiver.on_arrival(micros(step), &arrival));
         }

@@ -50,6 +50,7 @@ impl Controller for Timely {
             settings,
             range,
             exact: path.exact,
+            base_rtt: path.base_rtt,
             rate: range.line,
             round: OncePerRtt::default(),
             previous_rtt: None,
@@ -76,6 +77,7 @@ struct GradientFollower {
     settings: Settings,
     range: RateRange,
     exact: bool,
+    base_rtt: Duration,
     /// In bits per second.
     rate: f64,
     round: OncePerRtt,
@@ -92,29 +94,33 @@ impl GradientFollower {
         self.increases = self.increases.saturating_add(1);
     }
 
-    fn decrease(&mut self, factor: f64) {
+    fn decrease(&mut self, factor: f64, rtt: Duration) {
         let least = if self.exact { 0.0 } else { LIVE_MIN_FACTOR };
-        self.rate = self.range.clamp(self.rate * factor.max(least));
+        self.rate = self.range.cut(self.rate, factor.max(least), rtt);
         self.increases = 0;
     }
 }
 
 impl Sender for GradientFollower {
     fn on_feedback(&mut self, now: Time, feedback: &Feedback) {
-        let Some(rtt) = feedback.rtt.filter(|&rtt| self.round.take(now, rtt)) else { return };
+        let Some(rtt) = feedback.delay(self.base_rtt) else { return };
+        let with_hosts = feedback.rtt.unwrap_or(rtt);
+        if !self.round.take(now, with_hosts) {
+            return;
+        }
         let Some(previous) = self.previous_rtt.replace(rtt) else { return };
 
         let Settings { alpha, beta, t_low, t_high, min_rtt, .. } = self.settings;
-        // A host's jitter can be many base round trips, and each rise would then halve the rate.
+        // A slow bottleneck's queue is many base round trips, and each rise would then halve the rate.
         let unit = if self.exact { min_rtt } else { min_rtt.max(rtt).max(previous) };
         let change = (rtt.as_secs_f64() - previous.as_secs_f64()) / unit.as_secs_f64();
         self.gradient += alpha * (change - self.gradient);
         if rtt > t_high {
-            self.decrease(high_rtt_factor(beta, t_high, rtt));
+            self.decrease(high_rtt_factor(beta, t_high, rtt), with_hosts);
         } else if rtt < t_low || self.gradient <= 0.0 {
             self.increase();
         } else {
-            self.decrease(1.0 - beta * self.gradient);
+            self.decrease(1.0 - beta * self.gradient, with_hosts);
         }
     }
 

@@ -8,6 +8,7 @@ use super::{Path, Rate, Time};
 const DATACENTRE_RTT: Duration = Duration::from_micros(20);
 /// On an estimated path, the most that one step adds, as a share of the current rate.
 const MAX_STEP_SHARE: f64 = 0.125;
+const LEAST_PACKETS_PER_RTT: f64 = 4.0;
 
 /// A published time. On a live path it grows in proportion to a round trip beyond 20 µs.
 pub(super) fn stretched(path: &Path, micros: u64) -> Duration {
@@ -36,12 +37,16 @@ pub(super) struct RateRange {
     min: f64,
     pub(super) line: f64,
     exact: bool,
+    /// What a cut leaves for each round trip.
+    least_bits: f64,
 }
 
 impl RateRange {
     pub(super) fn new(path: &Path, min: Rate) -> Self {
         let line = path.line_rate.bits_per_second();
-        Self { min: min.bits_per_second().min(line), line, exact: path.exact }
+        let packets = if path.is_live_fabric() { LEAST_PACKETS_PER_RTT } else { 0.0 };
+        let least_bits = 8.0 * packets * f64::from(path.mtu);
+        Self { min: min.bits_per_second().min(line), line, exact: path.exact, least_bits }
     }
 
     /// The same on a line that is no faster than `max`.
@@ -54,6 +59,13 @@ impl RateRange {
         rate.max(self.min).min(self.line)
     }
 
+    /// Multiplies `rate` by `factor`. On a live fabric that leaves a few packets for each `rtt`, since
+    /// a connection that had been cut to the least rate would hear too seldom to recover.
+    pub(super) fn cut(self, rate: f64, factor: f64, rtt: Duration) -> f64 {
+        let least = if self.least_bits > 0.0 { self.least_bits / rtt.as_secs_f64() } else { 0.0 };
+        self.clamp((rate * factor).max(least.min(rate)))
+    }
+
     /// An additive step from `rate`. Steps follow the line rate, so where that overstates the
     /// bottleneck a single one could flood it.
     pub(super) fn step(self, rate: f64, step: Rate) -> f64 {
@@ -63,7 +75,7 @@ impl RateRange {
 }
 
 /// Lets something happen once a round trip: again only for data sent since it last did.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct OncePerRtt {
     last: Option<Time>,
 }

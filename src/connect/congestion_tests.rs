@@ -7,6 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 
 use crate::congestion::{
@@ -19,7 +21,7 @@ const LINKS: [LinkKind; 2] = [LinkKind::Shm, LinkKind::Tcp];
 const PATIENCE: Duration = Duration::from_secs(60);
 const MIB: usize = 1 << 20;
 
-/// A server that swallows requests, on a thread of its own so that it can fall behind.
+/// A server that swallows requests, on a thread of its own.
 struct Drain {
     address: SocketAddr,
     endpoint: LocalEndpoint,
@@ -27,8 +29,7 @@ struct Drain {
 }
 
 impl Drain {
-    /// It stops for `stall` whenever it has looked at its links.
-    async fn start(spec: &str, stall: Duration) -> Self {
+    async fn start(spec: &str) -> Self {
         let service = native::Service::new("test.Drain").raw("Put", |_| async { Ok(Bytes::new()) });
         let builder = Server::builder().congestion(spec).add_native_service(service);
         let ((_stop, stopped), (started, start)) = (oneshot::channel(), oneshot::channel());
@@ -36,18 +37,35 @@ impl Drain {
             let server = builder.bind("127.0.0.1:0").await.unwrap();
             started.send((server.local_addr(), server.endpoint())).unwrap();
             tokio::spawn(server.serve());
-            tokio::spawn(async move {
-                while !stall.is_zero() {
-                    thread::sleep(stall);
-                    tokio::task::yield_now().await;
-                }
-            });
             stopped.await
         };
         let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
         thread::spawn(move || runtime().unwrap().block_on(serve));
         let (address, endpoint) = start.await.unwrap();
         Self { address, endpoint, _stop }
+    }
+
+    /// Puts it behind a relay that passes on at most 16 KiB of a socket in a millisecond.
+    async fn behind_a_bottleneck(self) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, server) = (listener.local_addr().unwrap(), self.address);
+        let relay = move |client: TcpStream| async move {
+            let (mut requests, mut to_client) = client.into_split();
+            let (mut replies, mut to_server) = TcpStream::connect(server).await?.into_split();
+            tokio::spawn(async move { tokio::io::copy(&mut replies, &mut to_client).await });
+            let mut buffer = vec![0; 16 << 10];
+            while let length @ 1.. = requests.read(&mut buffer).await? {
+                to_server.write_all(&buffer[..length]).await?;
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            std::io::Result::Ok(())
+        };
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(relay(client));
+            }
+        });
+        Self { address, ..self }
     }
 
     async fn connect(&self, spec: &str, link: LinkKind, wait: Wait) -> Channel {
@@ -66,7 +84,7 @@ async fn put(channel: &Channel, bytes: usize) -> Duration {
 
 #[tokio::test]
 async fn a_rate_cap_binds_on_both_lanes() {
-    let drain = Drain::start("none", Duration::ZERO).await;
+    let drain = Drain::start("none").await;
     // The first packet of each leaves at once.
     let least = Rate::from_gbps(0.02).time_for(240_000);
     for name in ["dcqcn", "rtt-dcqcn", "pacc", "timely"] {
@@ -83,7 +101,7 @@ async fn a_rate_cap_binds_on_both_lanes() {
 
 #[tokio::test]
 async fn swifts_window_binds() {
-    let drain = Drain::start("none", Duration::ZERO).await;
+    let drain = Drain::start("none").await;
     for link in LINKS {
         for (spec, binds) in [("swift:max-window=1", true), ("none", false)] {
             let channel = drain.connect(spec, link, Wait::Adaptive).await;
@@ -98,9 +116,9 @@ async fn swifts_window_binds() {
 async fn shaped_quotas_window_binds() {
     // What would be one chunk comes in several, while the window opens.
     for link in LINKS {
-        let drain = Drain::start("shaped-quota:min-window=1KiB", Duration::ZERO).await;
+        let drain = Drain::start("shaped-quota:min-window=1KiB").await;
         let mut packets = Vec::new();
-        for drain in [&drain, &Drain::start("none", Duration::ZERO).await] {
+        for drain in [&drain, &Drain::start("none").await] {
             let channel = drain.connect("none", link, Wait::Adaptive).await;
             put(&channel, 64_000).await;
             packets.push(channel.stats().packets_sent);
@@ -111,7 +129,7 @@ async fn shaped_quotas_window_binds() {
 
 #[tokio::test]
 async fn a_paced_sender_sleeps_between_packets_when_it_waits_for_events() {
-    let drain = Drain::start("none", Duration::ZERO).await;
+    let drain = Drain::start("none").await;
     // A packet every 0.65 ms, which tokio's timers could not keep to.
     let channel = drain.connect("dcqcn:max-rate=100Mbps", LinkKind::Tcp, Wait::Event).await;
     let metrics = tokio::runtime::Handle::current().metrics();
@@ -185,37 +203,30 @@ impl Receiver for Mute {
 }
 
 /// The server has the client's controller, unless `server` names another.
-async fn assert_backlog_slows_senders(server: Option<&str>) {
+async fn assert_a_queue_slows_senders(server: Option<&str>) {
     // Delay alone must not be what cuts.
     for (index, spec) in ["dcqcn", "rtt-dcqcn:t-low=30s", "pacc"].into_iter().enumerate() {
-        for link in LINKS {
-            let name = format!("watched-{index}-{link}-{}", server.unwrap_or("alike"));
-            let slowdown = Watched::register(&name, spec);
-            let drain = Drain::start(server.unwrap_or(&name), Duration::from_millis(2)).await;
-            let channel = drain.connect(&name, link, Wait::Event).await;
-            for _ in 0..10 {
-                put(&channel, 50_000).await;
-            }
-            assert_eq!(slowdown.load(Relaxed), 1, "{spec} on {link} cut with nothing waiting");
-
-            let started = Instant::now();
-            while slowdown.load(Relaxed) < 4 {
-                assert!(started.elapsed() < PATIENCE, "{spec} on {link} never slowed down");
-                put(&channel, 3 * MIB).await;
-            }
+        let name = format!("watched-{index}-{}", server.unwrap_or("alike"));
+        let slowdown = Watched::register(&name, spec);
+        let drain = Drain::start(server.unwrap_or(&name)).await.behind_a_bottleneck().await;
+        let channel = drain.connect(&name, LinkKind::Tcp, Wait::Event).await;
+        let started = Instant::now();
+        while slowdown.load(Relaxed) < 4 {
+            assert!(started.elapsed() < PATIENCE, "{spec} never slowed down");
+            put(&channel, 3 * MIB).await;
         }
     }
 }
 
 #[tokio::test]
-async fn a_receivers_backlog_slows_its_senders() {
-    assert_backlog_slows_senders(None).await;
+async fn a_queue_on_the_way_slows_its_senders() {
+    assert_a_queue_slows_senders(None).await;
 }
 
 #[tokio::test]
 async fn a_receiver_supplies_marks_whatever_its_own_controller() {
     congestion::register("mute", Mute).unwrap();
-    assert_backlog_slows_senders(Some("mute")).await;
+    assert_a_queue_slows_senders(Some("mute")).await;
 }
 
 #[tokio::test]
@@ -223,7 +234,7 @@ async fn delay_slows_timely() {
     for link in LINKS {
         let name = format!("watched-timely-{link}");
         let slowdown = Watched::register(&name, "timely:t-low=1ns,t-high=2ns,min-rate=1Gbps");
-        let drain = Drain::start("none", Duration::ZERO).await;
+        let drain = Drain::start("none").await;
         let channel = drain.connect(&name, link, Wait::Adaptive).await;
         let started = Instant::now();
         while slowdown.load(Relaxed) < 50 {
@@ -271,7 +282,7 @@ async fn a_broken_controller_is_counted_and_calls_go_on() {
     for broken in [Broken::PanicsWhenMade, Broken::PanicsWhenAsked, Broken::StopsTheTraffic] {
         let name = format!("{broken:?}").to_lowercase();
         congestion::register(&name, broken).unwrap();
-        let drain = Drain::start(&name, Duration::ZERO).await;
+        let drain = Drain::start(&name).await;
         let channel = drain.connect(&name, LinkKind::Shm, Wait::Adaptive).await;
         put(&channel, MIB).await;
         // The client has used its sending half, and the server both.

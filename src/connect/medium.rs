@@ -88,7 +88,7 @@ impl Medium<'_> {
             _ => self.kind().to_string(),
         };
         protocol.share_budgets(&endpoint.budgets(name));
-        Ok(Transport::new(link, protocol))
+        Ok(Transport::new(link, protocol, config.host.clone()))
     }
 }
 

@@ -169,7 +169,12 @@ pub(crate) trait Sink {
     /// A packet in memory that the peer can no longer write.
     fn packet(&mut self, connection: ConnectionId, lane: Lane, packet: &[u8]);
 
-    /// This batch has ended with packets still waiting on a lane.
+    /// What is reported next was completed at this time by the device's clock, in wrapping nanoseconds.
+    fn timestamp(&mut self, nanos: u32) {
+        let _ = nanos;
+    }
+
+    /// This batch may end with packets still waiting on a lane.
     fn left_behind(&mut self, lane: Lane) {
         let _ = lane;
     }

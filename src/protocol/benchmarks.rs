@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use super::wire::{CallId, Content, Frame, ItemFrame, Position};
 use super::{
-    CallKey, Event, Inbound, ItemRef, Label, Limits, MethodId, MethodName, NoWire, Payload,
-    Protocol, Read, Role, Wire,
+    Arrived, CallKey, Event, Inbound, ItemRef, Label, Limits, MethodId, MethodName, NoWire,
+    Payload, Protocol, Read, Role, Wire,
 };
 use crate::benchmarks::Case;
 use crate::congestion::{self, Path, Rate, Signals};
@@ -96,7 +96,7 @@ impl Queue {
         let (mut rest, has_packets) = (&self.bytes[..], !self.packets.is_empty());
         for (lane, length) in self.packets.drain(..) {
             let bytes = rest.split_off(..length).expect("the lengths add up");
-            let packet = Inbound { connection: ONLY, lane, bytes, marked: false, backlog_bytes: 0 };
+            let packet = Inbound { connection: ONLY, lane, bytes, arrived: &|| Arrived::at(now) };
             to.handle_packet(now, packet);
         }
         self.bytes.clear();

@@ -67,8 +67,9 @@ impl<'a> BulkSender<'a> {
         let found = self.calls.table.find(&connection.slots, call);
         let serves_call = found.is_some();
         let mut send = |offset: usize, most: usize, bytes: &Rope| {
-            let (stamp, hold) = (Stamp::at(now), now.since(received));
-            let urgent = connection.pacer.ask_for_report();
+            let departure = self.wire.departure(now);
+            let (stamp, hold) = (Stamp::at(departure), departure.since(received));
+            let urgent = connection.pacer.ask_for_report(Lane::Bulk);
             let header = ChunkHeader { call, sequence, offset: offset as u32, stamp, urgent, hold };
             let length = most.min(bytes.len() - offset);
             let range = offset..offset + length;

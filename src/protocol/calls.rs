@@ -296,8 +296,8 @@ impl Calls {
     /// Resets the calls whose clients leave too much of their replies unfetched.
     pub(super) fn shed_replies(&mut self, connections: &mut Connections, tick: Option<Time>) {
         if let Some(now) = tick {
-            let has_stopped = |Connection { replies, pacer, .. }: &Connection| {
-                replies.unfetched_for(now) >= STOPPED_AFTER.max(8 * pacer.round_trip())
+            let has_stopped = |peer: &Connection| {
+                peer.replies.unfetched_for(now) >= STOPPED_AFTER.max(8 * peer.round_trip())
             };
             let is_kept_waiting =
                 || connections.iter().any(|it| it.replies.has_waiting_calls() && !has_stopped(it));

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::borrower::Borrower;
 use super::credit::Credit;
+use super::delay::PathDelay;
 use super::error::{CloseReason, Violation};
 use super::event::Role;
 use super::grants::{HeldGrant, IssuedGrants};
@@ -14,9 +15,10 @@ use super::item::Label;
 use super::keepalive::Keepalive;
 use super::lender::Lender;
 use super::method::DefinedMethods;
-use super::pacing::{Held, Pacer, Reporter};
+use super::pacing::{Held, Pacer};
 use super::packet::{FEEDBACK_BYTES, PACKET_ROOM, PacketBuilder};
 use super::replies::ReplyBacklog;
+use super::reporter::Reporter;
 use super::slots::{CallSlots, SendQueue};
 use super::standing::{HeldCredit, LentCredit, PeakDelivery};
 use super::window::StreamWindow;
@@ -24,6 +26,7 @@ use super::wire::{
     CHUNK_HEADER_BYTES, Control, FRAGMENT_HEADER_BYTES, Frame, MAX_FRAGMENT_BYTES,
     MAX_REASON_BYTES, PACKET_HEADER_BYTES,
 };
+use crate::congestion::Path;
 use crate::link::Geometry;
 use crate::units::{BULK_TAG_BYTES, ConnectionId, Lane, Time};
 
@@ -68,6 +71,7 @@ pub(super) struct Connection {
     id: ConnectionId,
     role: Role,
     phase: Phase,
+    path: Path,
     /// Its packets are encrypted on their way to the link, so no byte may go round them.
     is_encrypted: bool,
     /// The most that one read of a loan takes. Zero if its attachments travel only as chunks.
@@ -86,6 +90,7 @@ pub(super) struct Connection {
     pub(super) held_credit: HeldCredit,
     pub(super) lent_credit: LentCredit,
     pub(super) delivery: PeakDelivery,
+    pub(super) delay: PathDelay,
     pub(super) window: StreamWindow,
     pub(super) packet: PacketBuilder,
     pub(super) pacer: Pacer,
@@ -122,6 +127,7 @@ impl Connection {
             id,
             role,
             phase: Phase::Probing([false; 3]),
+            path: geometry.path,
             is_encrypted: false,
             read_bytes: 0,
             bulk_slot_bytes: geometry.bulk_slot_bytes,
@@ -134,6 +140,7 @@ impl Connection {
             held_credit: HeldCredit::default(),
             lent_credit: LentCredit::default(),
             delivery: PeakDelivery::default(),
+            delay: PathDelay::new(),
             window: StreamWindow::new(),
             packet: PacketBuilder::default(),
             pacer,
@@ -268,9 +275,25 @@ impl Connection {
         }
     }
 
+    /// What the link says of the path.
+    pub(super) fn path(&self) -> Path {
+        self.path
+    }
+
+    /// The path's round trip when nothing is queued, and no less than the link's own figure.
+    #[inline]
+    pub(super) fn round_trip(&self) -> Duration {
+        self.delay.base_rtt().unwrap_or_default().max(self.path.base_rtt)
+    }
+
+    /// The bandwidth-delay product at the line's rate, which the path's cannot exceed.
+    pub(super) fn line_bytes(&self) -> u64 {
+        self.path.line_rate.bytes_in(self.round_trip())
+    }
+
     /// What the path from the peer has shown that it could hold, with room to show more.
     pub(super) fn path_bytes(&self) -> u64 {
-        (2 * self.delivery.bytes()).min(self.pacer.line_bytes())
+        (2 * self.delivery.bytes()).min(self.line_bytes())
     }
 
     pub(super) fn loan_count(&self) -> usize {
@@ -360,10 +383,14 @@ impl Connection {
     pub(super) fn send_packet(&mut self, now: Time, last: Option<Frame<'_>>, wire: &mut dyn Wire) {
         let has_data = self.packet.has_items() || last.is_some();
         let packet = self.packet.frames();
-        self.reporter.append_report(now, packet);
+        let reports = self.reporter.has_news();
+        if reports {
+            self.reporter.append_report(wire.departure(now), packet);
+        }
         self.lent_credit.append_news(packet);
-        if has_data && self.pacer.stamp_is_due(now) {
-            self.pacer.append_stamp(now, packet);
+        if (has_data || reports) && self.pacer.stamp_is_due(now, has_data) {
+            let urgent = has_data && self.pacer.is_restrained();
+            self.pacer.append_stamp(wire.departure(now), urgent, packet);
         }
         let body = last.map_or(&[][..], |frame| frame.append_header_to(packet));
         if has_data {

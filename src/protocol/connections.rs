@@ -206,7 +206,7 @@ impl Connections {
             Obstacle::Paced(Held::ForReport)
                 if !connection.pacer.expects_report() && connection.credit.available() > 0 =>
             {
-                connection.pacer.append_stamp(now, connection.packet.frames());
+                connection.pacer.append_stamp(now, true, connection.packet.frames());
             }
             _ => {}
         }
@@ -252,7 +252,10 @@ impl Connections {
         // A controller sizes that for the buffers of a data centre. A byte stream has congestion
         // control of its own beneath, so on a longer path it may have as much for each millisecond.
         if self.pool.is_byte_stream() {
-            limit = limit.saturating_mul((connection.pacer.round_trip().as_millis() as u32).max(1));
+            limit = limit.saturating_mul((connection.round_trip().as_millis() as u32).max(1));
+        }
+        if connection.delay.is_draining(now) {
+            limit = 1;
         }
         self.pool.rebalance(share, limit, connection.credit.lent());
         connection.credit.set_allowance(share.allowance());
@@ -283,7 +286,7 @@ impl Connections {
     pub(super) fn review_standing(&mut self, id: ConnectionId) -> bool {
         let (parts, most) = (u64::from(self.standing_parts), self.max_standing_bytes);
         let connection = &mut self[id];
-        let bytes = connection.path_bytes().min(connection.pacer.line_bytes().min(most) / parts);
+        let bytes = connection.path_bytes().min(connection.line_bytes().min(most) / parts);
         let is_useful =
             bytes > SHORT_SLOT_BYTES as u64 && connection.lent_credit.last_large.is_some();
         let (before, bytes) =

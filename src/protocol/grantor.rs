@@ -13,11 +13,13 @@ use super::error::{ResetCause, Violation};
 use super::event::{Event, TransferKey};
 use super::grant_order::Order;
 use super::grants::{IssuedGrant, MAX_HELD_GRANTS};
-use super::io::Inbound;
+use super::io::{Arrived, Inbound};
+use super::lateness::Lateness;
+use super::marking::Marker;
 use super::reassembly::Reassembly;
 use super::stalls::{STALLED_AFTER, Stalls};
 use super::transfer::Passage;
-use super::wire::{CallId, ChunkHeader, Control, PROBE_BYTES};
+use super::wire::{CallId, ChunkHeader, Control, Echo, PROBE_BYTES, Stamp};
 use crate::congestion::{Arrival, Demand, Grant, Lease, Receiver};
 use crate::link::{Geometry, Unread};
 use crate::units::{ConnectionId, Lane, Time};
@@ -29,6 +31,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) struct Grantor {
     controller: Box<dyn Receiver>,
+    marker: Marker,
     lease: Option<Lease>,
     progress_timeout: Duration,
     slots_per_connection: u32,
@@ -37,6 +40,7 @@ pub(super) struct Grantor {
     /// Buffers that the link has posted, and how many of them are granted.
     capacity: u32,
     outstanding: u32,
+    most_outstanding: u32,
     granted_bytes: u64,
     issued: u32,
     /// Connections whose probe is waiting for a buffer.
@@ -45,6 +49,7 @@ pub(super) struct Grantor {
     due: bool,
     /// When the controller or the port is to be asked again.
     resume: Option<Time>,
+    lateness: Lateness,
     /// When to look again for memory that other protocols hold.
     retry: Option<Time>,
     stalls: Stalls,
@@ -60,17 +65,20 @@ impl Grantor {
     ) -> Self {
         Self {
             controller,
+            marker: Marker::default(),
             lease: None,
             progress_timeout,
             slots_per_connection: geometry.connection_slots[Lane::Bulk.index()],
             is_byte_stream: geometry.is_byte_stream,
             capacity: 0,
             outstanding: 0,
+            most_outstanding: 0,
             granted_bytes: 0,
             issued: 0,
             probes: VecDeque::new(),
             due: false,
             resume: None,
+            lateness: Lateness::default(),
             retry: None,
             stalls: Stalls::default(),
             review: None,
@@ -98,8 +106,9 @@ impl Grantor {
     #[inline]
     pub(super) fn wanted_slots(&self, reassembly: &Reassembly) -> Option<u32> {
         // Reads need no buffers, and are better off with the memory that those would pin.
-        let senders = if reassembly.has_used_chunks() { reassembly.senders() } else { 0 };
-        Some((2 * self.slots_per_connection * senders).max(2)).filter(|&it| it > self.capacity)
+        let used = if reassembly.has_used_chunks() { self.most_outstanding } else { 0 };
+        // One peer gets half of them at most.
+        Some(2 * (used + 1)).filter(|&it| it > self.capacity)
     }
 
     pub(super) fn set_capacity(&mut self, slots: u32) {
@@ -113,11 +122,11 @@ impl Grantor {
         self.lease.as_mut().map_or(own, |lease| lease.active_senders(own))
     }
 
-    /// How many short packets of data the controller allows each sender.
+    /// How many short packets of data the controller allows a sender.
     #[inline]
-    pub(super) fn allowance(&mut self, now: Time, active_senders: u32) -> u32 {
+    pub(super) fn allowance(&mut self, now: Time, id: ConnectionId, active_senders: u32) -> u32 {
         let fan_in = self.fan_in(active_senders);
-        self.controller.allowance(now, fan_in)
+        self.controller.allowance_of(now, id, fan_in)
     }
 
     /// Updates a peer's standing credit, and everyone's if the fan-in has grown. Returns whether the
@@ -138,26 +147,17 @@ impl Grantor {
 
     /// Shows data to the controller's receiving half, and notes it for the sender's.
     #[inline]
-    pub(super) fn on_arrival(
-        &mut self,
-        now: Time,
-        connection: &mut Connection,
-        packet: &Inbound<'_>,
-        bytes: usize,
-        rtt: Option<Duration>,
-    ) {
-        let Inbound { connection: id, lane, marked, backlog_bytes, .. } = *packet;
-        let arrival = Arrival {
-            connection: id,
-            lane,
-            bytes: bytes as u64,
-            rtt,
-            marked,
-            backlog_bytes,
-            is_read: false,
-        };
-        connection.delivery.on_data(now, arrival.bytes, || connection.pacer.round_trip());
-        connection.reporter.on_data(&arrival, self.controller.on_arrival(now, &arrival));
+    pub(super) fn on_arrival(&mut self, now: Time, connection: &mut Connection, arrival: Arrival) {
+        let mut arrival = Arrival { base_rtt: connection.delay.base_rtt(), ..arrival };
+        let excess = self.marker.judge(now, &mut arrival, &connection.path());
+        let round_trip = connection.round_trip();
+        if let (Lane::Short, Some(lease)) = (arrival.lane, &mut self.lease) {
+            lease.on_short(arrival.bytes);
+        }
+        if !arrival.is_read {
+            connection.delivery.on_data(now, arrival.bytes, || round_trip);
+        }
+        connection.reporter.on_data(&arrival, excess, self.controller.on_arrival(now, &arrival));
         self.due = true;
     }
 
@@ -194,11 +194,13 @@ impl Grantor {
         if self.review.is_some_and(|time| time <= now) {
             self.review_stalls(now, calls, connections);
         }
-        for timer in [&mut self.resume, &mut self.retry] {
-            if timer.take_if(|time| *time <= now).is_some() {
-                self.due = true;
-            }
-        }
+        self.due |= self.has_resumed(now) | self.retry.take_if(|time| *time <= now).is_some();
+    }
+
+    /// Whether the wait for the controller or the port has just ended.
+    #[inline]
+    fn has_resumed(&mut self, now: Time) -> bool {
+        self.resume.take_if(|due| *due <= now).map(|due| self.lateness.on_timer(now, due)).is_some()
     }
 
     /// Takes from the peers that have stalled what others are waiting for.
@@ -255,6 +257,7 @@ impl Grantor {
         if self.retry.is_none() && reassembly.retry_waiters() {
             self.retry = Some(now + RETRY_INTERVAL);
         }
+        self.has_resumed(now);
         self.resume = None;
         let own = reassembly.senders();
         let is_contended = own > 1 || reassembly.has_waiters() || self.stalls.slots() > 0;
@@ -283,8 +286,8 @@ impl Grantor {
             };
             let (origin, passage) = reassembly.grant(key, bytes);
             self.issued = self.issued.wrapping_add(1);
-            self.lease.iter_mut().for_each(|lease| lease.spend(bytes));
             let connection = connections.touch(origin.connection);
+            self.lease.iter_mut().for_each(|lease| lease.spend(bytes as u64, &connection.path()));
             if let Passage::Reads(slot) = passage {
                 connection.borrower.as_mut().expect("it has a loan").issue_read(now, slot, bytes);
                 connection.granted_bytes += bytes as u64;
@@ -326,9 +329,14 @@ impl Grantor {
                     let reads = connection.borrower.as_deref().map_or(0, Borrower::reads);
                     (reads < MAX_READS, connection.max_read_bytes())
                 }
-                _ => (self.has_room_for_chunk(connection), connection.max_chunk_bytes()),
+                _ => {
+                    let largest =
+                        connection.max_chunk_bytes().min(connection.issued_grants.useful_bytes());
+                    (largest > 0 && self.has_room_for_chunk(connection), largest)
+                }
             };
-            if !has_room || self.stalls.contains(transfer.origin.connection) {
+            let must_drain = connection.granted_bytes > 0 && connection.delay.is_draining(now);
+            if !has_room || must_drain || self.stalls.contains(transfer.origin.connection) {
                 continue;
             }
             let most = transfer.ungranted.min(largest);
@@ -338,9 +346,11 @@ impl Grantor {
                 granted_bytes,
                 connection_granted_bytes: connection.granted_bytes,
                 senders,
+                own_senders: reassembly.senders(),
+                lead: self.lateness.lead(now),
             };
             let peers = || reassembly.sending_peers();
-            let busy = self.lease.as_mut().and_then(|it| it.busy_until(now, granted_bytes, peers));
+            let busy = self.lease.as_mut().and_then(|it| it.busy_until(now, demand.lead, peers));
             match busy.map_or_else(|| self.controller.poll_grant(now, &demand), Grant::At) {
                 Grant::Now(bytes) => return Some((key, bytes.clamp(1, most as u64) as usize)),
                 Grant::Later if granted_bytes == 0 => return Some((key, most)),
@@ -372,6 +382,7 @@ impl Grantor {
         connection.push_control(Control::Grant { call: grant.call, sequence, bytes: grant.bytes });
         self.granted_bytes += u64::from(grant.bytes);
         self.outstanding += 1;
+        self.most_outstanding = self.most_outstanding.max(self.outstanding);
     }
 
     /// Takes in a packet of the bulk lane: a header in `packet`, and the `chunk` that follows it.
@@ -395,10 +406,19 @@ impl Grantor {
         if header.call != grant.call || size > grant.bytes as usize {
             return Err(Violation::BadChunk);
         }
-        connection.reporter.on_stamp(now, header.stamp, header.urgent);
-        let rtt = now.since(grant.issued).checked_sub(header.hold);
-        rtt.inspect(|&rtt| connection.pacer.on_round_trip(rtt));
-        self.on_arrival(now, connection, packet, size, rtt);
+        let (path, arrived) = (connection.path(), (packet.arrived)());
+        let on_line = path.line_rate.time_for(size as u64);
+        let echo =
+            Echo { asked: Stamp::at(grant.issued), hold: header.hold, answered: header.stamp };
+        connection.reporter.on_stamp(arrived.latest, header.stamp, header.urgent);
+        let arrival = Arrival {
+            rtt: connection.delay.on_echo(arrived.latest, echo, on_line, &path),
+            queueing: connection.delay.queueing(header.stamp, arrived, on_line),
+            ..Arrival::new(packet.connection, Lane::Bulk, size as u64)
+        };
+        self.on_arrival(now, connection, arrival);
+        let has_waited = arrival.rtt.is_some_and(|rtt| header.hold > rtt);
+        connection.issued_grants.on_answer(grant, size as u32, has_waited);
         let Some(key) = grant.transfer else {
             if size != PROBE_BYTES {
                 return Err(Violation::BadChunk);
@@ -444,7 +464,7 @@ impl Grantor {
         let id = transfer.origin.connection;
         self.due = true;
         if self.review_standing(connections, id) {
-            connections.on_busy(now, id, false, |it| self.allowance(now, it));
+            connections.on_busy(now, id, false, |it| self.allowance(now, id, it));
         }
         calls.on_whole(connections, key)
     }
@@ -453,22 +473,27 @@ impl Grantor {
     pub(super) fn handle_fetched(
         &mut self,
         now: Time,
-        id: ConnectionId,
+        (id, arrived): (ConnectionId, Arrived),
         calls: &mut Calls,
         connections: &mut Connections,
     ) {
         let connection = &mut connections[id];
         let read = connection.borrower.as_deref_mut().and_then(Borrower::finish_read);
         let Some((slot, bytes, issued)) = read else { return };
-        let (bytes, rtt) = (bytes as u64, Some(now.since(issued)));
+        let (bytes, rtt, path) = (bytes as u64, arrived.latest.since(issued), connection.path());
         connection.granted_bytes -= bytes;
         self.granted_bytes -= bytes;
-        self.due = true;
-        // A read waits in no inbound queue, and its lender has no pace to be told about.
-        let (lane, marked, backlog_bytes) = (Lane::Bulk, false, 0);
-        let arrival =
-            Arrival { connection: id, lane, bytes, rtt, marked, backlog_bytes, is_read: true };
-        self.controller.on_arrival(now, &arrival);
+        let on_line = path.line_rate.time_for(bytes);
+        // Where a read is a copy by this host, it says nothing of the path.
+        if path.is_fabric {
+            connection.delay.on_round_trip(arrived.latest, rtt.saturating_sub(on_line), &path);
+        }
+        let queueing = connection.delay.queueing_within(rtt, arrived, on_line);
+        let arrival = Arrival { is_read: true, ..Arrival::new(id, Lane::Bulk, bytes) };
+        self.on_arrival(now, connection, Arrival { rtt: Some(rtt), queueing, ..arrival });
+        if connection.reporter.is_urgent() {
+            connections.touch(id);
+        }
         release_if_done(id, slot, calls, connections);
     }
 }

@@ -11,6 +11,7 @@ use crate::units::{BULK_TAG_BYTES, Time};
 pub(super) const MAX_HELD_GRANTS: usize = 1024;
 /// Short chunks, which a paced sender makes, count as progress once they add up to this.
 const PROGRESS_BYTES: usize = 16 << 10;
+const LEAST_USEFUL_BYTES: u32 = 4 << 10;
 
 /// A grant that this end has yet to answer.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +42,8 @@ pub(super) struct IssuedGrants {
     waited: Duration,
     progress_bytes: usize,
     latest_delay: Duration,
+    /// The largest grant and the most grants that the peer has use for, once it has been seen to be paced.
+    useful: Option<(u32, u32)>,
 }
 
 impl IssuedGrants {
@@ -72,6 +75,29 @@ impl IssuedGrants {
 
     pub(super) fn pop(&mut self, now: Time) -> Option<IssuedGrant> {
         self.queue.pop_front().inspect(|grant| self.latest_delay = now.since(grant.issued))
+    }
+
+    /// Takes the `size` of the chunk that has answered a grant, and whether that grant `has_waited` at
+    /// the peer for over a round trip.
+    ///
+    /// A paced peer uses a part of each grant. With many large ones it would hold buffers that others
+    /// could fill, and send a part of every item in turn, so that all would finish last.
+    pub(super) fn on_answer(&mut self, grant: IssuedGrant, size: u32, has_waited: bool) {
+        let (bytes, grants) = self.useful.unwrap_or((u32::MAX, u32::MAX));
+        if (1..grant.bytes).contains(&size) {
+            let grants = if has_waited { self.len().max(2) } else { grants.saturating_add(1) };
+            self.useful = Some((size.saturating_mul(2).max(LEAST_USEFUL_BYTES), grants));
+        } else if self.useful.is_some() {
+            self.useful = Some((bytes.saturating_mul(2), grants.saturating_add(1)));
+        }
+    }
+
+    /// The size of the largest grant that the peer has use for now.
+    pub(super) fn useful_bytes(&self) -> usize {
+        self.useful.map_or(
+            usize::MAX,
+            |(bytes, grants)| if self.len() < grants { bytes as usize } else { 0 },
+        )
     }
 
     pub(super) fn on_chunk(&mut self, now: Time, bytes: usize, settles_grant: bool) {

@@ -4,18 +4,29 @@ use std::ops::Range;
 
 use crate::buffer::{Rope, Scratch};
 use crate::link::{BulkHead, Lending};
-use crate::units::{ConnectionId, Lane};
+use crate::units::{ConnectionId, Lane, Time};
+
+/// The times between which a packet reached this host. Its thread may have been elsewhere meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Arrived {
+    pub(crate) earliest: Time,
+    pub(crate) latest: Time,
+}
+
+impl Arrived {
+    pub(crate) fn at(time: Time) -> Self {
+        Self { earliest: time, latest: time }
+    }
+}
 
 /// A packet, and what the link knows about its journey.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) struct Inbound<'a> {
     pub(crate) connection: ConnectionId,
     pub(crate) lane: Lane,
     pub(crate) bytes: &'a [u8],
-    /// It met a queue that was long enough to mark it.
-    pub(crate) marked: bool,
-    /// What was waiting with it in this end's inbound queue.
-    pub(crate) backlog_bytes: u64,
+    /// It may read the clock, so it is called only for the packets that are timed.
+    pub(crate) arrived: &'a dyn Fn() -> Arrived,
 }
 
 /// A bulk packet whose body is a `range` of an `item`.
@@ -46,6 +57,11 @@ pub(crate) trait Wire {
     fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool;
     fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]);
     fn flush(&mut self, connection: ConnectionId);
+
+    /// When a packet that is sent next leaves. Much may have been done since the clock said `now`.
+    fn departure(&self, now: Time) -> Time {
+        now
+    }
 
     /// Sends one packet on the bulk lane.
     fn send_chunk(&mut self, connection: ConnectionId, chunk: Chunk<'_>) {

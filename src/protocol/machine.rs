@@ -15,12 +15,13 @@ use super::error::{CallError, CloseReason, ResetCause};
 use super::event::{CallKey, ConnectionLoad, Counters, Event, Role, TransferKey, Writable};
 use super::grantor::Grantor;
 use super::half_close::{self, Leaving};
-use super::io::{Inbound, Wire};
+use super::io::{Arrived, Inbound, Wire};
 use super::item::{ItemRef, Read};
 use super::limits::{Limits, SharedBudgets};
 use super::method::MethodName;
-use super::pacing::{Notices, Pacer};
+use super::pacing::Pacer;
 use super::reader;
+use super::reporter::Notices;
 use super::short_receiver::ShortReceiver;
 use super::short_sender::ShortSender;
 use super::slots::CallSlots;
@@ -66,7 +67,7 @@ impl Protocol {
     /// Makes it share one quota with the other protocols on its port, which read the same clock.
     pub(crate) fn share_port(&mut self, arbiter: Arc<Arbiter>) {
         let limits_grants = self.controller.needs().contains(Signals::GRANTS);
-        self.grantor.set_lease(Lease::new(arbiter, limits_grants, self.geometry.path.exact));
+        self.grantor.set_lease(Lease::new(arbiter, limits_grants));
     }
 
     /// How many receive buffers a lane could use, if that is more than it has.
@@ -135,7 +136,7 @@ impl Protocol {
     pub(crate) fn admit(&mut self, role: Role) -> Option<ConnectionId> {
         let path = self.geometry.path;
         self.connections.admit(|id| {
-            let pacer = Pacer::new(self.controller.sender(&path), &path, self.limits.timer_slack);
+            let pacer = Pacer::new(&*self.controller, &path, self.limits.timer_slack);
             Connection::new(id, role, pacer, self.limits.max_calls, &self.geometry)
         })
     }
@@ -498,8 +499,8 @@ impl Protocol {
     }
 
     /// The connection's oldest read has finished.
-    pub(crate) fn handle_fetched(&mut self, now: Time, id: ConnectionId) {
-        self.grantor.handle_fetched(now, id, &mut self.calls, &mut self.connections);
+    pub(crate) fn handle_fetched(&mut self, now: Time, id: ConnectionId, arrived: Arrived) {
+        self.grantor.handle_fetched(now, (id, arrived), &mut self.calls, &mut self.connections);
     }
 
     /// The link has let go of a closed connection, so its quota can be lent again.

@@ -1,15 +1,18 @@
-//! Applies a controller's sending half to a connection, and carries its feedback both ways.
+//! Applies a controller's sending half to a connection.
 
 use std::time::Duration;
 
-use super::wire::{Frame, Report, Stamp};
-use crate::congestion::{Arrival, Controller, Feedback, Pace, Path, Sender};
+use super::flight::FlightBound;
+use super::wire::{CHUNK_HEADER_BYTES, Frame, Report, Stamp};
+use crate::congestion::{Controller, Feedback, Pace, Path, Sender};
 use crate::units::{Lane, Time};
 
 /// An unrestrained sender samples the round trip this often, so that it notices congestion.
 const SAMPLE_INTERVAL: Duration = Duration::from_micros(200);
-/// A paced chunk takes no longer than this at the pacing rate, unless one MTU does.
+/// A paced chunk takes no longer than this at the pacing rate, unless the least one does.
 const MAX_CHUNK_TIME: Duration = Duration::from_micros(100);
+/// Each chunk costs a grant and a report, so on a fabric the least one fills this many packets.
+const LEAST_CHUNK_PACKETS: u64 = 2;
 /// The most lateness that a live sender makes up for: that of a timer which ticks in milliseconds.
 const MAX_CATCH_UP: Duration = Duration::from_millis(2);
 
@@ -28,8 +31,7 @@ pub(super) struct Pacer {
     /// The link's own figure for the base round trip, below which no measurement is believed.
     least_rtt: Duration,
     has_measured_rtt: bool,
-    /// The shortest round trip that either end's data has shown.
-    shortest_rtt: Option<Duration>,
+    flight: Option<FlightBound>,
     /// The burst that may follow a pause.
     slack: Duration,
     /// The lanes that have been told to wait for their clock.
@@ -47,14 +49,14 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
-    pub(super) fn new(controller: Box<dyn Sender>, path: &Path, slack: Duration) -> Self {
+    pub(super) fn new(maker: &dyn Controller, path: &Path, slack: Duration) -> Self {
         Self {
-            controller,
+            controller: maker.sender(path),
             pace: Pace::UNLIMITED,
             path: *path,
             least_rtt: path.base_rtt,
             has_measured_rtt: false,
-            shortest_rtt: None,
+            flight: FlightBound::new(maker, path),
             slack,
             is_waiting: [false; 2],
             lateness: Duration::ZERO,
@@ -70,25 +72,23 @@ impl Pacer {
         self.sent[lane.index()].wrapping_sub(self.acknowledged[lane.index()]).into()
     }
 
-    /// The path's round trip when nothing is queued.
-    #[inline]
-    pub(super) fn round_trip(&self) -> Duration {
-        self.shortest_rtt.unwrap_or(self.least_rtt)
-    }
-
-    pub(super) fn on_round_trip(&mut self, rtt: Duration) {
-        if !self.path.exact {
-            self.shortest_rtt = Some(self.shortest_rtt.unwrap_or(rtt).min(rtt).max(self.least_rtt));
-        }
-    }
-
-    /// The bandwidth-delay product at the line's rate, which the path's cannot exceed.
-    pub(super) fn line_bytes(&self) -> u64 {
-        self.path.line_rate.bytes_in(self.round_trip())
+    /// The most that may be unacknowledged when a packet leaves on this lane.
+    fn window_bytes(&self, lane: Lane) -> u64 {
+        let bound = self
+            .flight
+            .as_ref()
+            .filter(|_| lane == Lane::Bulk)
+            .map_or(u64::MAX, FlightBound::bytes);
+        self.pace.window_bytes.unwrap_or(u64::MAX).min(bound)
     }
 
     pub(super) fn is_restrained(&self) -> bool {
         self.pace.rate.is_some() || self.pace.window_bytes.is_some()
+    }
+
+    #[inline]
+    fn needs_reports(&self, lane: Lane) -> bool {
+        self.is_restrained() || lane == Lane::Bulk && self.flight.is_some()
     }
 
     /// Whether a packet of data may leave on this lane now.
@@ -97,16 +97,16 @@ impl Pacer {
         self.pace = self.controller.pace(now);
         // The link keeps to its own line rate, without the cost of a report on every packet.
         self.pace.rate.take_if(|rate| !self.path.exact && *rate >= self.path.line_rate);
-        if self.is_restrained() { self.check_pace(now, lane) } else { Ok(()) }
+        if self.needs_reports(lane) { self.check_pace(now, lane) } else { Ok(()) }
     }
 
     fn check_pace(&mut self, now: Time, lane: Lane) -> Result<(), Held> {
-        if let Some(window) = self.pace.window_bytes {
-            let own = self.in_flight(lane);
-            let ahead = if lane == Lane::Bulk { self.in_flight(Lane::Short) } else { 0 };
-            if own > 0 && own + ahead >= window {
-                return Err(Held::ForReport);
-            }
+        let own = self.in_flight(lane);
+        // Short packets are reported on only now and then, unless the controller restrains them.
+        let yields = lane == Lane::Bulk && self.is_restrained();
+        let ahead = if yields { self.in_flight(Lane::Short) } else { 0 };
+        if own > 0 && own + ahead >= self.window_bytes(lane) {
+            return Err(Held::ForReport);
         }
         let due = self.next_send[lane.index()];
         let is_early = self.pace.rate.is_some() && due > now;
@@ -124,8 +124,12 @@ impl Pacer {
     pub(super) fn chunk_limit(&self) -> usize {
         let by_rate = self.pace.rate.map_or(u64::MAX, |rate| rate.bytes_in(MAX_CHUNK_TIME));
         let in_flight = self.in_flight(Lane::Bulk);
-        let by_window = self.pace.window_bytes.unwrap_or(u64::MAX).saturating_sub(in_flight);
-        usize::try_from(by_rate.min(by_window).max(self.path.mtu.into())).unwrap_or(usize::MAX)
+        let by_window = self.window_bytes(Lane::Bulk).saturating_sub(in_flight);
+        let least = match u64::from(self.path.mtu) {
+            mtu if self.path.is_fabric => LEAST_CHUNK_PACKETS * mtu - CHUNK_HEADER_BYTES as u64,
+            mtu => mtu,
+        };
+        usize::try_from(by_rate.min(by_window).max(least)).unwrap_or(usize::MAX)
     }
 
     #[inline]
@@ -143,31 +147,38 @@ impl Pacer {
     }
 
     /// Whether the packet that is about to leave should ask for a report at once.
-    pub(super) fn ask_for_report(&mut self) -> bool {
-        self.report_expected |= self.is_restrained();
-        self.is_restrained()
+    pub(super) fn ask_for_report(&mut self, lane: Lane) -> bool {
+        self.report_expected |= self.needs_reports(lane);
+        self.needs_reports(lane)
     }
 
     pub(super) fn expects_report(&self) -> bool {
         self.report_expected
     }
 
+    /// Whether a short packet should be stamped. Without data it only helps the peer to time its own.
     #[inline]
-    pub(super) fn stamp_is_due(&self, now: Time) -> bool {
-        self.is_restrained() || now >= self.next_sample
+    pub(super) fn stamp_is_due(&self, now: Time, has_data: bool) -> bool {
+        has_data && self.is_restrained() || now >= self.next_sample
     }
 
-    /// Appends a stamp to a short packet, if it fits.
-    pub(super) fn append_stamp(&mut self, now: Time, packet: &mut Vec<u8>) {
-        let frame = Frame::Stamp { stamp: Stamp::at(now), urgent: self.is_restrained() };
-        if frame.append_to(packet) {
-            self.ask_for_report();
+    /// Appends a stamp to a short packet that leaves `now`, if it fits.
+    pub(super) fn append_stamp(&mut self, now: Time, urgent: bool, packet: &mut Vec<u8>) {
+        if (Frame::Stamp { stamp: Stamp::at(now), urgent }).append_to(packet) {
+            self.report_expected |= urgent;
             self.next_sample = now + SAMPLE_INTERVAL;
         }
     }
 
-    pub(super) fn handle_report(&mut self, now: Time, report: Report, maker: &dyn Controller) {
-        let mut acked_bytes = 0;
+    /// Takes a report, and the round trip that its echo has shown.
+    pub(super) fn handle_report(
+        &mut self,
+        now: Time,
+        report: Report,
+        rtt: Option<Duration>,
+        maker: &dyn Controller,
+    ) {
+        let (mut acked_bytes, in_flight) = (0, self.in_flight(Lane::Bulk));
         for lane in Lane::BOTH {
             let acknowledged = self.acknowledged[lane.index()];
             let fresh = report.received[lane.index()].wrapping_sub(acknowledged);
@@ -177,13 +188,17 @@ impl Pacer {
             acked_bytes += fresh;
         }
         self.report_expected = false;
-        let rtt = report.echo.and_then(|(stamp, hold)| stamp.age(now).checked_sub(hold));
         if let Some(rtt) = rtt.filter(|_| !self.path.exact) {
-            self.on_round_trip(rtt);
             self.measure_path(rtt, maker);
         }
-        let feedback =
-            Feedback { acked_bytes, rtt, congested: report.congested, ..Feedback::default() };
+        let arrived = in_flight - self.in_flight(Lane::Bulk);
+        let Report { queueing, congested, .. } = report;
+        if let Some((flight, queueing)) = self.flight.as_mut().zip(queueing) {
+            flight.on_report(in_flight, arrived, queueing, &self.path);
+        }
+        // An echo of a packet without data says nothing of what data meets.
+        let rtt = queueing.and(rtt);
+        let feedback = Feedback { acked_bytes, rtt, queueing, congested, ..Feedback::default() };
         self.controller.on_feedback(now, &feedback);
     }
 
@@ -200,73 +215,6 @@ impl Pacer {
     }
 }
 
-/// When a peer is given notice of congestion.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Notices {
-    /// Never: its controller has no use for them.
-    Unwanted,
-    /// When this end's receiving half says so.
-    #[default]
-    ByController,
-    /// Also for every marked packet, since that half was not made for the peer's sender.
-    AlsoForMarks,
-}
-
-/// Gathers what the peer's controller should hear.
-#[derive(Debug, Default)]
-pub(super) struct Reporter {
-    notices: Notices,
-    received: [u32; 2],
-    newest_stamp: Option<(Stamp, Time)>,
-    congested: bool,
-    urgent: bool,
-}
-
-impl Reporter {
-    pub(super) fn set_notices(&mut self, notices: Notices) {
-        self.notices = notices;
-    }
-
-    #[inline]
-    pub(super) fn on_data(&mut self, arrival: &Arrival, controller_notifies: bool) {
-        let Arrival { lane, bytes, marked, .. } = *arrival;
-        let congested = match self.notices {
-            Notices::Unwanted => false,
-            Notices::ByController => controller_notifies,
-            Notices::AlsoForMarks => controller_notifies || marked,
-        };
-        self.received[lane.index()] = self.received[lane.index()].wrapping_add(bytes as u32);
-        self.congested |= congested;
-        self.urgent |= congested;
-    }
-
-    pub(super) fn on_stamp(&mut self, now: Time, stamp: Stamp, urgent: bool) {
-        self.newest_stamp = Some((stamp, now));
-        self.urgent |= urgent;
-    }
-
-    /// Whether a report is worth a packet of its own.
-    pub(super) fn is_urgent(&self) -> bool {
-        self.urgent
-    }
-
-    /// Appends a report to a short packet, if there is news and it fits.
-    #[inline]
-    pub(super) fn append_report(&mut self, now: Time, packet: &mut Vec<u8>) {
-        if self.newest_stamp.is_some() || self.urgent {
-            self.append_news(now, packet);
-        }
-    }
-
-    fn append_news(&mut self, now: Time, packet: &mut Vec<u8>) {
-        let echo = self.newest_stamp.map(|(stamp, arrived)| (stamp, now.since(arrived)));
-        let report = Report { received: self.received, echo, congested: self.congested };
-        if Frame::Report(report).append_to(packet) {
-            *self = Self { notices: self.notices, received: self.received, ..Self::default() };
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -277,7 +225,7 @@ mod tests {
 
     fn pacer(controller: &dyn Controller) -> Pacer {
         let path = Path::new(Rate::from_gbps(100.0), Duration::from_micros(10), 1000);
-        Pacer::new(controller.sender(&path), &path, Duration::from_micros(50))
+        Pacer::new(controller, &path, Duration::from_micros(50))
     }
 
     fn millis(millis: u64) -> Time {

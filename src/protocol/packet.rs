@@ -12,7 +12,7 @@ const STRETCH_BYTES: usize = 1 << 10;
 /// The bytes that an empty packet has for frames.
 pub(super) const PACKET_ROOM: usize = MAX_PACKET_BYTES - PACKET_HEADER_BYTES;
 /// A frame that ends its packet leaves this much for a report, a stamp and standing credit.
-pub(super) const FEEDBACK_BYTES: usize = 20 + 8 + 8;
+pub(super) const FEEDBACK_BYTES: usize = 28 + 8 + 8;
 
 /// A credit is available for the packet whenever it holds a frame.
 #[derive(Debug, Default)]

@@ -1,5 +1,7 @@
 //! Parses the packets that arrive on the short lane. Nothing in them is trusted.
 
+use std::time::Duration;
+
 use super::borrowing::handle_loan;
 use super::calls::Calls;
 use super::connection::{Phase, ProbeStep};
@@ -14,8 +16,8 @@ use super::item::ItemKind;
 use super::item_receiver::{receive_fragment, receive_item};
 use super::packet::PacketReader;
 use super::wire::{Control, Frame, PacketHeader, RawFrame};
-use crate::congestion::Controller;
-use crate::units::{ConnectionId, Time};
+use crate::congestion::{Arrival, Controller};
+use crate::units::{ConnectionId, Lane, Time};
 
 /// Takes in one packet.
 pub(super) struct ShortReceiver<'a> {
@@ -29,6 +31,9 @@ pub(super) struct ShortReceiver<'a> {
     serves_calls: bool,
     /// A frame has shown that it is idle. A report that has waited to ride on that is old news.
     winds_down: bool,
+    packet: &'a Inbound<'a>,
+    /// What its stamp has shown.
+    queueing: &'a mut Option<Duration>,
 }
 
 impl<'a> ShortReceiver<'a> {
@@ -48,11 +53,8 @@ impl<'a> ShortReceiver<'a> {
         if header.credit_only && !frames.is_empty() {
             return Err(Violation::QuotaExceeded);
         }
-        if header.has_data {
-            grantor.on_arrival(now, connection, packet, packet.bytes.len(), None);
-        }
         let mut reader = PacketReader::new(now, id, connection.slots.opened(), packet.bytes);
-        let (mut serves_calls, mut winds_down) = (false, false);
+        let (mut serves_calls, mut winds_down, mut queueing) = (false, false, None);
         while !frames.is_empty() {
             let frame = RawFrame::take(&mut frames)?;
             // Each of the two kinds that every call is made of gets code of its own.
@@ -84,6 +86,8 @@ impl<'a> ShortReceiver<'a> {
                 controller,
                 serves_calls,
                 winds_down,
+                packet,
+                queueing: &mut queueing,
             };
             receiver.handle_frame(frame, &mut reader)?;
             (serves_calls, winds_down) = (receiver.serves_calls, receiver.winds_down);
@@ -91,11 +95,16 @@ impl<'a> ShortReceiver<'a> {
                 break;
             }
         }
+        if header.has_data {
+            let arrival = Arrival::new(id, Lane::Short, packet.bytes.len() as u64);
+            grantor.on_arrival(now, &mut connections[id], Arrival { queueing, ..arrival });
+        }
         if header.has_data || serves_calls && !winds_down {
             if connections[id].lent_credit.last_large.is_some() {
                 grantor.review_standing(connections, id);
             }
-            connections.on_busy(now, id, header.exhausted, |active| grantor.allowance(now, active));
+            connections
+                .on_busy(now, id, header.exhausted, |active| grantor.allowance(now, id, active));
         }
         connections[id].check_control_backlog()
     }
@@ -139,10 +148,18 @@ impl<'a> ShortReceiver<'a> {
                     path: path.into(),
                 });
             }
-            Frame::Stamp { stamp, urgent } => connection.reporter.on_stamp(now, stamp, urgent),
+            Frame::Stamp { stamp, urgent } => {
+                let arrived = (self.packet.arrived)();
+                let on_line = connection.path().line_rate.time_for(self.packet.bytes.len() as u64);
+                *self.queueing = connection.delay.queueing(stamp, arrived, on_line);
+                connection.reporter.on_stamp(arrived.latest, stamp, urgent);
+            }
             Frame::Report(report) => {
                 self.serves_calls = true;
-                connection.pacer.handle_report(now, report, self.controller);
+                let (path, arrived) = (connection.path(), (self.packet.arrived)().latest);
+                let rtt = (report.echo)
+                    .and_then(|it| connection.delay.on_echo(arrived, it, Duration::ZERO, &path));
+                connection.pacer.handle_report(now, report, rtt, self.controller);
             }
             Frame::Times { call, times } => {
                 if is_client && let Some((_, call)) = self.calls.table.find(&connection.slots, call)
@@ -194,7 +211,7 @@ impl<'a> ShortReceiver<'a> {
                     call,
                     sequence,
                     bytes,
-                    received: now,
+                    received: (self.packet.arrived)().latest,
                 });
             }
             // How many is settled when the frame is written.

@@ -85,9 +85,9 @@ impl<'a> ShortSender<'a> {
         }
         if !last.label.end {
             let call = &mut calls.table[key];
-            let Connection { window, pacer, .. } = &mut connections[call.connection];
-            if call.outbox.check_window(window.bytes()) {
-                window.on_full(now, key, pacer.round_trip());
+            let connection = &mut connections[call.connection];
+            if call.outbox.check_window(connection.window.bytes()) {
+                connection.window.on_full(now, key, connection.round_trip());
             }
         }
     }

@@ -88,8 +88,7 @@ impl Stalls {
         for id in std::mem::take(&mut self.watched) {
             let connection = &mut connections[id];
             let Some(silence) = silence(now, connection, loan_timeout) else { continue };
-            let round_trip =
-                connection.issued_grants.latest_delay().max(connection.pacer.round_trip());
+            let round_trip = connection.issued_grants.latest_delay().max(connection.round_trip());
             if silence < STALLED_AFTER.max(round_trip.saturating_mul(STALLED_ROUND_TRIPS)) {
                 self.watch(id);
             } else if !self.contains(id) {

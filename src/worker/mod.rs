@@ -17,7 +17,7 @@
 mod admission;
 mod affinity;
 mod alarm;
-mod backlog;
+mod arrivals;
 mod batching;
 mod call;
 mod cancellation;

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::backlog::Backlog;
+use super::arrivals::Arrivals;
 use super::cipher_jobs::{CipherJobs, Done, Job, Outcome};
 use super::ids::TransportId;
 use super::route::{Route, RouteTable};
@@ -15,6 +15,7 @@ use crate::link::{ByConnection, Link, LinkKind, Retired, Sink};
 use crate::protocol::{
     CallKey, CloseReason, Deadlines, Event, MethodId, Protocol, ResetCause, Role, Wire,
 };
+use crate::settings::Host;
 use crate::units::{ConnectionId, Lane, Time};
 
 /// Room for this many calls is kept when a burst is over.
@@ -95,7 +96,7 @@ pub(crate) struct Transport {
     connections: ByConnection<ConnectionState>,
     /// By the index of the call.
     waiters: Vec<Waiters>,
-    backlog: Backlog,
+    arrivals: Arrivals,
     unbatched_writes: u32,
     released: Vec<ConnectionId>,
     unblocked: Vec<ConnectionId>,
@@ -104,9 +105,10 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
-    pub(crate) fn new(link: Box<dyn Link>, protocol: Protocol) -> Self {
+    pub(crate) fn new(link: Box<dyn Link>, protocol: Protocol, clock: Host) -> Self {
         let (seals, jobs, connections, waiters, released, unblocked, due) = Default::default();
-        let (backlog, unbatched_writes) = (Backlog::new(&link.geometry()), link.unbatched_writes());
+        let arrivals = Arrivals::new(clock, &link.geometry().path);
+        let unbatched_writes = link.unbatched_writes();
         Self {
             link,
             protocol,
@@ -115,7 +117,7 @@ impl Transport {
             unblocked,
             connections,
             waiters,
-            backlog,
+            arrivals,
             unbatched_writes,
             released,
             due,
@@ -149,8 +151,8 @@ impl Transport {
     /// The protocol, with the way from it to the link.
     #[inline]
     pub(super) fn wired(&mut self) -> (&mut Protocol, impl Wire) {
-        let Self { link, protocol, seals, jobs, .. } = self;
-        (protocol, Sealing { link: &mut **link, seals, jobs })
+        let Self { link, protocol, seals, jobs, arrivals, .. } = self;
+        (protocol, Sealing { link: &mut **link, seals, jobs, clock: arrivals.clock() })
     }
 
     /// Reserves a connection's least quota, if the link has buffers for that.
@@ -272,6 +274,7 @@ impl Transport {
     #[inline]
     pub(super) fn receive(&mut self, now: Time) -> bool {
         let has_news = self.deliver(now, |link, sink| link.receive(sink));
+        self.arrivals.end_poll(now);
         self.protocol.handle_timeout(now);
         has_news
     }
@@ -302,10 +305,9 @@ impl Transport {
 
     #[inline]
     fn deliver<T>(&mut self, now: Time, poll: impl FnOnce(&mut dyn Link, &mut dyn Sink) -> T) -> T {
-        let Self { link, protocol, seals, backlog, released, unblocked, .. } = self;
-        let mut delivery = Delivery { now, protocol, seals, backlog, released, unblocked };
+        let Self { link, protocol, seals, arrivals, released, unblocked, .. } = self;
+        let mut delivery = Delivery { now, protocol, seals, arrivals, released, unblocked };
         let outcome = poll(&mut **link, &mut delivery);
-        backlog.end_poll(|lane| protocol.lent_slots(lane));
         while let Some(id) = self.unblocked.pop() {
             self.jobs.send_sealed(id, &mut *self.link);
         }

@@ -1,10 +1,11 @@
 //! Joins a protocol to its link, and seals and opens the packets of encrypted connections between.
 
-use super::backlog::Backlog;
+use super::arrivals::Arrivals;
 use super::cipher_jobs::CipherJobs;
 use crate::link::sealing::Seals;
 use crate::link::{BULK_HEAD_BYTES, Lending, Link, Loan, Placed, Sink, Unread};
 use crate::protocol::{Chunk, CloseReason, Inbound, Protocol, Wire};
+use crate::settings::Host;
 use crate::units::{ConnectionId, Lane, Time};
 
 /// The way from the protocol to the link.
@@ -12,6 +13,7 @@ pub(super) struct Sealing<'a> {
     pub(super) link: &'a mut dyn Link,
     pub(super) seals: &'a mut Seals,
     pub(super) jobs: &'a mut CipherJobs,
+    pub(super) clock: &'a Host,
 }
 
 impl Wire for Sealing<'_> {
@@ -28,6 +30,10 @@ impl Wire for Sealing<'_> {
             Some(sealed) => self.link.send(connection, lane, sealed, &[]),
             None => self.link.send(connection, lane, head, body),
         }
+    }
+
+    fn departure(&self, _: Time) -> Time {
+        self.clock.now()
     }
 
     fn send_chunk(&mut self, id: ConnectionId, chunk: Chunk<'_>) {
@@ -52,7 +58,7 @@ pub(super) struct Delivery<'a> {
     pub(super) now: Time,
     pub(super) protocol: &'a mut Protocol,
     pub(super) seals: &'a mut Seals,
-    pub(super) backlog: &'a mut Backlog,
+    pub(super) arrivals: &'a mut Arrivals,
     pub(super) released: &'a mut Vec<ConnectionId>,
     /// Connections that may have sealed chunks for which the link now has room.
     pub(super) unblocked: &'a mut Vec<ConnectionId>,
@@ -68,14 +74,15 @@ impl Sink for Delivery<'_> {
             Ok(opened) => opened,
             Err(forged) => return self.malformed(connection, forged.to_string()),
         };
-        let (marked, backlog_bytes) = self.backlog.on_packet(lane, bytes.len());
-        let packet = Inbound { connection, lane, bytes, marked, backlog_bytes };
-        self.protocol.handle_packet(self.now, packet);
+        self.arrivals.on_packet(lane);
+        let arrived = &|| self.arrivals.arrived(lane);
+        self.protocol.handle_packet(self.now, Inbound { connection, lane, bytes, arrived });
     }
 
     fn bulk_packet(&mut self, connection: ConnectionId, head: &[u8], rest: &dyn Unread) {
-        let (marked, backlog_bytes) = self.backlog.on_packet(Lane::Bulk, head.len() + rest.len());
-        let packet = Inbound { connection, lane: Lane::Bulk, bytes: head, marked, backlog_bytes };
+        self.arrivals.on_packet(Lane::Bulk);
+        let arrived = self.arrivals.arrived(Lane::Bulk);
+        let packet = Inbound { connection, lane: Lane::Bulk, bytes: head, arrived: &|| arrived };
         if !self.seals.has(connection) {
             return self.protocol.handle_split_packet(self.now, packet, rest);
         }
@@ -99,8 +106,12 @@ impl Sink for Delivery<'_> {
         is_free.then(|| self.protocol.chunk_destination(connection, size))
     }
 
+    fn timestamp(&mut self, nanos: u32) {
+        self.arrivals.on_timestamp(nanos);
+    }
+
     fn left_behind(&mut self, lane: Lane) {
-        self.backlog.on_left_behind(lane);
+        self.arrivals.on_left_behind(lane);
     }
 
     fn lent(&mut self, connection: ConnectionId, loan: Loan) {
@@ -108,7 +119,7 @@ impl Sink for Delivery<'_> {
     }
 
     fn fetched(&mut self, connection: ConnectionId) {
-        self.protocol.handle_fetched(self.now, connection);
+        self.protocol.handle_fetched(self.now, connection, self.arrivals.arrived(Lane::Bulk));
     }
 
     fn writable(&mut self, connection: ConnectionId) {

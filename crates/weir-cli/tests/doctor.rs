@@ -84,3 +84,27 @@ fn what_is_not_a_server_is_a_problem() {
     let mistyped = weir("doctor 127.0.0.1").output().unwrap();
     assert!(String::from_utf8(mistyped.stderr).unwrap().contains("the port is missing"));
 }
+
+#[test]
+fn the_settings_for_pfc_keep_classes_that_are_apart_and_are_ones_that_weir_reads() {
+    let recipe = |short: &str, bulk: &str| {
+        let mut command = weir("doctor --pfc");
+        command
+            .env("WEIR_RDMA_SHORT_TRAFFIC_CLASS", short)
+            .env("WEIR_RDMA_BULK_TRAFFIC_CLASS", bulk);
+        String::from_utf8(command.output().unwrap().stdout).unwrap()
+    };
+    let (own, suggested) = (recipe("0xa2", "106"), recipe("0", "0"));
+    for part in ["dscp-prio 40:5 26:3", "prio-pfc all:off 5:on", "--pfc 0,0,0,0,0,1,0,0"] {
+        assert!(own.contains(part), "{own}");
+    }
+    assert!(suggested.contains("dscp-prio 26:3 10:1"), "{suggested}");
+    assert_eq!([recipe("106", "104"), recipe("2", "106")], [suggested.as_str(); 2]);
+    assert_eq!(recipe("256", "0"), "");
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let lines = suggested.lines().filter(|line| line.contains(" = "));
+    std::fs::write(&file, lines.collect::<Vec<_>>().join("\n")).unwrap();
+    let (_, checks) = doctor("", &[("WEIR_CONFIG", file.path().to_str().unwrap())]);
+    assert_has(&checks, "lanes", "ok", "106 (priority 3) for short, 42 (priority 1) for bulk");
+}

@@ -46,7 +46,15 @@ fn assert_fails(output: Output, cause: &str) {
 
 /// Runs a built-in scenario, and returns the mean over seeds of a case's figure.
 fn compare(arguments: &str, seeds: usize) -> impl Fn(usize, &str) -> f64 {
-    let runs = runs(sim(&folder(&[]), &format!("{arguments} --json --seeds {seeds}")));
+    means(runs(sim(&folder(&[]), &format!("{arguments} --json --seeds {seeds}"))), seeds)
+}
+
+/// The same for a scenario's text, in RPC mode.
+fn compare_text(text: &str, cc: &str, seeds: usize) -> impl Fn(usize, &str) -> f64 + use<> {
+    means(runs(from_toml(text, &format!("--mode rpc --cc {cc} --seeds {seeds}"))), seeds)
+}
+
+fn means(runs: Vec<Value>, seeds: usize) -> impl Fn(usize, &str) -> f64 {
     move |case, figure| {
         let values = runs[case * seeds..][..seeds].iter();
         values.map(|run| run.pointer(figure).unwrap().as_f64().unwrap()).sum::<f64>() / seeds as f64
@@ -235,6 +243,8 @@ fn rpc_mode_reports_what_it_cannot_do() {
             "none",
             "never finished",
         ),
+        ("rpc.workers = 0", "1KB", "none", "workers must be from 1"),
+        ("rpc.host-cost.packet = '2s'", "1KB", "none", "host-cost needs"),
         ("rpc.estimate = { rate = '1Gbps', rtt = '1ms' }", "1KB", "hpcc", "per-hop telemetry"),
     ] {
         let text = format!("{STAR}{settings}\n{}", BURST.replace("200KB", size));
@@ -244,7 +254,7 @@ fn rpc_mode_reports_what_it_cannot_do() {
 
 #[test]
 fn shaped_quota_keeps_short_calls_fast_in_an_incast() {
-    let ours = compare("rpc-incast --mode rpc --cc shaped-quota,hpcc", 2);
+    let ours = compare("rpc-incast --mode rpc --cc shaped-quota,swift", 2);
     let published = compare("rpc-incast --mode flow --cc dcqcn,hpcc", 2);
     assert_eq!((ours(0, "/pfc_pauses"), ours(0, "/drops")), (0.0, 0.0));
     assert!(ours(0, "/goodput_gbps") >= 90.0);
@@ -268,6 +278,113 @@ fn shaped_quota_finds_a_slow_bottleneck_that_the_link_does_not_know_of() {
     assert_eq!(figure(0, "/drops"), 0.0);
     assert!(figure(0, "/goodput_gbps") > 0.8 * 0.01);
     assert!(figure(0, "/small_p99_fct_us") < figure(1, "/small_p99_fct_us") / 5.0);
+}
+
+const TAIL: &str = "/groups/short/p99_fct_us";
+const GOODPUT: &str = "/goodput_gbps";
+/// The default, and then every other controller that runs live.
+const LIVE: &str = "shaped-quota,swift,timely,dcqcn,rtt-dcqcn,pacc,none";
+
+/// Senders of `bulk_kb` in all, and short calls, on hosts that have an RDMA endpoint's defaults.
+fn incast(senders: u32, gbps: u32, bulk_kb: u32, more: &str) -> String {
+    let (ends, calls) = (format!("from = '1-{senders}'\nto = 0"), bulk_kb / 500 / senders);
+    format!(
+        "version = 1
+        topology.star.hosts = {}
+        fabric.host-rate = '{gbps}Gbps'
+        rpc = {{ one-class = true, estimate = {{ rate = '{gbps}Gbps', rtt = '10us' }}{more} }}
+        [[burst]]\n{ends}\nsize = '500KB'\njitter = '5us'\ncount = {calls}
+        [[poisson]]\n{ends}\nname = 'short'\nsizes = [[64, 0], ['4KB', 100]]\nload = 0.05\ncount = 1500",
+        senders + 1
+    )
+}
+
+#[test]
+fn the_default_has_the_best_tail_in_an_incast_and_every_other_controller_shortens_it() {
+    let figure = compare_text(&incast(128, 100, 64_000, ""), LIVE, 1);
+    assert!(figure(0, TAIL) <= 9.0 && figure(0, GOODPUT) >= 92.0);
+    for other in 1..6 {
+        assert!((figure(0, TAIL)..figure(6, TAIL) / 3.0).contains(&figure(other, TAIL)), "{other}");
+    }
+}
+
+#[test]
+fn the_default_keeps_the_tail_near_that_with_no_bulk_at_any_fan_in_and_rate() {
+    for (senders, gbps, bulk_kb) in
+        [(8, 25, 64_000), (8, 400, 64_000), (512, 25, 256_000), (512, 400, 256_000)]
+    {
+        let [idle, busy] =
+            [0, bulk_kb].map(|kb| compare_text(&incast(senders, gbps, kb, ""), "shaped-quota", 1));
+        assert!(busy(0, TAIL) <= 3.0 * idle(0, TAIL), "{senders} senders at {gbps}");
+        assert!(busy(0, GOODPUT) >= 0.92 * f64::from(gbps), "{senders} senders at {gbps}");
+    }
+}
+
+#[test]
+fn hosts_that_wake_late_are_not_taken_for_a_queue() {
+    let figure =
+        compare_text(&incast(128, 100, 64_000, ", host-jitter = '100us'"), "shaped-quota", 8);
+    assert!(figure(0, GOODPUT) >= 90.0, "{}", figure(0, GOODPUT));
+}
+
+#[test]
+fn the_default_holds_the_tail_on_an_oversubscribed_core_and_marks_follow_its_queue() {
+    let ends = "from = '0-15'\nto = '16-31'";
+    let text = format!(
+        "version = 1
+        topology.leaf-spine = {{ leaves = 4, spines = 2, hosts-per-leaf = 8 }}
+        rpc = {{ one-class = true, estimate = {{ rate = '100Gbps', rtt = '10us' }} }}
+        [[poisson]]\n{ends}\nsizes = [['200KB', 0], ['600KB', 100]]\nload = 0.5\ncount = 600
+        [[poisson]]\n{ends}\nname = 'short'\nsizes = [[64, 0], ['4KB', 100]]\nload = 0.01\ncount = 4000"
+    );
+    let ours = compare_text(&text, "shaped-quota", 4);
+    assert!(ours(0, TAIL) <= 45.0 && ours(0, GOODPUT) >= 315.0);
+    // TIMELY's thresholds are far above this queue, so it shows what happens without marks.
+    let others = compare_text(&text, "swift,dcqcn,timely", 1);
+    assert!(ours(0, TAIL) < others(0, TAIL).min(others(1, TAIL)));
+    assert!(others(1, TAIL) < 0.7 * others(2, TAIL));
+}
+
+#[test]
+fn every_live_controller_uses_a_slow_bottleneck_without_loss() {
+    let arguments = format!("rpc-slow --cc {}", LIVE.trim_end_matches(",none"));
+    let figure = compare(&arguments, 1);
+    for case in 0..6 {
+        assert!(figure(case, "/drops") == 0.0 && figure(case, GOODPUT) > 0.8 * 0.01, "{case}");
+    }
+}
+
+#[test]
+fn short_calls_alone_do_not_flood_a_bottleneck() {
+    let text = "version = 1\npfc = ['off']\ntopology.dumbbell.hosts-per-side = 4
+        fabric = { switch-rate = '1Gbps', queue = '128KiB', mtu = 4096 }
+        rpc = { one-class = true, estimate = { rate = '100Gbps', rtt = '10us' } }
+        [[poisson]]\nfrom = '0-3'\nto = 4\nsizes = [['4KB', 100]]\nload = 0.03\ncount = 1000";
+    let figure = compare_text(text, "shaped-quota,none", 1);
+    assert!(figure(0, "/drops") == 0.0 && figure(0, GOODPUT) > 0.9);
+    assert!(figure(1, "/drops") > 1000.0);
+}
+
+#[test]
+fn a_lossless_short_lane_beside_a_lossy_bulk_lane_loses_nothing_and_has_the_shorter_tail() {
+    let (apart, together) = (compare("rpc-lanes", 1), compare("rpc-core --cc shaped-quota", 1));
+    assert_eq!((apart(0, "/drops"), apart(0, "/pfc_pauses")), (0.0, 0.0));
+    assert!(apart(0, TAIL) < together(0, TAIL) / 2.0);
+    assert!(apart(0, GOODPUT) > 0.95 * together(0, GOODPUT));
+}
+
+#[test]
+fn a_host_spends_its_cost_on_each_packet_that_it_sends_or_receives() {
+    // The second call finds the hosts idle.
+    let call = "[[burst]]\nfrom = 1\nto = 0\nsize = 4000";
+    let time = |cost: &str| {
+        let text = format!(
+            "{STAR}rpc.host-cost = {{ {cost} }}\n{call}\n{call}\nname = 'b'\nstart = '1ms'"
+        );
+        compare_text(&text, "none", 1)(0, "/groups/b/mean_fct_us")
+    };
+    assert!((time("packet = '1us'") - time("") - 4.0).abs() < 0.1);
+    assert!((time("copy = '32Gbps'") - time("") - 2.0).abs() < 0.1);
 }
 
 const NIC_CACHE: &str = "version = 1\nmodel = 'nic-cache'\nhosts = [3, 5000]\nprocesses = 2\n";

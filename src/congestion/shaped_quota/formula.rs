@@ -16,7 +16,7 @@ pub struct Conditions {
     pub fan_in: u32,
     /// B: what the network can queue for the receiver, in bytes.
     pub buffer_bytes: u64,
-    /// S: the largest short packet, in bytes.
+    /// S: the size of a short packet, in bytes.
     pub packet_bytes: u64,
     /// L: the share of the link that short packets take.
     pub short_load: f64,
@@ -32,10 +32,10 @@ impl Conditions {
         Self { line_rate, round_trip, fan_in: 1, buffer_bytes, packet_bytes, short_load: 0.0 }
     }
 
-    /// What granted chunks leave of the buffer: all but a round trip, and at least half.
+    /// What granted chunks leave of the buffer: all but a round trip, and at least three quarters.
     pub fn burst_buffer_bytes(&self) -> u64 {
         let granted = self.line_rate.bytes_in(self.round_trip);
-        self.buffer_bytes - granted.min(self.buffer_bytes / 2)
+        self.buffer_bytes - granted.min(self.buffer_bytes / 4)
     }
 
     /// The largest N at which a burst from every sender fits in that, with a tenth for headers.

@@ -5,36 +5,40 @@ use std::time::Duration;
 use super::Conditions;
 use crate::congestion::{Path, Time};
 
-/// Measurements are taken over this many base round trips.
-const ROUND_TRIPS_PER_PERIOD: u32 = 16;
-/// An estimated round trip may be far too short to see a sender's whole pattern in.
-const MIN_LIVE_PERIOD: Duration = Duration::from_millis(1);
-/// The periods that an average remembers.
-const MEMORY: f64 = 8.0;
-
-#[derive(Default)]
-struct Tally {
-    bytes: u64,
-    largest: u64,
-}
+/// The load is measured over a base round trip, so that it follows a burst. Off a fabric nothing
+/// depends on so quick an answer.
+const LONG_PERIOD: Duration = Duration::from_millis(1);
+/// The periods, or the round trips, that an average remembers.
+const MEMORY: u32 = 8;
+/// The packets over which the size follows larger ones, and smaller ones.
+const RISE_PACKETS: u64 = 8;
+const FALL_PACKETS: u64 = 32;
 
 pub(super) struct Meter {
     conditions: Conditions,
     period: Duration,
     started: Time,
     ends: Time,
-    tally: Tally,
+    bytes: u64,
+    /// How many periods and round trips the averages hold so far. The first replace the guesses.
+    periods: u32,
+    round_trips: u32,
+    /// The size of a short packet times [`FALL_PACKETS`], or zero before the first.
+    scaled_size: u64,
 }
 
 impl Meter {
     pub(super) fn new(path: &Path, buffer_bytes: u64) -> Self {
-        let least = if path.exact { Duration::from_micros(1) } else { MIN_LIVE_PERIOD };
+        let least = if path.is_fabric { Duration::from_micros(1) } else { LONG_PERIOD };
         Self {
             conditions: Conditions::new(path.line_rate, path.base_rtt, buffer_bytes),
-            period: path.base_rtt.saturating_mul(ROUND_TRIPS_PER_PERIOD).max(least),
+            period: path.base_rtt.max(least),
             started: Time::ZERO,
             ends: Time::ZERO,
-            tally: Tally::default(),
+            bytes: 0,
+            periods: 0,
+            round_trips: 0,
+            scaled_size: 0,
         }
     }
 
@@ -43,14 +47,20 @@ impl Meter {
     }
 
     pub(super) fn on_short(&mut self, bytes: u64) {
-        self.tally.bytes += bytes;
+        self.bytes += bytes;
         // On a byte stream a fragment makes its packet longer, but standing credit bounds those.
-        self.tally.largest = self.tally.largest.max(bytes.min(Conditions::MAX_PACKET_BYTES));
+        let scaled = bytes.min(Conditions::MAX_PACKET_BYTES) * FALL_PACKETS;
+        self.scaled_size = match self.scaled_size {
+            0 => scaled,
+            size if size < scaled => size + (scaled - size) / RISE_PACKETS,
+            size => size - (size - scaled) / FALL_PACKETS,
+        };
     }
 
     pub(super) fn on_round_trip(&mut self, base_rtt: Duration) {
+        self.round_trips = MEMORY.min(self.round_trips + 1);
         let average = &mut self.conditions.round_trip;
-        *average = *average - *average / MEMORY as u32 + base_rtt / MEMORY as u32;
+        *average = *average - *average / self.round_trips + base_rtt / self.round_trips;
     }
 
     /// Returns whether the conditions have changed.
@@ -64,17 +74,15 @@ impl Meter {
 
     #[cold]
     fn close_period(&mut self, now: Time) {
-        let Tally { bytes, largest } = std::mem::take(&mut self.tally);
         let elapsed = now.since(self.started).max(self.period);
         (self.started, self.ends) = (now, now + self.period);
-
         let Conditions { line_rate, packet_bytes, short_load, .. } = &mut self.conditions;
-        let weight = (elapsed.div_duration_f64(self.period) / MEMORY).min(1.0);
-        let load = line_rate.time_for(bytes).div_duration_f64(elapsed).min(1.0);
-        *short_load += weight * (load - *short_load);
-        // Silence says nothing of the size of the next burst's packets.
-        if largest > 0 {
-            *packet_bytes = largest.max(*packet_bytes - *packet_bytes / MEMORY as u64);
+        if self.scaled_size > 0 {
+            *packet_bytes = self.scaled_size / FALL_PACKETS;
+            self.periods = MEMORY.min(self.periods + 1);
         }
+        let weight = elapsed.div_duration_f64(self.period) / f64::from(self.periods.max(1));
+        let load = line_rate.time_for(std::mem::take(&mut self.bytes)).div_duration_f64(elapsed);
+        *short_load += weight.min(1.0) * (load.min(1.0) - *short_load);
     }
 }

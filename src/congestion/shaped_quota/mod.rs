@@ -7,6 +7,7 @@
 mod formula;
 mod meter;
 mod shaper;
+mod short_limit;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -16,20 +17,18 @@ use std::time::Duration;
 pub use self::formula::Conditions;
 use self::meter::Meter;
 use self::shaper::Shaper;
+use self::short_limit::ShortLimit;
 use self::window::Window;
 use super::parameters::{parameter_methods, parameters};
+use super::seam::HOST_TOLERANCE;
 use super::{
     Arrival, ConnectionId, Controller, Demand, Grant, Lane, Path, Receiver, Signals, Time,
 };
 
-/// A window is granted in this many chunks, so that one's arrival never leaves the path empty.
+/// The shared window is granted in this many chunks, so that one's arrival never leaves the path
+/// empty. A read costs its receiver more than a chunk does, so there are fewer of those.
 const CHUNKS_PER_WINDOW: u64 = 4;
-/// Each read costs its receiver a request and a completion, so small ones would spend a slow host's
-/// time on those. While the shared window is below this size, reads accept a multiple of the target
-/// delay, and their window is granted in halves.
-const SMALL_WINDOW_BYTES: u64 = 512 << 10;
-const READ_DELAY_FACTOR: u32 = 16;
-const READS_PER_SMALL_WINDOW: u64 = 2;
+const READS_PER_WINDOW: u64 = 2;
 /// Silence for this many round trips means that whoever holds the grants is not using them.
 const PATIENCE_ROUND_TRIPS: u32 = 16;
 
@@ -46,12 +45,14 @@ parameters! {
         /// What the network can queue for this receiver.
         buffer: u64 where size = "200us of the line, and at least 256KiB" =>
             path.line_rate.bytes_in(Duration::from_micros(200)).max(256 << 10),
-        /// The queueing delay above which grants slow down.
-        target_delay: Duration where interval = "base RTT; live, 1ms" =>
-            if path.exact { path.base_rtt } else { Duration::from_millis(1) },
+        /// The queueing in the network above which grants slow down.
+        target_delay: Duration where interval = "5us on rdma, otherwise 1ms" =>
+            path.tolerance(Duration::ZERO),
+        /// The delay above which they slow down even if it is the hosts' own.
+        host_delay: Duration where interval = "1ms" => HOST_TOLERANCE,
         /// The least that a sender may be granted at once, whatever the delay.
-        min_window: u64 where size = "2 packets; live, 24KiB" =>
-            if path.exact { 2 * u64::from(path.mtu) } else { 24 << 10 },
+        min_window: u64 where size = "16KiB on rdma, otherwise 24KiB" =>
+            if path.is_fabric { 16 << 10 } else { 24 << 10 },
     }
 }
 
@@ -68,8 +69,6 @@ impl Controller for ShapedQuota {
 
     fn receiver(&self, path: &Path) -> Box<dyn Receiver> {
         let settings = self.resolve(path);
-        // An estimated line rate may be a thousand times the bottleneck's, so start from the least.
-        let first_window = if path.exact { path.line_rate.bytes_in(2 * path.base_rtt) } else { 0 };
         let mut scheduler = Scheduler {
             settings,
             path: *path,
@@ -77,12 +76,8 @@ impl Controller for ShapedQuota {
             allowance: 0,
             shaper: Shaper::new(path, settings.buffer),
             // Twice a connection's least, so that one slow peer always leaves room for another.
-            window: Window::new(first_window, 2 * settings.min_window),
-            newcomer: Peer {
-                window: Window::new(first_window, settings.min_window),
-                base_rtt: if path.exact { path.base_rtt } else { Duration::MAX },
-                is_reading: false,
-            },
+            window: Window::new(2 * settings.min_window),
+            scale: 1.0,
             peers: Vec::new(),
             last_activity: Time::ZERO,
             latest_rtt: path.base_rtt,
@@ -94,11 +89,18 @@ impl Controller for ShapedQuota {
 
 #[derive(Clone, Copy)]
 struct Peer {
+    /// It starts from the least, since a bottleneck may have a thousandth of the line's rate.
     window: Window,
-    /// The shortest time from a grant to its chunk, less the chunk's own time on the line.
-    base_rtt: Duration,
+    short_limit: ShortLimit,
     /// Whether its latest data came by a read.
     is_reading: bool,
+}
+
+impl Peer {
+    fn new(settings: &Settings) -> Self {
+        let window = Window::new(settings.min_window);
+        Self { window, short_limit: ShortLimit::default(), is_reading: false }
+    }
 }
 
 struct Scheduler {
@@ -107,9 +109,10 @@ struct Scheduler {
     meter: Meter,
     allowance: u32,
     shaper: Shaper,
-    /// Bounds the grants of all connections together.
+    /// Bounds the grants of all the port's connections together.
     window: Window,
-    newcomer: Peer,
+    /// The port's senders over this worker's, whose grants and chunks stand for that many times as much.
+    scale: f64,
     /// By connection.
     peers: Vec<Peer>,
     /// When a chunk was last granted or received.
@@ -127,28 +130,62 @@ impl Scheduler {
 
     fn peer(&mut self, connection: ConnectionId) -> &mut Peer {
         if self.peers.len() <= connection.index() {
-            self.peers.resize(connection.index() + 1, self.newcomer);
+            self.peers.resize(connection.index() + 1, Peer::new(&self.settings));
         }
         &mut self.peers[connection.index()]
     }
 
-    fn on_chunk(&mut self, arrival: &Arrival, rtt: Duration) {
-        let Arrival { connection, bytes, is_read, .. } = *arrival;
-        let is_small = self.window.bytes() < SMALL_WINDOW_BYTES;
-        let factor = if is_read && is_small { READ_DELAY_FACTOR } else { 1 };
-        let target = self.settings.target_delay.saturating_mul(factor);
-        let on_line = self.path.line_rate.time_for(bytes);
-        let peer = self.peer(connection);
-        peer.is_reading = is_read;
-        peer.base_rtt = peer.base_rtt.min(rtt.saturating_sub(on_line));
-        let base_rtt = peer.base_rtt;
+    fn scaled(&self, bytes: u64) -> u64 {
+        (bytes as f64 * self.scale) as u64
+    }
+
+    /// Whether short packets answer to delay. Off a fabric, the kernel sees that nothing overflows.
+    fn limits_short_packets(&self) -> bool {
+        self.path.is_fabric && self.settings.allowance.is_none()
+    }
+
+    fn on_short(&mut self, now: Time, arrival: &Arrival) {
+        self.meter.on_short(arrival.bytes);
+        self.shaper.on_short(arrival.bytes);
+        if self.limits_short_packets() {
+            let Settings { buffer, min_window, .. } = self.settings;
+            let senders = u64::from(self.meter.conditions().fan_in.max(1));
+            let least = min_window / Conditions::MAX_PACKET_BYTES / senders;
+            let longest = self.path.line_rate.time_for(buffer);
+            self.peer(arrival.connection).short_limit.on_packet(now, arrival, longest, least);
+        }
+    }
+
+    /// What a chunk's round trip says that the windows should be multiplied by.
+    fn gain(&self, arrival: &Arrival, rtt: Duration, base_rtt: Duration) -> f64 {
+        let Settings { target_delay, host_delay, .. } = self.settings;
+        let unloaded = base_rtt + self.path.line_rate.time_for(arrival.bytes);
         // A long path's jitter is in proportion to its length.
-        let acceptable = base_rtt + on_line + target.max(base_rtt / 2);
-        let gain = acceptable.div_duration_f64(rtt.max(Duration::from_nanos(1)));
-        peer.window.on_chunk(bytes, gain);
-        self.window.on_chunk(bytes, gain);
+        let by_hosts = (unloaded + host_delay.max(base_rtt / 2)).div_duration_f64(rtt);
+
+        // Hosts that wake late send in bursts, and need a queue to bridge the gaps between those.
+        let queueing = arrival.queueing.unwrap_or_default();
+        let unqueued = rtt.saturating_sub(queueing);
+        let target = target_delay.max(base_rtt.max(unqueued) / 2);
+        // Growth is measured against the path alone, or else late hosts would make it slow.
+        let path = if queueing < target { unloaded } else { unqueued };
+        by_hosts.min((path + target).div_duration_f64(path + queueing))
+    }
+
+    fn on_chunk(&mut self, arrival: &Arrival, rtt: Duration) {
+        let base_rtt = arrival.base_rtt.unwrap_or(self.path.base_rtt);
+        let gain = self.gain(arrival, rtt, base_rtt);
+        let peer = self.peer(arrival.connection);
+        peer.is_reading = arrival.is_read;
+        peer.window.on_chunk(arrival.bytes, gain);
+        self.window.on_chunk(self.scaled(arrival.bytes).min(self.window.bytes()), gain);
         self.meter.on_round_trip(base_rtt);
         self.latest_rtt = rtt;
+        // The probes have been timed, so a first incast need not wait for the window to open.
+        if self.path.is_fabric {
+            let path_bytes = self.path.line_rate.bytes_in(self.meter.conditions().round_trip);
+            self.window.start_at(path_bytes.min(self.settings.buffer));
+        }
     }
 
     /// If the shared window is full, the time at which to stop waiting for those who hold it.
@@ -156,7 +193,7 @@ impl Scheduler {
         if granted_bytes < self.window.bytes() {
             return None;
         }
-        let round_trip = self.latest_rtt.max(self.settings.target_delay);
+        let round_trip = self.latest_rtt.max(self.settings.host_delay);
         let deadline = self.last_activity + round_trip.saturating_mul(PATIENCE_ROUND_TRIPS);
         if now < deadline {
             return Some(deadline);
@@ -169,10 +206,7 @@ impl Scheduler {
 impl Receiver for Scheduler {
     fn on_arrival(&mut self, now: Time, arrival: &Arrival) -> bool {
         match arrival.lane {
-            Lane::Short => {
-                self.meter.on_short(arrival.bytes);
-                self.shaper.on_short(arrival.bytes);
-            }
+            Lane::Short => self.on_short(now, arrival),
             Lane::Bulk => {
                 self.last_activity = now;
                 if let Some(rtt) = arrival.rtt {
@@ -185,7 +219,7 @@ impl Receiver for Scheduler {
     }
 
     fn on_close(&mut self, connection: ConnectionId) {
-        *self.peer(connection) = self.newcomer;
+        *self.peer(connection) = Peer::new(&self.settings);
     }
 
     fn allowance(&mut self, now: Time, active_senders: u32) -> u32 {
@@ -195,24 +229,27 @@ impl Receiver for Scheduler {
         self.allowance
     }
 
+    fn allowance_of(&mut self, now: Time, connection: ConnectionId, active_senders: u32) -> u32 {
+        let allowance = self.allowance(now, active_senders);
+        let peer = self.peers.get(connection.index());
+        peer.map_or(allowance, |peer| allowance.min(peer.short_limit.packets()))
+    }
+
     fn poll_grant(&mut self, now: Time, demand: &Demand) -> Grant {
-        let own_window = self.peer(demand.connection).window.bytes();
-        if demand.connection_granted_bytes >= own_window {
+        let Peer { window: own, is_reading, .. } = *self.peer(demand.connection);
+        if demand.connection_granted_bytes >= own.bytes() {
             return Grant::Later;
         }
-        let held = self.full_until(now, demand.granted_bytes);
-        if let Some(time) = held.or_else(|| self.shaper.busy_until(now, demand.granted_bytes)) {
+        self.scale = f64::from(demand.senders.max(1)) / f64::from(demand.own_senders.max(1));
+        let held = self.full_until(now, self.scaled(demand.granted_bytes));
+        if let Some(time) = held.or_else(|| self.shaper.busy_until(now, demand)) {
             return Grant::At(time);
         }
-        let window = own_window.min(self.window.bytes());
-        let mut chunk = window / CHUNKS_PER_WINDOW;
-        // A window near its floor is too large for its path already.
-        if self.peer(demand.connection).is_reading && own_window > 2 * self.settings.min_window {
-            chunk = chunk.max(window.min(SMALL_WINDOW_BYTES) / READS_PER_SMALL_WINDOW);
-        }
-        let bytes = chunk.max(self.path.mtu.into()).min(demand.bytes);
+        let parts = if is_reading { READS_PER_WINDOW } else { CHUNKS_PER_WINDOW };
+        let share = (self.window.bytes() / parts).min(own.bytes());
+        let bytes = share.max(self.path.mtu.into()).min(demand.bytes);
         self.shaper.book(now, bytes);
-        self.window.on_grant(demand.granted_bytes + bytes);
+        self.window.on_grant(self.scaled(demand.granted_bytes + bytes));
         self.peer(demand.connection).window.on_grant(demand.connection_granted_bytes + bytes);
         self.last_activity = now;
         Grant::Now(bytes)

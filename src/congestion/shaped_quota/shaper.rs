@@ -6,17 +6,14 @@
 
 use std::time::Duration;
 
-use crate::congestion::{Path, Rate, Time};
+use crate::congestion::seam::HEADER_BYTES;
+use crate::congestion::{Demand, Path, Time};
 
-/// Ethernet, IPv4, UDP and RoCE's transport header, with both checksums.
-const HEADER_BYTES: u64 = 62;
-/// A live receiver wakes late and works in batches, so it may grant this far ahead.
-const LIVE_LEAD: Duration = Duration::from_micros(100);
+/// Off a fabric there is no queue to protect, and grants cost less in batches. They may be this early.
+const BATCHING_LEAD: Duration = Duration::from_micros(100);
 
 pub(super) struct Shaper {
-    line_rate: Rate,
-    mtu: u64,
-    exact: bool,
+    path: Path,
     /// R / (1 - R): the most debt that a granted byte repays.
     repayment: f64,
     debt_bytes: u64,
@@ -29,9 +26,7 @@ pub(super) struct Shaper {
 impl Shaper {
     pub(super) fn new(path: &Path, buffer_bytes: u64) -> Self {
         Self {
-            line_rate: path.line_rate,
-            mtu: path.mtu.max(1).into(),
-            exact: path.exact,
+            path: *path,
             repayment: 0.0,
             debt_bytes: 0,
             max_debt_bytes: buffer_bytes,
@@ -48,25 +43,26 @@ impl Shaper {
     }
 
     /// When the next grant is due, if that is not yet.
-    pub(super) fn busy_until(&self, now: Time, granted_bytes: u64) -> Option<Time> {
-        let lead = match (self.exact, granted_bytes) {
-            (true, _) => Duration::ZERO,
-            // Only a timer could end this wait, and a live one would idle the link for too long.
+    pub(super) fn busy_until(&self, now: Time, demand: &Demand) -> Option<Time> {
+        let lead = match (self.path.is_fabric, demand.granted_bytes) {
+            (true, _) => demand.lead,
+            // Only a timer could end this wait, and that would idle the link for too long.
             (false, 0) => return None,
-            (false, _) => LIVE_LEAD,
+            (false, _) => BATCHING_LEAD,
         };
         let wait = self.booked_until.since(now + lead);
         (!wait.is_zero()).then(|| now + wait)
     }
 
     pub(super) fn book(&mut self, now: Time, bytes: u64) {
-        let unbooked = self.line_rate.bytes_in(now.since(self.booked_until));
+        let unbooked = self.path.line_rate.bytes_in(now.since(self.booked_until));
         self.debt_bytes = self.debt_bytes.saturating_sub(unbooked);
-        let wire_bytes = bytes + bytes.div_ceil(self.mtu) * HEADER_BYTES;
+        let wire_bytes = self.path.wire_bytes(bytes);
         let repaid = self.debt_bytes.min((wire_bytes as f64 * self.repayment) as u64);
         self.debt_bytes -= repaid;
         // A grant that skipped its wait must not push all later ones back.
-        let start = self.booked_until.clamp(now, now + LIVE_LEAD);
-        self.booked_until = start + self.line_rate.time_for(wire_bytes + repaid);
+        let latest = if self.path.is_fabric { Time::NEVER } else { now + BATCHING_LEAD };
+        let start = self.booked_until.clamp(now, latest);
+        self.booked_until = start + self.path.line_rate.time_for(wire_bytes + repaid);
     }
 }

@@ -5,8 +5,8 @@ use crate::congestion::{Rate, lookup};
 
 const CHUNK: u64 = 64 << 10;
 
-fn exact() -> Path {
-    Path { exact: true, ..Path::new(Rate::from_gbps(100.0), Duration::from_micros(4), 1000) }
+fn fabric() -> Path {
+    Path { base_rtt: Duration::from_micros(4), ..Path::of_port(Rate::from_gbps(100.0), 1000) }
 }
 
 fn live() -> Path {
@@ -14,8 +14,7 @@ fn live() -> Path {
 }
 
 fn arrival(connection: usize, lane: Lane, bytes: u64, rtt: Option<Duration>) -> Arrival {
-    let connection = ConnectionId::new(connection);
-    Arrival { connection, lane, bytes, rtt, marked: false, backlog_bytes: 0, is_read: false }
+    Arrival { rtt, ..Arrival::new(ConnectionId::new(connection), lane, bytes) }
 }
 
 fn demand(connection: usize, own: u64, all: u64) -> Demand {
@@ -25,12 +24,14 @@ fn demand(connection: usize, own: u64, all: u64) -> Demand {
         granted_bytes: all,
         connection_granted_bytes: own,
         senders: 2,
+        own_senders: 2,
+        lead: Duration::ZERO,
     }
 }
 
 /// The share of the link that is granted while short packets take `short_load` of it.
 fn granted_share(spec: &str, short_load: f64) -> f64 {
-    let mut receiver = lookup(spec).unwrap().receiver(&exact());
+    let mut receiver = lookup(spec).unwrap().receiver(&fabric());
     let (step, mut now, mut granted) = (Duration::from_nanos(10), Time::ZERO, 0);
     for tick in 0..100_000 {
         now += step;
@@ -42,7 +43,7 @@ fn granted_share(spec: &str, short_load: f64) -> f64 {
             granted += bytes;
         }
     }
-    1.062 * granted as f64 / exact().line_rate.bytes_in(now.since(Time::ZERO)) as f64
+    1.062 * granted as f64 / fabric().line_rate.bytes_in(now.since(Time::ZERO)) as f64
 }
 
 #[test]
@@ -55,7 +56,7 @@ fn bulk_borrows_the_unused_reserve_and_never_yields_more_than_it() {
 
 #[test]
 fn the_allowance_follows_fan_in_and_packet_size_unless_it_is_fixed() {
-    let mut receiver = ShapedQuota::default().receiver(&exact());
+    let mut receiver = ShapedQuota::default().receiver(&fabric());
     let (few, many) = (receiver.allowance(Time::ZERO, 8), receiver.allowance(Time::ZERO, 128));
     assert_eq!((few, many), (60, 3));
     let mut now = Time::ZERO;
@@ -65,7 +66,7 @@ fn the_allowance_follows_fan_in_and_packet_size_unless_it_is_fixed() {
         receiver.allowance(now, 128);
     }
     assert_eq!(receiver.allowance(now, 128), 174);
-    let mut fixed = ShapedQuota::default().allowance(Some(5)).receiver(&exact());
+    let mut fixed = ShapedQuota::default().allowance(Some(5)).receiver(&fabric());
     assert_eq!([1, 1000].map(|fan_in| fixed.allowance(now, fan_in)), [5, 5]);
 }
 
@@ -144,7 +145,7 @@ fn a_dead_peer_that_holds_the_whole_window_delays_the_others_only_briefly() {
 
 /// The grant that is usual, and the longest round trip, once a path of this rate has settled.
 fn settle_on(gbps: f64, is_read: bool) -> (u64, Duration) {
-    let path = Path::new(Rate::from_gbps(10.0), Duration::from_micros(50), 4096);
+    let path = Path::of_port(Rate::from_gbps(100.0), 4096);
     let mut receiver = ShapedQuota::default().receiver(&path);
     let (mut now, mut flight, mut held, mut seen) = (Time::ZERO, VecDeque::new(), 0, Vec::new());
     while seen.len() < 2000 {
@@ -156,7 +157,9 @@ fn settle_on(gbps: f64, is_read: bool) -> (u64, Duration) {
         } else if let Some((granted, bytes)) = flight.pop_front() {
             now = now.max(granted + path.base_rtt) + Rate::from_gbps(gbps).time_for(bytes);
             let arrival = arrival(0, Lane::Bulk, bytes, Some(now.since(granted)));
-            receiver.on_arrival(now, &Arrival { is_read, ..arrival });
+            let queueing =
+                Some(now.since(granted + path.base_rtt + path.line_rate.time_for(bytes)));
+            receiver.on_arrival(now, &Arrival { is_read, queueing, ..arrival });
             held -= bytes;
             seen.push((bytes, now.since(granted)));
         } else if let Grant::At(time) = grant {
@@ -169,15 +172,28 @@ fn settle_on(gbps: f64, is_read: bool) -> (u64, Duration) {
 }
 
 #[test]
-fn reads_stay_large_on_a_slow_path_for_a_bounded_delay_and_cost_a_fast_one_none() {
-    let ((chunk, _), (read, delay)) = (settle_on(0.4, false), settle_on(0.4, true));
-    assert!(chunk < 32 << 10 && read > 128 << 10, "{chunk} and {read}");
-    assert!(delay < Duration::from_millis(20), "{delay:?}");
-    for (gbps, extra) in [(0.01, 25_000), (0.1, 25_000), (8.0, 500)] {
-        let ((_, chunks), (_, reads)) = (settle_on(gbps, false), settle_on(gbps, true));
-        assert!(
-            reads <= chunks + Duration::from_micros(extra),
-            "{reads:?} and {chunks:?} at {gbps} Gbit/s"
-        );
+fn reads_are_no_smaller_than_chunks_and_queue_little_more_on_any_path() {
+    for gbps in [0.01, 0.1, 0.4, 8.0, 40.0] {
+        let ((chunk, chunks), (read, reads)) = (settle_on(gbps, false), settle_on(gbps, true));
+        assert!(read >= chunk, "{read} and {chunk} at {gbps} Gbit/s");
+        assert!(reads <= chunks.mul_f64(1.5), "{reads:?} and {chunks:?} at {gbps} Gbit/s");
+        // Within three base round trips, and the least window with one read more.
+        let most = Rate::from_gbps(gbps).time_for(48 << 10) + Duration::from_micros(30);
+        assert!(reads <= most, "{reads:?} at {gbps} Gbit/s");
     }
+}
+
+#[test]
+fn a_long_queue_cuts_the_allowance_of_the_connection_that_meets_it_until_it_is_gone() {
+    let (mut receiver, mut now) = (ShapedQuota::default().receiver(&fabric()), Time::ZERO);
+    let mut allowances_after = |queueing_micros| {
+        for _ in 0..20 {
+            now += Duration::from_millis(10);
+            let queueing = Some(Duration::from_micros(queueing_micros));
+            let (base_rtt, packet) = (Some(fabric().base_rtt), arrival(0, Lane::Short, 4608, None));
+            receiver.on_arrival(now, &Arrival { queueing, base_rtt, ..packet });
+        }
+        [0, 1].map(|it| receiver.allowance_of(now, ConnectionId::new(it), 8))
+    };
+    assert_eq!([150, 5000, 0].map(&mut allowances_after), [[60, 60], [1, 60], [60, 60]]);
 }

@@ -17,12 +17,19 @@ pub(super) struct Window {
 }
 
 impl Window {
-    pub(super) fn new(bytes: u64, floor: u64) -> Self {
-        Self { size: bytes.max(floor) as f64, floor: floor as f64, used: 0.0 }
+    pub(super) fn new(floor: u64) -> Self {
+        Self { size: floor as f64, floor: floor as f64, used: 0.0 }
     }
 
     pub(super) fn bytes(&self) -> u64 {
         self.size as u64
+    }
+
+    /// Sets the size, unless something has been granted already.
+    pub(super) fn start_at(&mut self, bytes: u64) {
+        if self.used == 0.0 {
+            self.size = self.floor.max(bytes as f64);
+        }
     }
 
     pub(super) fn on_grant(&mut self, outstanding: u64) {

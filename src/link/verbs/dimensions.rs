@@ -11,7 +11,17 @@ pub(super) const SLOT_BYTES: [usize; 2] = [SHORT_SLOT_BYTES, 32 << 10];
 pub(super) const SPARE_SLOTS: [u32; 2] = [2, 1];
 
 /// Holds 200 peers' minimum of short slots beside the other pools at their largest.
-pub(super) const DEFAULT_CAP_BYTES: u64 = 4864 << 10;
+pub(super) const DEFAULT_CAP_BYTES: u64 = 5888 << 10;
+
+/// The bulk receive slots of a link with that cap. They fill 100 Gbit/s between hosts that wake as
+/// much as 100 µs late.
+const BULK_SLOTS: u32 = 64;
+/// How many of them one peer may hold, which is also half of what a link with a smaller cap has.
+const BULK_SLOTS_OF_A_PEER: u32 = 16;
+/// What such a link lends to all and to one, and their size.
+#[cfg(feature = "sim")]
+pub(crate) const DEFAULT_BULK_QUOTA: (u32, u32, u32) =
+    (BULK_SLOTS - SPARE_SLOTS[1], BULK_SLOTS_OF_A_PEER, SLOT_BYTES[1] as u32);
 
 /// The slots in one registered region, which is also what a pool starts with.
 const RECEIVE_STEP: [u32; 2] = [64, 8];
@@ -101,7 +111,8 @@ impl Dimensions {
         let receive = Lane::BOTH.map(|lane| {
             let wanted = match lane {
                 Lane::Short => (cap_bytes / SHORT_SLOT_BYTES as u64).clamp(64, 1 << 20) as u32,
-                Lane::Bulk => 4 * RECEIVE_STEP[lane.index()] * scale,
+                Lane::Bulk if cap_bytes < DEFAULT_CAP_BYTES => 2 * BULK_SLOTS_OF_A_PEER,
+                Lane::Bulk => BULK_SLOTS * scale,
             };
             shape(lane, RECEIVE_STEP, wanted.min(device.shared_receive_depth).min(completions / 4))
         });
@@ -114,6 +125,13 @@ impl Dimensions {
             completions,
             pins_queues: device.pins_queues,
         }
+    }
+
+    /// The most receive slots that one connection can use.
+    pub(super) fn connection_slots(&self) -> [u32; 2] {
+        let [short, bulk] = Lane::BOTH.map(|lane| self.receive[lane.index()].max_slots);
+        let share = (bulk / (BULK_SLOTS / BULK_SLOTS_OF_A_PEER)).max(BULK_SLOTS_OF_A_PEER);
+        [short.saturating_sub(SPARE_SLOTS[0]), share]
     }
 
     /// How many connections the completion queue can serve if all of them fail at once. Every

@@ -24,6 +24,8 @@ mod sys;
 mod tracker;
 
 pub(crate) use address::QueuePairAddress;
+#[cfg(feature = "sim")]
+pub(crate) use dimensions::DEFAULT_BULK_QUOTA;
 pub(crate) use error::VerbsError;
 pub(crate) use examination::examine;
 pub use examination::{Finding, Severity};

@@ -22,7 +22,7 @@ pub(crate) struct VerbsOptions {
     /// How long the device waits before it sends a packet again, rounded up to 4.096 µs times a
     /// power of two. The default is 134 ms. The seventh timeout in a row fails the connection.
     pub(crate) ack_timeout: Option<Duration>,
-    /// This link's cap on registered memory. The default is 4.75 MiB, and the least 256 KiB.
+    /// This link's cap on registered memory. The default is 5.75 MiB, and the least 256 KiB.
     pub(crate) pinned_bytes: Option<u64>,
     /// Its cap on registered attachments, beside that. The default is 64 MiB.
     pub(crate) attachment_pinned_bytes: Option<u64>,

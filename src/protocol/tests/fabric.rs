@@ -346,8 +346,7 @@ impl Fabric {
             connection: ConnectionId::new(connection),
             lane,
             bytes,
-            marked: false,
-            backlog_bytes: 0,
+            arrived: &|| Arrived::at(self.now),
         };
         self.nodes[receiver].protocol.handle_packet(self.now, packet);
         self.collect_events(receiver);

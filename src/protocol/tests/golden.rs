@@ -123,15 +123,16 @@ fn causes_of_a_reset() {
 
 #[test]
 fn other_frames() {
-    let report = Report { received: [1, 2], echo: None, congested: true };
-    let echo =
-        Report { echo: Some((stamp(), Duration::from_nanos(7))), congested: false, ..report };
+    let (queueing, hold) = (Duration::from_nanos(9), Duration::from_nanos(7));
+    let report = Report { received: [1, 2], queueing: None, echo: None, congested: true };
+    let echo = Some(Echo { asked: stamp(), hold, answered: stamp().earlier_by(1) });
+    let echo = Report { echo, queueing: Some(queueing), congested: false, ..report };
     let times = ServerTimes { weight: 64, queue_nanos: 2, handler_nanos: 1 << 32, held_nanos: 6 };
     for (frame, expected) in [
         (Frame::Method { id: MethodId::nth(3), path: "/a/b" }, "02 00 0600 0300 2f612f62"),
         (Frame::Stamp { stamp: stamp(), urgent: true }, "06 01 0400 11223344"),
-        (Frame::Report(report), "07 01 0800 01000000 02000000"),
-        (Frame::Report(echo), "07 02 1000 01000000 02000000 11223344 07000000"),
+        (Frame::Report(report), "07 01 0c00 01000000 02000000 00000000"),
+        (Frame::Report(echo), "07 06 1800 01000000 02000000 09000000 11223344 07000000 10223344"),
         (Frame::Fragment { call: CALL, bytes: b"hi" }, "16 00 0600 02000500 6869"),
         (Frame::Standing { limit: 0x1_0000, is_paused: true }, "17 01 0400 00000100"),
         (Frame::Close { reason: "bye" }, "0d 00 0300 627965"),

@@ -123,7 +123,7 @@ impl Fabric {
                 let lent = lent.expect("a key was read after its loan had ended");
                 memory.0.lock()[range.clone()].copy_from_slice(&lent[range]);
                 drop(memory);
-                self.at(node).handle_fetched(now, id);
+                self.at(node).handle_fetched(now, id, Arrived::at(now));
             }
         }
         self.collect_events(node);

@@ -44,7 +44,7 @@ impl CallId {
     }
 }
 
-/// The low 32 bits of a sender's clock. Only that sender interprets it.
+/// The low 32 bits of a sender's clock, in nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::protocol) struct Stamp(pub(super) u32);
 
@@ -55,6 +55,15 @@ impl Stamp {
 
     pub(in crate::protocol) fn age(self, now: Time) -> Duration {
         Duration::from_nanos(Self::at(now).0.wrapping_sub(self.0).into())
+    }
+
+    /// How far it is ahead of `other`. Between two clocks, only changes in this have a meaning.
+    pub(in crate::protocol) fn nanos_after(self, other: Self) -> u32 {
+        self.0.wrapping_sub(other.0)
+    }
+
+    pub(in crate::protocol) fn earlier_by(self, nanos: u32) -> Self {
+        Self(self.0.wrapping_sub(nanos))
     }
 }
 
@@ -116,14 +125,14 @@ pub(super) mod kind {
 
 /// A frame's header and fixed fields, gathered so that they enter the packet in one move.
 pub(super) struct Fields {
-    bytes: [u8; 24],
+    bytes: [u8; 28],
     length: usize,
 }
 
 impl Fields {
     #[inline]
     pub(super) fn new() -> Self {
-        Self { bytes: [0; 24], length: FRAME_HEADER_BYTES }
+        Self { bytes: [0; 28], length: FRAME_HEADER_BYTES }
     }
 
     #[inline]

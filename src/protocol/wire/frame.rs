@@ -59,9 +59,21 @@ pub(in crate::protocol) enum Frame<'a> {
 pub(in crate::protocol) struct Report {
     /// Data bytes received on each lane since the connection began, wrapping.
     pub(in crate::protocol) received: [u32; 2],
-    /// The newest stamp, and how long ago it arrived.
-    pub(in crate::protocol) echo: Option<(Stamp, Duration)>,
+    /// How long the newest data had queued on its way, if any has been timed since the last report.
+    pub(in crate::protocol) queueing: Option<Duration>,
+    pub(in crate::protocol) echo: Option<Echo>,
     pub(in crate::protocol) congested: bool,
+}
+
+/// The answer to a packet of the peer's, from which it can time both ways.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::protocol) struct Echo {
+    /// When that packet left, by the peer's clock.
+    pub(in crate::protocol) asked: Stamp,
+    /// The time from its arrival to the answer.
+    pub(in crate::protocol) hold: Duration,
+    /// When the answer left, by the clock of the end that gave it.
+    pub(in crate::protocol) answered: Stamp,
 }
 
 /// Where a call's time went at its server.
@@ -131,13 +143,17 @@ impl<'a> Frame<'a> {
                 out.put(stamp.0.to_le_bytes());
                 (kind::STAMP, flag(urgent, 1), &[])
             }
-            Self::Report(Report { received, echo, congested }) => {
+            Self::Report(Report { received, queueing, echo, congested }) => {
                 received.iter().for_each(|bytes| out.put(bytes.to_le_bytes()));
-                if let Some((stamp, hold)) = echo {
-                    out.put(stamp.0.to_le_bytes());
+                out.put(encode_hold(queueing.unwrap_or_default()));
+                if let Some(Echo { asked, hold, answered }) = echo {
+                    out.put(asked.0.to_le_bytes());
                     out.put(encode_hold(hold));
+                    out.put(answered.0.to_le_bytes());
                 }
-                (kind::REPORT, flag(congested, 1) | flag(echo.is_some(), 2), &[])
+                let flags =
+                    flag(congested, 1) | flag(echo.is_some(), 2) | flag(queueing.is_some(), 4);
+                (kind::REPORT, flags, &[])
             }
             Self::Close { reason } => (kind::CLOSE, 0, reason.as_bytes()),
             Self::Times { call, times } => {
@@ -215,9 +231,14 @@ impl<'a> RawFrame<'a> {
             }
             kind::REPORT => Frame::Report(Report {
                 received: [body.try_get_u32_le()?, body.try_get_u32_le()?],
+                queueing: Some(get_hold(body)?).filter(|_| flags & 4 != 0),
                 echo: match flags & 2 {
                     0 => None,
-                    _ => Some((Stamp(body.try_get_u32_le()?), get_hold(body)?)),
+                    _ => Some(Echo {
+                        asked: Stamp(body.try_get_u32_le()?),
+                        hold: get_hold(body)?,
+                        answered: Stamp(body.try_get_u32_le()?),
+                    }),
                 },
                 congested: flags & 1 != 0,
             }),

@@ -12,7 +12,7 @@ pub(super) use self::fields::{
     PROBE_PADDING, Stamp,
 };
 pub(super) use self::frame::{
-    FRAGMENT_HEADER_BYTES, Frame, MAX_FRAGMENT_BYTES, RawFrame, Report, ServerTimes,
+    Echo, FRAGMENT_HEADER_BYTES, Frame, MAX_FRAGMENT_BYTES, RawFrame, Report, ServerTimes,
 };
 pub(super) use self::header::{ChunkHeader, PacketHeader};
 pub(super) use self::item::{ANNOUNCEMENT_BYTES, Content, ITEM_HEADER_BYTES, ItemFrame, Position};

@@ -44,13 +44,14 @@ impl FromStr for Pfc {
     }
 }
 
-/// Whose ports these are: hosts' or switches'.
+/// Whose ports these are: hosts', switches' or nobody's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(in crate::sim) enum Tier {
     Edge,
     #[default]
     Core,
+    None,
 }
 
 /// Sizes are in bytes. One that is left out follows the link speed.

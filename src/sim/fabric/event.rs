@@ -14,10 +14,9 @@ pub(super) enum Event {
 
 /// What a workload hears. A tag is the one that its message was posted with.
 pub(in crate::sim) enum Completion {
-    /// The receiver has the whole message. `marked` tells whether any of it carried an ECN mark.
+    /// The receiver has the whole message.
     Delivered {
         tag: u64,
-        marked: bool,
     },
     /// The sender knows that.
     Acknowledged {

@@ -157,7 +157,14 @@ impl Fabric {
 
     pub(super) fn path(&self, port: PortId, hops: u32) -> Path {
         let line_rate = self.topology.link(port).rate;
-        Path { line_rate, base_rtt: self.routes.base_rtt, mtu: self.config.mtu, hops, exact: true }
+        Path {
+            line_rate,
+            base_rtt: self.routes.base_rtt,
+            mtu: self.config.mtu,
+            hops,
+            exact: true,
+            is_fabric: true,
+        }
     }
 
     pub(super) fn now(&self) -> Time {
@@ -393,25 +400,15 @@ impl Fabric {
         } else if packet.offset == qp.receive.expected {
             qp.receive.expected += bytes;
             qp.receive.quiet_until = now;
-            qp.receive.marked |= packet.marked;
             self.counters.delivered_bytes += bytes;
             if let Some(message) = qp.message_at(packet.offset)
                 && message.end == qp.receive.expected
             {
-                let tag = message.tag;
-                let marked = std::mem::take(&mut qp.receive.marked);
-                self.completions.push_back(Completion::Delivered { tag, marked });
+                self.completions.push_back(Completion::Delivered { tag: message.tag });
             }
         }
-        let arrival = Arrival {
-            connection: packet.qp.connection(),
-            lane: Lane::Bulk,
-            bytes,
-            rtt: None,
-            marked: packet.marked,
-            backlog_bytes: 0,
-            is_read: false,
-        };
+        let arrival = Arrival::new(packet.qp.connection(), Lane::Bulk, bytes);
+        let arrival = Arrival { marked: packet.marked, ..arrival };
         if let Some(receiver) = &mut self.nics[qp.to.index()].receiver {
             packet.marked = receiver.on_arrival(now, &arrival);
         }
@@ -442,6 +439,7 @@ impl Fabric {
             rtt: (packet.kind != Kind::Notice).then(|| now.since(packet.sent)),
             congested: packet.marked,
             telemetry: std::mem::take(&mut self.telemetry[id.index()]),
+            ..Feedback::default()
         };
         qp.controller.on_feedback(now, &feedback);
         self.telemetry[id.index()] = feedback.telemetry;
@@ -533,13 +531,9 @@ impl Fabric {
         let Some(notifier) = &mut self.switch_ports[egress.index()].notifier else { return };
         let bytes = u64::from(packet.wire_bytes);
         let arrival = Arrival {
-            connection: packet.qp.connection(),
-            lane: Lane::Bulk,
-            bytes,
-            rtt: None,
             marked: packet.marked,
             backlog_bytes: self.ports[egress.index()].queued_bytes - bytes,
-            is_read: false,
+            ..Arrival::new(packet.qp.connection(), Lane::Bulk, bytes)
         };
         if notifier.on_arrival(self.calendar.now(), &arrival) {
             let notice = Packet::control(Kind::Notice, packet.qp);

@@ -73,8 +73,6 @@ pub(super) struct SendState {
 #[derive(Default)]
 pub(super) struct ReceiveState {
     pub(super) expected: u64,
-    /// Whether a packet of the message under way was marked.
-    pub(super) marked: bool,
     /// Until then, the gap at `expected` is not reported again.
     pub(super) quiet_until: Time,
 }

@@ -1,22 +1,27 @@
 //! RPC mode: each flow is a call, and every host runs the protocol that ships.
 
-mod host;
+mod thread;
 mod wiring;
+mod worker;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::host::{Application, Delivery, Host};
-use self::wiring::{End, EndId, HostWire};
+pub(super) use self::thread::Cost;
+use self::thread::Thread;
+use self::wiring::{End, EndId, Post, WorkerWire};
+use self::worker::{Application, Delivery, Worker};
 use super::fabric::{Class, Completion, Fabric};
 use super::scenario::Flow;
 use super::simulation::{Ending, Hosts};
 use super::topology::{NodeId, Topology};
 use super::{Result, ensure};
-use crate::congestion::{Controller, Path};
-use crate::protocol::{CloseReason, Event, Inbound, Limits, MAX_INLINE_BYTES, Role};
-use crate::units::{Lane, Rate};
+use crate::congestion::{Arbiter, Controller, Path, Signals};
+use crate::protocol::{
+    Arrived, CloseReason, Event, Inbound, Limits, MAX_INLINE_BYTES, Notices, Role,
+};
+use crate::units::{Lane, Rate, Time};
 
 const MAX_CALL_BYTES: u64 = 64 << 20;
 const MAX_CONNECTIONS: usize = 50_000;
@@ -29,8 +34,11 @@ pub(super) struct RpcConfig {
     pub(super) echo: bool,
     /// Both lanes share the switches' queues.
     pub(super) one_class: bool,
-    /// A host wakes up to this long after a packet arrives.
+    /// An idle host wakes up to this long after a packet arrives or a timer expires.
     pub(super) host_jitter: Duration,
+    pub(super) host_cost: Cost,
+    /// How many workers share a host's connections, if that is more than one.
+    pub(super) workers: usize,
     /// The line rate and round trip that links claim, if they stand for live ones.
     pub(super) estimate: Option<(Rate, Duration)>,
 }
@@ -42,13 +50,21 @@ struct Pair {
     large_calls: u32,
 }
 
+/// A host's workers, which are made as connections come and take those in turn.
+struct Host {
+    port: Arc<Arbiter>,
+    workers: Vec<usize>,
+    connections: usize,
+}
+
 pub(super) struct RpcHosts {
     config: RpcConfig,
     topology: Arc<Topology>,
     controller: Arc<dyn Controller>,
     pairs: BTreeMap<(u32, u32), Pair>,
-    /// By node. A host is made when it first connects, and its index is its timer's token.
-    hosts: Vec<Option<Box<Host>>>,
+    hosts: BTreeMap<u32, Host>,
+    /// A worker's index is its timer's token.
+    workers: Vec<Worker>,
     ends: Vec<End>,
     application: Application,
     chunk_bytes: u64,
@@ -83,7 +99,8 @@ impl RpcHosts {
             config,
             controller,
             pairs,
-            hosts: topology.nodes().map(|_| None).collect(),
+            hosts: BTreeMap::new(),
+            workers: Vec::new(),
             topology,
             ends: Vec::new(),
             application: Application {
@@ -98,18 +115,39 @@ impl RpcHosts {
         })
     }
 
-    fn open_end(&mut self, fabric: &mut Fabric, node: NodeId, peer: NodeId, role: Role) -> EndId {
+    /// The worker that takes a host's next connection.
+    fn next_worker(&mut self, fabric: &Fabric, node: NodeId) -> usize {
         let exact = fabric.path(self.topology.uplink(node), 0);
-        let path =
-            self.config.estimate.map_or(exact, |(rate, rtt)| Path::new(rate, rtt, exact.mtu));
-        let host = self.hosts[node.index()]
-            .get_or_insert_with(|| Box::new(Host::new(path, self.controller.clone())));
+        let estimated = |(rate, base_rtt)| Path { base_rtt, ..Path::of_port(rate, exact.mtu) };
+        let path = self.config.estimate.map_or(exact, estimated);
+        let host = self.hosts.entry(node.0).or_insert_with(|| Host {
+            port: Arbiter::new(path.line_rate),
+            workers: Vec::new(),
+            connections: 0,
+        });
+        if host.workers.len() < self.config.workers.max(1) {
+            let thread = Thread::new(self.config.host_cost);
+            let mut worker = Worker::new(path, self.controller.clone(), thread);
+            worker.protocol.share_port(host.port.clone());
+            host.workers.push(self.workers.len());
+            self.workers.push(worker);
+        }
+        host.connections += 1;
+        host.workers[(host.connections - 1) % host.workers.len()]
+    }
+
+    fn open_end(&mut self, fabric: &mut Fabric, node: NodeId, peer: NodeId, role: Role) -> EndId {
+        let (worker, end) = (self.next_worker(fabric, node), EndId(self.ends.len()));
         let short_class = if self.config.one_class { Class::DATA } else { Class::SHORT };
-        let end = EndId(self.ends.len());
-        host.ends.push(end);
+        let Worker { protocol, ends, .. } = &mut self.workers[worker];
+        let id = protocol.admit(role);
+        if let Some(id) = id.filter(|_| !self.controller.needs().contains(Signals::MARKS)) {
+            protocol.set_notices(id, Notices::Unwanted);
+        }
+        ends.push(end);
         self.ends.push(End {
-            host: node,
-            id: host.protocol.admit(role),
+            worker,
+            id,
             qps: [short_class, Class::DATA].map(|class| fabric.open(node, peer, class)),
             sent: Default::default(),
             chunk_bytes: 0,
@@ -121,10 +159,10 @@ impl RpcHosts {
     fn connect(&mut self, fabric: &mut Fabric, from: NodeId, to: NodeId) -> Option<EndId> {
         let client = self.open_end(fabric, from, to, Role::Client);
         let server = self.open_end(fabric, to, from, Role::Server);
-        let id = self.ends[client.0].id?;
-        self.host(from)?.protocol.start_probing(id, Limits::default().max_calls);
-        self.serve(fabric, from);
-        while !self.host(from)?.protocol.accepts_calls(id) {
+        let (worker, id) = (self.ends[client.0].worker, self.ends[client.0].id?);
+        self.workers[worker].protocol.start_probing(id, Limits::default().max_calls);
+        self.serve(fabric, worker);
+        while !self.workers[worker].protocol.accepts_calls(id) {
             let completion = fabric.poll()?;
             self.handle(fabric, completion);
             self.ends[client.0].id?;
@@ -133,89 +171,112 @@ impl RpcHosts {
         Some(client)
     }
 
-    fn host(&mut self, node: NodeId) -> Option<&mut Host> {
-        self.hosts[node.index()].as_deref_mut()
-    }
-
     fn pair(&self, flow: &Flow) -> &Pair {
         &self.pairs[&(flow.from.0, flow.to.0)]
     }
 
-    fn deliver(&mut self, fabric: &mut Fabric, sender: EndId, lane: Lane, marked: bool) {
+    fn deliver(&mut self, fabric: &mut Fabric, sender: EndId, lane: Lane) {
         let Some(parcel) = self.ends[sender.0].sent[lane.index()].pop_front() else { return };
-        let (end, jitter) = (sender.peer(), self.config.host_jitter);
-        let node = self.ends[end.0].host;
-        let Some(host) = &mut self.hosts[node.index()] else { return };
-        host.inbox.push_back(Delivery { end, lane, parcel, marked });
-        if jitter.is_zero() {
-            self.wake(fabric, node);
-        } else if host.inbox.len() == 1 {
-            fabric.set_timer(fabric.now() + jitter.mul_f64(self.random.f64()), node.0);
-        }
+        let (end, index) = (sender.peer(), self.ends[sender.peer().0].worker);
+        self.workers[index].inbox[lane.index()].push_back(Delivery { end, parcel });
+        self.rouse(fabric, index);
+        self.visit(fabric, index);
     }
 
-    /// The host takes in all that has arrived.
-    fn wake(&mut self, fabric: &mut Fabric, node: NodeId) {
-        let Some(host) = &mut self.hosts[node.index()] else { return };
-        while let Some(Delivery { end, lane, parcel, marked }) = host.inbox.pop_front() {
-            let end = &mut self.ends[end.0];
-            let Some(connection) = end.id else { continue };
-            end.chunk_bytes += parcel.body_bytes as u64;
-            self.chunk_bytes += parcel.body_bytes as u64;
-            self.packet.clear();
-            self.packet.extend_from_slice(&parcel.head);
-            self.packet.extend_from_slice(&self.application.payload[..parcel.body_bytes]);
-            let packet =
-                Inbound { connection, lane, bytes: &self.packet, marked, backlog_bytes: 0 };
-            host.protocol.handle_packet(fabric.now(), packet);
-        }
-        self.serve(fabric, node);
+    fn rouse(&mut self, fabric: &Fabric, index: usize) {
+        let lateness = || self.config.host_jitter.mul_f64(self.random.f64());
+        self.workers[index].thread.rouse(fabric.now(), lateness);
     }
 
-    /// Runs a host until it has nothing more to do now.
-    fn serve(&mut self, fabric: &mut Fabric, node: NodeId) {
+    /// Has a worker do what is due now.
+    fn visit(&mut self, fabric: &mut Fabric, index: usize) {
         let now = fabric.now();
-        let Some(host) = &mut self.hosts[node.index()] else { return };
-        host.handle_time(now);
+        if self.workers[index].protocol.next_timeout().is_some_and(|time| time <= now) {
+            self.rouse(fabric, index);
+        }
+        self.workers[index].poll(now);
+        let Worker { thread, batch, .. } = &mut self.workers[index];
+        if let Some((packets, arrived)) = batch.take_if(|_| thread.free_at(now) == now) {
+            for lane in Lane::BOTH {
+                (0..packets[lane.index()]).for_each(|_| self.take_in(now, index, lane, arrived));
+            }
+            self.workers[index].handle_time(now);
+            self.serve(fabric, index);
+        } else {
+            self.post(fabric, index);
+        }
+    }
+
+    fn take_in(&mut self, now: Time, index: usize, lane: Lane, arrived: Arrived) {
+        let worker = &mut self.workers[index];
+        let Some(Delivery { end, parcel }) = worker.inbox[lane.index()].pop_front() else { return };
+        let end = &mut self.ends[end.0];
+        let Some(connection) = end.id else { return };
+        end.chunk_bytes += parcel.body_bytes as u64;
+        self.chunk_bytes += parcel.body_bytes as u64;
+        self.packet.clear();
+        self.packet.extend_from_slice(&parcel.head);
+        self.packet.extend_from_slice(&self.application.payload[..parcel.body_bytes]);
+        let packet = Inbound { connection, lane, bytes: &self.packet, arrived: &|| arrived };
+        worker.protocol.handle_packet(now, packet);
+    }
+
+    /// Runs a worker's protocol and application until they have nothing more to do now.
+    fn serve(&mut self, fabric: &mut Fabric, index: usize) {
+        let (now, worker) = (fabric.now(), &mut self.workers[index]);
         loop {
-            while let Some(event) = host.protocol.poll_event() {
+            while let Some(event) = worker.protocol.poll_event() {
                 match event {
                     Event::Incoming { call, .. } => {
-                        host.accept(call);
-                        host.advance(now, call, &mut self.application);
+                        worker.accept(call);
+                        worker.advance(now, call, &mut self.application);
                     }
                     Event::Readable(call) | Event::Failed(call) => {
-                        host.advance(now, call, &mut self.application);
+                        worker.advance(now, call, &mut self.application);
                     }
                     Event::Closed(id, _) => {
-                        host.protocol.handle_released(id);
-                        let end = &mut self.ends[host.ends[id.index()].0];
+                        worker.protocol.handle_released(id);
+                        let end = &mut self.ends[worker.ends[id.index()].0];
                         end.id = None;
                         end.qps.into_iter().for_each(|qp| fabric.close(qp));
                     }
                     _ => {}
                 }
             }
-            if !host.protocol.wants_transmit() {
+            if !worker.protocol.wants_transmit() {
                 break;
             }
-            let mut wire = HostWire { fabric, ends: &mut self.ends, own_ends: &host.ends };
-            host.protocol.transmit(now, &mut wire);
+            let Worker { protocol, thread, outbox, ends: own_ends, .. } = worker;
+            let mut wire = WorkerWire { now, thread, outbox, ends: &mut self.ends, own_ends };
+            protocol.transmit(now, &mut wire);
         }
-        host.alarm.take_if(|alarm| *alarm <= now);
-        if let Some(time) = host.protocol.next_timeout()
-            && host.alarm.is_none_or(|alarm| time < alarm)
+        self.post(fabric, index);
+    }
+
+    /// Gives the NIC what a worker has finished copying, and sets a timer for what it does next.
+    fn post(&mut self, fabric: &mut Fabric, index: usize) {
+        let now = fabric.now();
+        let Worker { protocol, thread, outbox, batch, alarm, .. } = &mut self.workers[index];
+        for Post { qp, bytes, tag, .. } in
+            outbox.drain(..outbox.partition_point(|it| it.time <= now))
         {
-            host.alarm = Some(time);
-            fabric.set_timer(time, node.0);
+            fabric.post(qp, bytes, tag);
+        }
+        let work = batch.map(|_| thread.free_at(now)).or(thread.next_poll());
+        let next = [outbox.front().map(|post| post.time), work.or(protocol.next_timeout())];
+        alarm.take_if(|alarm| *alarm <= now);
+        if let Some(time) = next.into_iter().flatten().min()
+            && alarm.is_none_or(|alarm| time < alarm)
+        {
+            *alarm = Some(time);
+            fabric.set_timer(time, index as u32);
         }
     }
 
     fn cut(&mut self, fabric: &mut Fabric, end: EndId) {
-        let End { host: node, id, .. } = self.ends[end.0];
-        if let Some((host, id)) = self.host(node).zip(id) {
-            host.protocol.close(id, CloseReason::Link("out of retries".into()));
-            self.serve(fabric, node);
+        if let End { worker, id: Some(id), .. } = self.ends[end.0] {
+            self.workers[worker].protocol.close(id, CloseReason::Link("out of retries".into()));
+            self.serve(fabric, worker);
         }
     }
 }
@@ -236,13 +297,13 @@ impl Hosts for RpcHosts {
 
     fn start(&mut self, fabric: &mut Fabric, index: usize, flow: &Flow) -> Duration {
         let client = self.pair(flow).client.map(|end| &self.ends[end.0]);
-        let open = client.and_then(|end| Some((end.id?, end.qps[Lane::Bulk.index()])));
-        let Some(((id, qp), host)) = open.zip(self.hosts[flow.from.index()].as_mut()) else {
+        let open = client.and_then(|end| Some((end.worker, end.id?, end.qps[Lane::Bulk.index()])));
+        let Some((worker, id, qp)) = open else {
             self.application.endings.push_back(Ending::Failed(index));
             return Duration::ZERO;
         };
-        host.call(fabric.now(), id, index, flow.bytes, &self.application);
-        self.serve(fabric, flow.from);
+        self.workers[worker].call(fabric.now(), id, index, flow.bytes, &self.application);
+        self.serve(fabric, worker);
         let request = fabric.ideal_time(qp, flow.bytes);
         let echo = request.saturating_sub(fabric.ideal_time(qp, 1));
         if self.config.echo { request + echo } else { request }
@@ -250,16 +311,16 @@ impl Hosts for RpcHosts {
 
     fn handle(&mut self, fabric: &mut Fabric, completion: Completion) {
         match completion {
-            Completion::Delivered { tag, marked } => {
+            Completion::Delivered { tag } => {
                 let (sender, lane) = EndId::from_tag(tag);
-                self.deliver(fabric, sender, lane, marked);
+                self.deliver(fabric, sender, lane);
             }
             Completion::Failed { tag } => {
                 let (end, _) = EndId::from_tag(tag);
                 self.cut(fabric, end);
                 self.cut(fabric, end.peer());
             }
-            Completion::Timer(node) => self.wake(fabric, NodeId(node)),
+            Completion::Timer(worker) => self.visit(fabric, worker as usize),
             Completion::Acknowledged { .. } | Completion::Busy => {}
         }
     }

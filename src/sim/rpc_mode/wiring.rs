@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
+use super::thread::Thread;
 use crate::protocol::Wire;
-use crate::sim::fabric::{Fabric, QpId};
-use crate::sim::topology::NodeId;
-use crate::units::{ConnectionId, Lane};
+use crate::sim::fabric::QpId;
+use crate::units::{ConnectionId, Lane, Time};
 
 /// Names one end of a connection. The ends of connection `n` are `2n` and `2n + 1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,9 +32,17 @@ pub(super) struct Parcel {
     pub(super) body_bytes: usize,
 }
 
+/// A message that is given to the NIC at `time`.
+pub(super) struct Post {
+    pub(super) time: Time,
+    pub(super) qp: QpId,
+    pub(super) bytes: u64,
+    pub(super) tag: u64,
+}
+
 pub(super) struct End {
-    pub(super) host: NodeId,
-    /// What its host's protocol calls it, until that has let go of it.
+    pub(super) worker: usize,
+    /// What its worker's protocol calls it, until that has let go of it.
     pub(super) id: Option<ConnectionId>,
     /// By lane, as are the parcels that it has sent.
     pub(super) qps: [QpId; 2],
@@ -43,15 +51,17 @@ pub(super) struct End {
     pub(super) chunk_bytes: u64,
 }
 
-/// One host's view of the fabric.
-pub(super) struct HostWire<'a> {
-    pub(super) fabric: &'a mut Fabric,
+/// One worker's view of the fabric.
+pub(super) struct WorkerWire<'a> {
+    pub(super) now: Time,
+    pub(super) thread: &'a mut Thread,
+    pub(super) outbox: &'a mut VecDeque<Post>,
     pub(super) ends: &'a mut [End],
     /// By connection.
     pub(super) own_ends: &'a [EndId],
 }
 
-impl Wire for HostWire<'_> {
+impl Wire for WorkerWire<'_> {
     /// Quota bounds what is posted.
     fn can_send(&mut self, _: ConnectionId, _: Lane) -> bool {
         true
@@ -64,7 +74,13 @@ impl Wire for HostWire<'_> {
             Lane::Short => Parcel { head: [head, body].concat().into(), body_bytes: 0 },
             Lane::Bulk => Parcel { head: head.into(), body_bytes: body.len() },
         });
-        self.fabric.post(end.qps[lane.index()], (head.len() + body.len()) as u64, id.tag(lane));
+        let (qp, bytes) = (end.qps[lane.index()], (head.len() + body.len()) as u64);
+        let time = self.thread.spend(self.now, bytes);
+        self.outbox.push_back(Post { time, qp, bytes, tag: id.tag(lane) });
+    }
+
+    fn departure(&self, now: Time) -> Time {
+        self.thread.free_at(now)
     }
 
     fn flush(&mut self, _: ConnectionId) {}

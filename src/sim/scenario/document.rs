@@ -11,7 +11,7 @@ use super::traffic::{Burst, Poisson, Sizes, Traffic};
 use super::{Mode, text};
 use crate::quantity::Quantity;
 use crate::sim::fabric::{Config, Pfc, Tier};
-use crate::sim::rpc_mode::RpcConfig;
+use crate::sim::rpc_mode::{Cost, RpcConfig};
 use crate::sim::topology::{Link, NodeId, Topology};
 use crate::sim::{Error, Result, ensure};
 use crate::units::Rate;
@@ -69,7 +69,16 @@ struct RpcTable {
     echo: bool,
     one_class: bool,
     host_jitter: Option<Typed<Duration>>,
+    host_cost: CostTable,
+    workers: Option<usize>,
     estimate: Option<EstimateTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CostTable {
+    packet: Option<Typed<Duration>>,
+    copy: Option<Typed<Rate>>,
 }
 
 #[derive(Deserialize)]
@@ -201,9 +210,21 @@ impl RpcTable {
             echo: self.echo,
             one_class: self.one_class,
             host_jitter: or(self.host_jitter, Duration::ZERO),
+            host_cost: Cost {
+                packet: or(self.host_cost.packet, Duration::ZERO),
+                copy_rate: self.host_cost.copy.map(|rate| rate.0),
+            },
+            workers: self.workers.unwrap_or(1),
             estimate: self.estimate.map(|estimate| (estimate.rate.0, estimate.rtt.0)),
         };
         ensure!(config.host_jitter <= Duration::from_secs(1), "host-jitter must be at most 1s");
+        let Cost { packet, copy_rate } = config.host_cost;
+        ensure!(
+            packet <= Duration::from_secs(1)
+                && copy_rate.is_none_or(|it| it.bits_per_second() >= 1e6),
+            "host-cost needs a packet of at most 1s, and a copy of at least 1Mbps"
+        );
+        ensure!((1..=64).contains(&config.workers), "workers must be from 1 to 64");
         if let Some((rate, rtt)) = config.estimate {
             let (rates, rtts) = (1e6..=2e12, Duration::from_nanos(1)..=Duration::from_secs(1));
             ensure!(

@@ -27,7 +27,7 @@ use crate::congestion::{self, Signals};
 
 const MAX_DATA_PACKETS: u64 = 2_000_000_000;
 
-const BUILT_IN: [(&str, &str); 10] = [
+const BUILT_IN: [(&str, &str); 11] = [
     ("incast", include_str!("built_in/incast.toml")),
     ("fairness", include_str!("built_in/fairness.toml")),
     ("few-flows", include_str!("built_in/few-flows.toml")),
@@ -37,6 +37,7 @@ const BUILT_IN: [(&str, &str); 10] = [
     ("fat-tree", include_str!("built_in/fat-tree.toml")),
     ("rpc-incast", include_str!("built_in/rpc-incast.toml")),
     ("rpc-core", include_str!("built_in/rpc-core.toml")),
+    ("rpc-lanes", include_str!("built_in/rpc-lanes.toml")),
     ("rpc-slow", include_str!("built_in/rpc-slow.toml")),
 ];
 

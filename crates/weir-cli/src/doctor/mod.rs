@@ -1,6 +1,7 @@
 //! `weir doctor`: finds what keeps RDMA from working, and says what to do about it.
 
 mod path;
+mod pfc;
 
 use std::fmt;
 use std::io::Write;
@@ -28,6 +29,11 @@ pub(crate) struct Arguments {
     /// Prints one JSON object
     #[arg(long)]
     json: bool,
+
+    /// Checks nothing, and prints the settings of hosts and switches that make the short lane
+    /// lossless and the bulk lane lossy
+    #[arg(long, conflicts_with_all = ["address", "json"])]
+    pfc: bool,
 
     #[command(flatten)]
     tls: Tls,
@@ -82,6 +88,11 @@ impl From<Finding> for Check {
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    if arguments.pfc {
+        settings::in_force()?;
+        std::io::stdout().write_all(pfc::recipe().as_bytes())?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let checks = runtime.block_on(examine(&arguments))?;
     // A name may still be resolving, long after the attempt was given up.
@@ -110,6 +121,7 @@ async fn examine(arguments: &Arguments) -> anyhow::Result<Vec<Check>> {
     let findings = LocalEndpoint::builder().examine(local_address)?;
     let has_rdma = findings.iter().all(|finding| finding.severity != Severity::Problem);
     checks.extend(findings.into_iter().map(|finding| Check::from(finding).at_most(lack_of_rdma)));
+    checks.extend(can_connect.then(|| Check::new("lanes", pfc::summary())));
     if let Some(target) = target.filter(|_| can_connect) {
         checks.extend(target.examine(has_rdma, lack_of_rdma).await);
     }

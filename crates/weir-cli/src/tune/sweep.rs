@@ -1,6 +1,7 @@
 //! Runs the workload in RPC mode for a grid of N and R.
 //!
 //! The fabric is the one on which they matter most: both lanes share a queue, which drops when full.
+//! The receiver knows what an RDMA port does, and measures the rest.
 
 use anyhow::{Context, ensure};
 use rayon::prelude::*;
@@ -53,7 +54,7 @@ fn scenario(arguments: &Arguments) -> anyhow::Result<Scenario> {
         "version = 1
         mode = ['rpc']
         topology.star.hosts = {hosts}
-        rpc.one-class = true
+        rpc = {{ one-class = true, estimate = {{ rate = '{bits}bps', rtt = '10us' }} }}
         fabric = {{ host-rate = '{bits}bps', delay = '{delay}ns', queue = {buffer}, buffer = '4GiB' }}
         [[poisson]]
         name = 'short'

@@ -1,6 +1,7 @@
 //! The link itself: its state, and how it delivers what the device reports.
 
 mod connection;
+mod inbox;
 mod loans;
 #[cfg(test)]
 mod on_device;
@@ -10,13 +11,14 @@ mod resources;
 mod sending;
 mod wakeups;
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
-use std::{mem, slice};
 
 use connection::{Closing, Connection, Joined, Joining, Operation};
+use inbox::{Delivery, Inbox};
 use loans::{MAX_READS, READ_BYTES, VerbsLanding, Windows};
 use resources::Resources;
 use sending::Burst;
@@ -24,7 +26,7 @@ use wakeups::Wakeups;
 
 use super::dimensions::{SLOT_BYTES, SPARE_SLOTS};
 use super::sys::{AsyncEvent, Chain, CompletionQueue, Device};
-use super::tracker::{Completion, Report, Shortage, WorkTracker};
+use super::tracker::{Shortage, WorkTracker};
 use super::{Priority, QueuePairAddress, Route, VerbsError, VerbsOptions};
 use crate::congestion::{Path, Signals};
 use crate::link::{Geometry, Landing, Lending, Lent, Link, Loan, Sink, Usage};
@@ -36,9 +38,6 @@ const BATCH_FRAMES: u32 = 16;
 /// About 20 s of maintenance. A peer that posts no buffers is retried without end, and would
 /// otherwise keep its part of the shared send pool for ever.
 const STUCK_SENDER_CHECKS: u32 = 200;
-
-/// An estimate for a few switches.
-const BASE_ROUND_TRIP: Duration = Duration::from_micros(10);
 
 /// All of a worker's connections on one RDMA device.
 pub(crate) struct VerbsLink {
@@ -63,7 +62,7 @@ pub(crate) struct VerbsLink {
     /// Connections whose operations wait for room in their send queue.
     blocked: Vec<ConnectionId>,
     /// What has been taken from the device, or has happened in a call, and is yet to be delivered.
-    polled: Vec<Completion>,
+    inbox: Inbox,
     events: Vec<AsyncEvent>,
     notices: Vec<Notice>,
     /// Why the link can serve no connection any more.
@@ -79,8 +78,15 @@ enum Notice {
 impl VerbsLink {
     /// Opens the route's device. Must be called within a tokio runtime.
     pub(crate) fn open(route: &Route, options: &VerbsOptions) -> Result<Self, VerbsError> {
-        let device = Arc::new(Device::open(&route.device)?);
-        let (resources, tracker) = Resources::open(&device, options)?;
+        Self::on_device(Arc::new(Device::open(&route.device)?), route, options)
+    }
+
+    fn on_device(
+        device: Arc<Device>,
+        route: &Route,
+        options: &VerbsOptions,
+    ) -> Result<Self, VerbsError> {
+        let (resources, tracker) = Resources::open(&device, route.port, options)?;
         let (windows, reads) = device.lending_limits(resources.dimensions.max_connections())?;
         let can_lend = windows > 0 && options.attachment_cap() > 0;
         let mut link = Self {
@@ -90,7 +96,7 @@ impl VerbsLink {
             resources,
             device,
             device_name: route.device.clone(),
-            path: Path::new(route.rate, BASE_ROUND_TRIP, route.address.mtu),
+            path: Path::of_port(route.rate, route.address.mtu),
             ack_timeout: options.ack_timeout(),
             priorities: options.priorities,
             reads: if can_lend { reads.min(MAX_READS) } else { 0 },
@@ -99,7 +105,7 @@ impl VerbsLink {
             chain: Chain::default(),
             closing: Vec::new(),
             blocked: Vec::new(),
-            polled: Vec::with_capacity(CompletionQueue::BATCH),
+            inbox: Inbox::default(),
             events: Vec::new(),
             notices: Vec::new(),
             broken: None,
@@ -192,15 +198,11 @@ impl VerbsLink {
 
 impl Link for VerbsLink {
     fn geometry(&self) -> Geometry {
-        let most = |lane: Lane| {
-            let slots = self.resources.dimensions.receive[lane.index()].max_slots;
-            slots.saturating_sub(SPARE_SLOTS[lane.index()])
-        };
         Geometry {
             path: self.path,
             signals: Signals::LIVE,
             bulk_slot_bytes: SLOT_BYTES[Lane::Bulk.index()] as u32,
-            connection_slots: Lane::BOTH.map(most),
+            connection_slots: self.resources.dimensions.connection_slots(),
             batch_frames: BATCH_FRAMES,
             is_byte_stream: false,
             is_relayed: false,
@@ -253,7 +255,7 @@ impl Link for VerbsLink {
     }
 
     fn receive(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut busy = self.deliver_batch(sink) > 0;
+        let mut busy = self.deliver_batch(sink);
         if busy {
             self.resume_operations();
         }
@@ -274,7 +276,7 @@ impl Link for VerbsLink {
     fn poll_sleep(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if !self.has_news() && self.broken.is_none() {
             let looked = (self.wakeups.arm(cx, &mut self.events))
-                .and_then(|()| self.resources.completions.poll(&mut self.polled));
+                .and_then(|()| self.inbox.poll(&self.resources.completions));
             self.break_on_error(looked);
         }
         if self.has_news() {
@@ -316,10 +318,7 @@ impl Link for VerbsLink {
     }
 
     fn may_have_news(&mut self) -> bool {
-        if self.polled.is_empty() {
-            let polled = self.resources.completions.poll(&mut self.polled);
-            self.break_on_error(polled);
-        }
+        self.poll_device();
         self.has_news()
     }
 
@@ -390,46 +389,60 @@ impl Lending for VerbsLink {
 
 impl VerbsLink {
     fn has_news(&self) -> bool {
-        !(self.polled.is_empty() && self.events.is_empty() && self.notices.is_empty())
+        !(self.inbox.is_empty() && self.events.is_empty() && self.notices.is_empty())
             || self.tracker.has_turns()
     }
 
-    /// Delivers one batch of completions, posts their slots again, and returns their number.
-    fn deliver_batch(&mut self, sink: &mut dyn Sink) -> usize {
-        if self.polled.is_empty() {
-            let polled = self.resources.completions.poll(&mut self.polled);
-            self.break_on_error(polled);
-        }
-        let count = self.polled.len();
-        if count == 0 {
-            return 0;
-        }
-        for completion in self.polled.drain(..) {
-            match self.tracker.handle_completion(completion) {
-                Some(Report::Packet { connection, lane, slot, length }) => {
-                    let segment = self.resources.receive_pool(lane).segment(slot, length as usize);
-                    // SAFETY: the segment is initialised memory of a live region. Its slot has
-                    // completed, and is not posted again until this loop has ended.
-                    let packet = unsafe { slice::from_raw_parts(segment.start, length as usize) };
-                    sink.packet(connection, lane, packet);
-                }
-                Some(Report::Writable(connection)) => sink.writable(connection),
-                Some(Report::OneSided(id)) => {
-                    if let Some(connection) = &mut self.connections[id.index()] {
-                        connection.finish_operation(id, &mut self.windows, sink);
-                    }
-                }
-                Some(Report::Failed(connection, lane, fault)) => {
-                    sink.failed(connection, format!("on the {lane} lane, {fault}"));
-                }
-                None => {}
-            }
-        }
-        if count >= CompletionQueue::BATCH {
+    /// Delivers a batch of completions, posts their slots again, and returns whether there were any.
+    /// It ends with the first chunk that follows a short packet, so that a call is answered soon.
+    fn deliver_batch(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut delivered = 0;
+        // More may have come since a batch that is already here was taken.
+        if self.inbox.has_batch() {
             Lane::BOTH.into_iter().for_each(|lane| sink.left_behind(lane));
         }
-        self.post_receives();
-        count
+        loop {
+            let (count, has_short_packets) = self.deliver_all_but_chunks(sink);
+            delivered += count + usize::from(self.inbox.has_chunks() && self.deliver_chunk(sink));
+            if has_short_packets
+                || !self.inbox.has_chunks()
+                || delivered >= 2 * CompletionQueue::BATCH
+            {
+                break;
+            }
+        }
+        if self.inbox.has_chunks() {
+            sink.left_behind(Lane::Bulk);
+        }
+        if delivered > 0 {
+            self.post_receives();
+        }
+        delivered > 0
+    }
+
+    /// Polls the device once, and delivers all but the chunks. Returns how many completions it had,
+    /// and whether any was a short packet.
+    fn deliver_all_but_chunks(&mut self, sink: &mut dyn Sink) -> (usize, bool) {
+        self.poll_device();
+        let (inbox, mut delivery) = self.delivery(sink);
+        inbox.deliver_all_but_chunks(&mut delivery)
+    }
+
+    fn deliver_chunk(&mut self, sink: &mut dyn Sink) -> bool {
+        let (inbox, mut delivery) = self.delivery(sink);
+        inbox.deliver_chunk(&mut delivery)
+    }
+
+    #[inline]
+    fn delivery<'a>(&'a mut self, sink: &'a mut dyn Sink) -> (&'a mut Inbox, Delivery<'a>) {
+        let Self { inbox, tracker, resources, connections, windows, .. } = self;
+        (inbox, Delivery { tracker, resources, connections, windows, sink })
+    }
+
+    #[inline]
+    fn poll_device(&mut self) {
+        let polled = self.inbox.poll(&self.resources.completions);
+        self.break_on_error(polled);
     }
 
     fn post_receives(&mut self) {
@@ -505,11 +518,13 @@ impl VerbsLink {
         let rounds =
             (self.resources.dimensions.completions as usize).div_ceil(CompletionQueue::BATCH) + 1;
         for _ in 0..rounds {
-            let fresh = self.polled.is_empty();
-            if self.deliver_batch(sink) < CompletionQueue::BATCH && fresh {
-                return;
+            let fresh = !self.inbox.has_batch();
+            if self.deliver_all_but_chunks(sink).0 < CompletionQueue::BATCH && fresh {
+                break;
             }
         }
+        while self.deliver_chunk(sink) {}
+        self.post_receives();
     }
 
     /// Posts again the slots that destroyed queue pairs took and never completed.

@@ -41,6 +41,7 @@ impl Resources {
     /// Also returns a tracker that knows of the first buffers.
     pub(super) fn open(
         device: &Arc<Device>,
+        port: u8,
         options: &VerbsOptions,
     ) -> Result<(Self, WorkTracker), VerbsError> {
         let limits = device.limits()?;
@@ -55,8 +56,9 @@ impl Resources {
 
         let explain = |error| memlock::explain(error, dimensions.opening_bytes());
         let domain = Arc::new(Domain::new(device)?);
-        let completions =
-            Arc::new(CompletionQueue::new(device, dimensions.completions).map_err(explain)?);
+        let plain = || CompletionQueue::new(device, dimensions.completions).map_err(explain);
+        let stamping = CompletionQueue::with_timestamps(device, dimensions.completions);
+        let completions = Arc::new(stamping.map_or_else(plain, Ok)?);
         let mut this = Self {
             receive_queues: per_lane(|lane| {
                 let depth = dimensions.receive[lane.index()].max_slots;
@@ -70,6 +72,10 @@ impl Resources {
             dimensions,
             next_growth_retry: Instant::now(),
         };
+        // An mlx5 whose clock keeps only the time of day makes such a queue, but no queue pair for it.
+        if this.completions.has_timestamps() && this.new_queue_pairs(port).is_err() {
+            this.completions = Arc::new(plain()?);
+        }
         if options.pins_at_start {
             // Short receive slots, which set the number of peers, take whatever the rest leave.
             for pool in this.send_pools.iter_mut().chain(this.receive_pools.iter_mut().rev()) {

@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::{io, ptr};
 
+use super::timestamps::DeviceClock;
 use super::{Device, Handle, check, check_destroyed, check_event, operation, set_nonblocking};
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::bindings::*;
@@ -14,11 +15,24 @@ use crate::link::verbs::tracker::{Completion, Fault, Work};
 pub(crate) struct CompletionQueue {
     pub(super) handle: Handle<ibv_cq>,
     channel: Channel,
+    /// The device stamps its entries with this.
+    clock: Option<DeviceClock>,
 }
 
 impl CompletionQueue {
     /// The most completions that one poll returns.
     pub(crate) const BATCH: usize = 32;
+
+    /// A queue whose completions have timestamps, if the device has a clock.
+    pub(crate) fn with_timestamps(device: &Arc<Device>, entries: u32) -> Option<Self> {
+        let channel = Channel::new(device).ok()?;
+        let (handle, clock) = DeviceClock::create_queue(device, entries, channel.handle.get())?;
+        Some(Self { handle, channel, clock: Some(clock) })
+    }
+
+    pub(crate) fn has_timestamps(&self) -> bool {
+        self.clock.is_some()
+    }
 
     pub(crate) fn new(device: &Arc<Device>, entries: u32) -> Result<Self, VerbsError> {
         let channel = Channel::new(device)?;
@@ -32,12 +46,16 @@ impl CompletionQueue {
                 0,
             )
         };
-        Ok(Self { handle: Handle::new("ibv_create_cq", queue)?, channel })
+        Ok(Self { handle: Handle::new("ibv_create_cq", queue)?, channel, clock: None })
     }
 
     /// Appends up to [`Self::BATCH`] completions.
     pub(crate) fn poll(&self, completions: &mut Vec<Completion>) -> Result<(), VerbsError> {
         const CALL: &str = "ibv_poll_cq";
+        if let Some(clock) = self.clock {
+            // SAFETY: the clock came with this queue.
+            return unsafe { clock.poll(self.handle.get(), Self::BATCH, completions) };
+        }
         let poll = operation(CALL, self.channel.device.operations().poll_cq)?;
         let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; Self::BATCH];
         // SAFETY: the queue is alive, and the array has the stated length.
@@ -57,7 +75,7 @@ impl CompletionQueue {
                     (IBV_WC_SUCCESS, _) => Ok(0),
                     (status, _) => Err(Fault::Status(status)),
                 };
-                Completion { work, queue_pair: (*entry).qp_num, outcome }
+                Completion { work, queue_pair: (*entry).qp_num, outcome, timestamp: None }
             }
         }));
         Ok(())

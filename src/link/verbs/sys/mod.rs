@@ -10,6 +10,7 @@ mod memory;
 mod one_sided;
 mod queue_pair;
 mod survey;
+mod timestamps;
 
 use std::ffi::c_int;
 use std::io;
@@ -21,6 +22,8 @@ pub(super) use memory::{Domain, Region, Segment};
 pub(super) use one_sided::{OneSided, Registration, Window};
 pub(super) use queue_pair::{Chain, Pairing, QueuePair, SendRequest, SharedReceiveQueue};
 pub(super) use survey::{DeviceInfo, GidEntry, PortInfo, survey};
+#[cfg(test)]
+pub(super) use timestamps::lent_clock;
 
 use super::VerbsError;
 

@@ -53,6 +53,8 @@ pub(crate) struct Completion {
     pub(crate) queue_pair: u32,
     /// On success, the length of a received packet.
     pub(crate) outcome: Result<u32, Fault>,
+    /// When it was completed, in wrapping nanoseconds of the device's clock if that has one.
+    pub(crate) timestamp: Option<u32>,
 }
 
 /// Why a work request failed.

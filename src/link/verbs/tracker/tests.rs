@@ -33,12 +33,17 @@ fn reposted(tracker: &mut WorkTracker) -> Vec<u32> {
 }
 
 fn sent(id: ConnectionId, sequence: u64, outcome: Result<u32, Fault>) -> Completion {
-    Completion { work: Work::Send { sequence }, queue_pair: bulk_pair(id), outcome }
+    Completion {
+        work: Work::Send { sequence },
+        queue_pair: bulk_pair(id),
+        outcome,
+        timestamp: None,
+    }
 }
 
 fn received(id: ConnectionId, slot: u32, outcome: Result<u32, Fault>) -> Completion {
     let work = Work::Receive { lane: Lane::Bulk, slot };
-    Completion { work, queue_pair: bulk_pair(id), outcome }
+    Completion { work, queue_pair: bulk_pair(id), outcome, timestamp: None }
 }
 
 /// Sends buffered packets until it is refused, and returns their buffers.

@@ -15,8 +15,8 @@ use crate::link::mux::{MuxLink, SHARED_SLOTS};
 use crate::link::shm::Label as RingLabel;
 use crate::link::{Geometry, Link};
 use crate::protocol::{
-    CallKey, CloseReason, Event, Inbound, Item, Label, Limits, MethodId, MethodName, NoWire,
-    Protocol, Read, Role, Wire,
+    Arrived, CallKey, CloseReason, Event, Inbound, Item, Label, Limits, MethodId, MethodName,
+    NoWire, Protocol, Read, Role, Wire,
 };
 use crate::units::{ConnectionId, Lane, Time};
 use crate::worker::TransportId;
@@ -40,8 +40,7 @@ fn method() -> MethodName {
 }
 
 fn deliver(protocol: &mut Protocol, now: Time, connection: ConnectionId, lane: Lane, bytes: &[u8]) {
-    protocol
-        .handle_packet(now, Inbound { connection, lane, bytes, marked: false, backlog_bytes: 0 });
+    protocol.handle_packet(now, Inbound { connection, lane, bytes, arrived: &|| Arrived::at(now) });
 }
 
 /// One direction of the cable. The NIC takes a packet from each lane in turn, with no priority.

@@ -31,11 +31,16 @@ struct Log {
     released: Vec<ConnectionId>,
     lent: Vec<Loan>,
     fetched: usize,
+    timestamps: Vec<u32>,
 }
 
 impl Sink for Log {
     fn packet(&mut self, connection: ConnectionId, lane: Lane, packet: &[u8]) {
         self.packets.push((connection, lane, packet.to_vec()));
+    }
+
+    fn timestamp(&mut self, nanos: u32) {
+        self.timestamps.push(nanos);
     }
 
     fn lent(&mut self, _: ConnectionId, loan: Loan) {

@@ -1,9 +1,10 @@
 //! Packets, back-pressure and sleep, while all is well.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use super::*;
 use crate::link::verbs::dimensions::SLOT_BYTES;
+use crate::link::verbs::sys::{Device, lent_clock};
 
 #[tokio::test]
 #[ignore = "needs an RDMA device: see scripts/softroce"]
@@ -117,4 +118,45 @@ async fn completions_that_share_one_notification_are_all_delivered() {
         let idle = poll_fn(|cx| std::task::Poll::Ready(right.link.poll_sleep(cx).is_pending()));
         assert!(idle.await);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: see scripts/softroce"]
+async fn a_short_packet_passes_the_chunks_that_wait_to_be_copied() {
+    let (mut left, mut right) = joined();
+    for lane in [Lane::Bulk, Lane::Bulk, Lane::Bulk, Lane::Short] {
+        left.send(FIRST, lane, &pattern(0, 1000));
+    }
+    left.drive_until(|end| end.link.tracker.has_sent_all(FIRST));
+    right.link.receive(&mut right.log);
+    assert_eq!(right.log.packets.iter().map(|it| it.1).collect::<Vec<_>>(), Lane::BOTH);
+    promptly(right.sleep_until(|log| log.packets.len() == 4)).await;
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: see scripts/softroce"]
+async fn a_device_with_a_clock_stamps_each_packet_and_still_reports_failures() {
+    const PACKETS: usize = 50;
+    let (options, mut left) = (VerbsOptions::default(), End::new());
+    let route = route(&options);
+    let device = Arc::new(Device::open(&route.device).unwrap());
+    lent_clock::install(&device);
+    let link = VerbsLink::on_device(device, &route, &options).unwrap();
+    let mut right = End { link, route, log: Log::default() };
+    join(&mut left, &mut right, FIRST);
+
+    // They are more than one poll takes.
+    (0..PACKETS).for_each(|seed| left.send(FIRST, Lane::Short, &pattern(seed, 300 + seed)));
+    left.drive_until(|end| end.link.tracker.has_sent_all(FIRST));
+    promptly(right.sleep_until(|log| log.packets.len() == PACKETS)).await;
+    for (seed, &nanos) in right.log.timestamps.clone().iter().enumerate() {
+        assert_eq!(right.next_packet().2, pattern(seed, 300 + seed));
+        assert_eq!(nanos, seed as u32 * lent_clock::STEP_NANOS);
+    }
+    assert!(right.log.packets.is_empty() && left.log.timestamps.is_empty());
+
+    left.close(FIRST);
+    right.send(FIRST, Lane::Short, b"to nobody");
+    right.drive_until(|end| !end.log.failed.is_empty());
+    right.close(FIRST);
 }

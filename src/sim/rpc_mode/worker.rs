@@ -1,4 +1,4 @@
-//! One host: the shipped protocol, and an application that makes calls and answers them.
+//! One of a host's workers: the shipped protocol, and an application that makes calls and answers them.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -6,18 +6,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::wiring::{EndId, Parcel};
+use super::thread::Thread;
+use super::wiring::{EndId, Parcel, Post};
 use crate::congestion::{Controller, Path, Signals};
 use crate::link::Geometry;
+use crate::link::verbs::DEFAULT_BULK_QUOTA;
 use crate::protocol::{
-    CallKey, Item, Label, Limits, MAX_INLINE_BYTES, MethodId, MethodName, NoWire, Protocol, Read,
+    Arrived, CallKey, Item, Label, Limits, MAX_INLINE_BYTES, MethodId, MethodName, NoWire,
+    Protocol, Read,
 };
 use crate::sim::simulation::Ending;
 use crate::units::{ConnectionId, Lane, Time};
 
 /// The verbs link's bulk buffers, and how many it lends by default.
-const BULK_SLOT_BYTES: u32 = 32 << 10;
-const BULK_SLOTS: u64 = 31;
+const BULK_SLOT_BYTES: u32 = DEFAULT_BULK_QUOTA.2;
+const BULK_SLOTS: u64 = DEFAULT_BULK_QUOTA.0 as u64;
 const MAX_BULK_SLOTS: u64 = 1024;
 const SHORT_SLOTS_PER_CONNECTION: u32 = 128;
 const BATCH_FRAMES: u32 = 16;
@@ -28,9 +31,7 @@ const REPLY_BYTES: usize = 16;
 /// A packet that the NIC has received and the host has yet to see.
 pub(super) struct Delivery {
     pub(super) end: EndId,
-    pub(super) lane: Lane,
     pub(super) parcel: Parcel,
-    pub(super) marked: bool,
 }
 
 /// What all the hosts' applications share.
@@ -53,27 +54,35 @@ impl Application {
     }
 }
 
-pub(super) struct Host {
+pub(super) struct Worker {
+    pub(super) thread: Thread,
     pub(super) protocol: Protocol,
     /// By connection.
     pub(super) ends: Vec<EndId>,
-    pub(super) inbox: VecDeque<Delivery>,
-    /// When a timer will next wake it.
+    /// By lane.
+    pub(super) inbox: [VecDeque<Delivery>; 2],
+    /// The packets at the front of each that it is taking in: how many, and when they came.
+    pub(super) batch: Option<([usize; 2], Arrived)>,
+    /// What it is sending, and has not finished copying.
+    pub(super) outbox: VecDeque<Post>,
+    /// When a timer will next have the simulation visit it.
     pub(super) alarm: Option<Time>,
     next_tick: Time,
     /// The calls that it holds: its own with their flows, and those that it serves with none.
     calls: HashMap<CallKey, Option<usize>>,
 }
 
-impl Host {
-    pub(super) fn new(path: Path, controller: Arc<dyn Controller>) -> Self {
-        // An operator would add buffers on a long path. One peer may use half of them.
+impl Worker {
+    pub(super) fn new(path: Path, controller: Arc<dyn Controller>, thread: Thread) -> Self {
+        // An operator would add buffers on a path that is known to be long. One peer may use half of them.
         let long_path = path.line_rate.bytes_in(4 * path.base_rtt) / u64::from(BULK_SLOT_BYTES);
+        let long_path = if path.exact { long_path } else { 0 };
         let bulk_slots = long_path.clamp(BULK_SLOTS, MAX_BULK_SLOTS) as u32;
+        let peers_slots = (long_path.min(MAX_BULK_SLOTS) as u32 / 2).max(DEFAULT_BULK_QUOTA.1);
         let geometry = Geometry {
             path,
             bulk_slot_bytes: BULK_SLOT_BYTES,
-            connection_slots: [SHORT_SLOTS_PER_CONNECTION, bulk_slots],
+            connection_slots: [SHORT_SLOTS_PER_CONNECTION, peers_slots],
             batch_frames: BATCH_FRAMES,
             is_byte_stream: false,
             is_relayed: false,
@@ -83,12 +92,28 @@ impl Host {
         protocol.set_slots(Lane::Short, u32::MAX);
         protocol.set_slots(Lane::Bulk, bulk_slots);
         Self {
+            thread,
             protocol,
+            batch: None,
+            outbox: VecDeque::new(),
             ends: Vec::new(),
-            inbox: VecDeque::new(),
+            inbox: Default::default(),
             alarm: None,
             next_tick: Time::ZERO,
             calls: HashMap::new(),
+        }
+    }
+
+    /// Starts on a batch if a poll is due. As on the verbs link, short packets pass the chunks that wait.
+    pub(super) fn poll(&mut self, now: Time) {
+        let [shorts, chunks] = self.inbox.each_ref().map(VecDeque::len);
+        if self.batch.is_none()
+            && let Some(arrived) = self.thread.poll(now, chunks > 1)
+        {
+            for Delivery { parcel, .. } in self.inbox[0].iter().chain(self.inbox[1].front()) {
+                self.thread.spend(now, (parcel.head.len() + parcel.body_bytes) as u64);
+            }
+            self.batch = Some(([shorts, chunks.min(1)], arrived));
         }
     }
 
