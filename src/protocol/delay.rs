@@ -6,6 +6,10 @@
 //! leaves out the peer's waking and the queues in that direction. The clocks' offset is in both
 //! ways with opposite signs, so their sum is a round trip again. What that exceeds the base by, had
 //! the packet arrived as early as it could have, it must have spent in queues.
+//!
+//! The base is the least round trip. A path that has become longer looks just like a queue that never
+//! empties, so a higher base is only ever on trial. If it was a queue, those who share it now make it
+//! longer still, and the base goes back.
 
 use std::time::Duration;
 
@@ -16,14 +20,19 @@ use crate::congestion::Path;
 use crate::units::Time;
 
 /// The base is reviewed after this long and this many round trips. A review that has needlessly held
-/// the peer back doubles the time, up to a limit.
+/// the peer back, or a trial that has failed, doubles the time up to a limit.
 const FIRST_PERIOD: Duration = Duration::from_secs(1);
 const LONGEST_PERIOD: Duration = Duration::from_secs(16);
+/// One that is on trial is reviewed this often, or in 32 round trips.
+const TRIAL_PERIOD: Duration = Duration::from_millis(100);
 const LEAST_SAMPLES: u32 = 16;
 
 #[derive(Debug)]
 pub(super) struct PathDelay {
     base_rtt: Option<Duration>,
+    /// What the base goes back to. The two differ only during a trial.
+    least_rtt: Duration,
+    period: Duration,
     /// The least time that a packet has lately taken to the peer, with the offset of the peer's clock.
     way_out: Option<LeastOffset>,
     review: Review,
@@ -32,7 +41,6 @@ pub(super) struct PathDelay {
 /// Looks for a path that has become longer.
 #[derive(Debug)]
 struct Review {
-    period: Duration,
     due: Time,
     samples: u32,
     least_rtt: Duration,
@@ -42,13 +50,14 @@ struct Review {
 
 impl Review {
     fn new(now: Time, period: Duration) -> Self {
-        Self { period, due: now + period, samples: 0, least_rtt: Duration::MAX, is_draining: false }
+        Self { due: now + period, samples: 0, least_rtt: Duration::MAX, is_draining: false }
     }
 }
 
 impl PathDelay {
     pub(super) fn new() -> Self {
-        Self { base_rtt: None, way_out: None, review: Review::new(Time::ZERO, FIRST_PERIOD) }
+        let (least_rtt, period) = (Duration::MAX, FIRST_PERIOD);
+        Self { base_rtt: None, least_rtt, period, way_out: None, review: Review::new(Time::ZERO, period) }
     }
 
     /// The round trip when nothing is queued.
@@ -82,23 +91,40 @@ impl PathDelay {
 
     /// Takes a round trip that has ended by `now`, less the time for which its data was on the line.
     pub(super) fn on_round_trip(&mut self, now: Time, rtt: Duration, path: &Path) {
-        let base_rtt = self.base_rtt.insert(self.base_rtt.unwrap_or(rtt).min(rtt));
+        if self.base_rtt.is_none() {
+            self.review = Review::new(now, self.period);
+        }
+        let base_rtt = *self.base_rtt.insert(self.base_rtt.unwrap_or(rtt).min(rtt));
+        self.least_rtt = self.least_rtt.min(rtt);
         let review = &mut self.review;
         review.samples = review.samples.saturating_add(1);
         review.least_rtt = review.least_rtt.min(rtt);
         if now < review.due || review.samples < LEAST_SAMPLES {
             return;
         }
-        if review.least_rtt <= *base_rtt + path.tolerance(*base_rtt) {
-            let period = if review.is_draining { 2 * review.period } else { FIRST_PERIOD };
-            *review = Review::new(now, period.min(LONGEST_PERIOD));
-        } else if review.is_draining {
-            (*base_rtt, self.way_out) = (review.least_rtt, None);
-            *review = Review::new(now, FIRST_PERIOD);
-        } else {
+        let is_longer = review.least_rtt > base_rtt + path.tolerance(self.least_rtt);
+        if is_longer && !review.is_draining {
             // One round trip empties the path, and the next is timed.
             (review.is_draining, review.due) = (true, now + 2 * rtt);
+        } else {
+            self.conclude_review(now, base_rtt, is_longer);
         }
+    }
+
+    #[cold]
+    fn conclude_review(&mut self, now: Time, base_rtt: Duration, is_longer: bool) {
+        let (was_on_trial, later) = (base_rtt > self.least_rtt, LONGEST_PERIOD.min(2 * self.period));
+        let (base_rtt, period) = match (was_on_trial, is_longer) {
+            (false, false) if self.review.is_draining => (base_rtt, later),
+            (false, false) => (base_rtt, FIRST_PERIOD),
+            (false, true) => (self.review.least_rtt, self.period),
+            (true, false) => (base_rtt, self.period),
+            (true, true) => (self.least_rtt, later),
+        };
+        (self.base_rtt, self.period) = (Some(base_rtt), period);
+        self.way_out.take_if(|_| is_longer && !was_on_trial);
+        let is_on_trial = base_rtt > self.least_rtt;
+        self.review = Review::new(now, if is_on_trial { TRIAL_PERIOD.max(32 * base_rtt) } else { period });
     }
 
     /// How long a packet that left the peer at `stamp` is known to have queued.
@@ -214,6 +240,19 @@ mod tests {
         assert_eq!((exchange.run(50, 50, 0), exchange.run(50, 70, 0)), (0, 20));
         exchange.run(0, 0, 0);
         assert_eq!(exchange.run(0, 20, 0), 20);
+    }
+
+    #[test]
+    fn a_queue_that_grows_with_the_base_does_not_carry_it_away() {
+        let (mut exchange, mut rounds, mut rounds_on_trial) = (Exchange::new(0), 0, 0);
+        while exchange.now < Time::ZERO + 2 * LONGEST_PERIOD {
+            // Others keep it 20 µs above their base, which they have found in the same way.
+            let queue = exchange.base_micros() as u32 + 20 - 4;
+            exchange.run(0, queue, 0);
+            assert!(exchange.base_micros() <= 24);
+            (rounds, rounds_on_trial) = (rounds + 1, rounds_on_trial + u32::from(queue > 20));
+        }
+        assert!(rounds_on_trial < rounds / 50, "{rounds_on_trial} of {rounds}");
     }
 
     #[test]
