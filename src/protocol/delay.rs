@@ -57,7 +57,13 @@ impl Review {
 impl PathDelay {
     pub(super) fn new() -> Self {
         let (least_rtt, period) = (Duration::MAX, FIRST_PERIOD);
-        Self { base_rtt: None, least_rtt, period, way_out: None, review: Review::new(Time::ZERO, period) }
+        Self {
+            base_rtt: None,
+            least_rtt,
+            period,
+            way_out: None,
+            review: Review::new(Time::ZERO, period),
+        }
     }
 
     /// The round trip when nothing is queued.
@@ -113,7 +119,8 @@ impl PathDelay {
 
     #[cold]
     fn conclude_review(&mut self, now: Time, base_rtt: Duration, is_longer: bool) {
-        let (was_on_trial, later) = (base_rtt > self.least_rtt, LONGEST_PERIOD.min(2 * self.period));
+        let (was_on_trial, later) =
+            (base_rtt > self.least_rtt, LONGEST_PERIOD.min(2 * self.period));
         let (base_rtt, period) = match (was_on_trial, is_longer) {
             (false, false) if self.review.is_draining => (base_rtt, later),
             (false, false) => (base_rtt, FIRST_PERIOD),
@@ -124,7 +131,8 @@ impl PathDelay {
         (self.base_rtt, self.period) = (Some(base_rtt), period);
         self.way_out.take_if(|_| is_longer && !was_on_trial);
         let is_on_trial = base_rtt > self.least_rtt;
-        self.review = Review::new(now, if is_on_trial { TRIAL_PERIOD.max(32 * base_rtt) } else { period });
+        self.review =
+            Review::new(now, if is_on_trial { TRIAL_PERIOD.max(32 * base_rtt) } else { period });
     }
 
     /// How long a packet that left the peer at `stamp` is known to have queued.

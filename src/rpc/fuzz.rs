@@ -12,7 +12,7 @@ use tonic::body::Body;
 use tonic::metadata::MetadataMap;
 
 use super::codec::Raw;
-use super::grpc::deframe::{Deframed, messages_of};
+use super::deframe::{Deframed, messages_of};
 use super::metadata;
 use super::native::request_stream::body_stream;
 use super::outgoing::OutgoingRequest;

@@ -8,6 +8,7 @@ mod budget;
 mod channel;
 pub mod codec;
 mod completion;
+mod deframe;
 mod destination;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;

@@ -9,11 +9,11 @@ use tonic::Status;
 use tonic::body::Body;
 use tracing::Instrument;
 
-use super::deframe::Deframed;
 use crate::protocol::Role;
 use crate::rpc::attempt::Attempt;
 use crate::rpc::body::InboundBody;
 use crate::rpc::channel::Channel;
+use crate::rpc::deframe::Deframed;
 use crate::rpc::inbound::Part;
 use crate::rpc::outbound::Outbound;
 use crate::rpc::outgoing::OutgoingRequest;

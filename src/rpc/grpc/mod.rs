@@ -2,7 +2,6 @@
 //! responses and bodies that they expect. None of that is on the wire.
 
 mod client;
-pub(super) mod deframe;
 #[cfg(feature = "grpc")]
 pub(super) mod gateway;
 mod server;

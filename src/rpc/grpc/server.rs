@@ -13,10 +13,10 @@ use tonic::codegen::StdError;
 use tonic::{Code, Status};
 use tower_service::Service;
 
-use super::deframe::Deframed;
 use crate::connect::Peer;
 use crate::protocol::{Item, Label, Role};
 use crate::rpc::body::InboundBody;
+use crate::rpc::deframe::Deframed;
 use crate::rpc::outbound::Outbound;
 use crate::rpc::outgoing::{Outgoing, Replied, end_reply};
 use crate::rpc::respond::{Incoming, Serve};

@@ -8,18 +8,19 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
+use futures::StreamExt;
 use http_body::Frame;
 use parking_lot::Mutex;
 use tonic::body::Body;
 use tonic::codec::{DecodeBuf, Decoder};
 use tonic::{Status, Streaming};
 
-use crate::protocol::{Item, ItemKind, MAX_BATCHED_BYTES, PREFIX_BYTES};
+use crate::protocol::{Item, ItemKind, PREFIX_BYTES, Role};
 use crate::rpc::body::prefix_of;
 use crate::rpc::codec::Codec;
+use crate::rpc::deframe::Deframed;
 use crate::rpc::inbound::{Inbound, Part};
-use crate::rpc::prefix::{batch_size, framed_size};
 
 /// tonic decodes all that it holds before it asks for more, so there is at most one message here.
 type Bypass = Arc<Mutex<Option<Bytes>>>;
@@ -40,56 +41,28 @@ pub(in crate::rpc) fn body_stream<C: Codec<T>, T: 'static>(
 ) -> Streaming<T> {
     let bypass = Bypass::default();
     let decoder = Decoding::<C, T> { bypass: bypass.clone(), codec: PhantomData };
-    let (frame, large, passing) = Default::default();
-    let body = Layered { body, limit, bypass, frame, large, passing };
+    let body =
+        Layered { items: Deframed::new(body, Role::Client).with_limit(limit), limit, bypass };
     Streaming::new_request(decoder, body, None, Some(limit))
 }
 
-/// The empty message that stands for one which has gone round.
-fn stand_in() -> Frame<Bytes> {
-    Frame::data(Bytes::from_static(&[0; PREFIX_BYTES]))
+/// What tonic is given for an item. An empty message stands for one that has gone round.
+fn frame_for(Item { label, bytes }: Item, limit: usize, bypass: &Bypass) -> Frame<Bytes> {
+    Frame::data(if label.kind == ItemKind::Batch {
+        bytes
+    } else if label.compressed || bytes.len() > limit {
+        // tonic refuses the message when it sees this, in its own words.
+        prefix_of(label, bytes.len())
+    } else {
+        *bypass.lock() = Some(bytes);
+        Bytes::from_static(&[0; PREFIX_BYTES])
+    })
 }
 
-/// Takes the large messages out of a body whose frames may be cut anywhere.
 struct Layered {
-    body: Body,
+    items: Deframed,
     limit: usize,
     bypass: Bypass,
-    /// What has come and has not been looked at.
-    frame: Bytes,
-    /// The start of a large message, or of any message's prefix.
-    large: BytesMut,
-    /// The rest of a message that goes to tonic.
-    passing: usize,
-}
-
-impl Layered {
-    /// Takes from the frame until that is empty, or there is something for tonic.
-    fn next_frame(&mut self) -> Option<Frame<Bytes>> {
-        while !self.frame.is_empty() {
-            if self.large.is_empty() && self.passing == 0 {
-                self.passing = batch_size(&self.frame);
-            }
-            if self.passing > 0 {
-                let part = self.frame.split_to(self.passing.min(self.frame.len()));
-                self.passing -= part.len();
-                return Some(Frame::data(part));
-            }
-            let missing = framed_size(&self.large).unwrap_or(PREFIX_BYTES) - self.large.len();
-            self.large.put((&mut self.frame).take(missing));
-            let Some(size) = framed_size(&self.large) else { break };
-            let is_large = (MAX_BATCHED_BYTES + 1..=self.limit).contains(&(size - PREFIX_BYTES));
-            if !is_large || self.large[0] != 0 {
-                self.passing = size - PREFIX_BYTES;
-                return Some(Frame::data(std::mem::take(&mut self.large).freeze()));
-            } else if self.large.len() == size {
-                let message = std::mem::take(&mut self.large).freeze().slice(PREFIX_BYTES..);
-                *self.bypass.lock() = Some(message);
-                return Some(stand_in());
-            }
-        }
-        None
-    }
 }
 
 impl http_body::Body for Layered {
@@ -100,20 +73,10 @@ impl http_body::Body for Layered {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        loop {
-            if let Some(frame) = self.next_frame() {
-                return Poll::Ready(Some(Ok(frame)));
-            }
-            match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?.map(Frame::into_data)
-            {
-                Some(Ok(data)) => self.frame = data,
-                _ if !self.large.is_empty() => {
-                    let cause = "the stream ended in the middle of a message";
-                    return Poll::Ready(Some(Err(Status::internal(cause))));
-                }
-                end => return Poll::Ready(end.and_then(Result::err).map(Ok)),
-            }
-        }
+        let Self { items, limit, bypass } = &mut *self;
+        items.poll_next_unpin(cx).map_ok(|Item { label, bytes }| {
+            frame_for(Item { label, bytes: bytes.first().clone() }, *limit, bypass)
+        })
     }
 }
 
@@ -132,20 +95,11 @@ impl http_body::Body for Requests {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let Self { inbound, limit, bypass } = &mut *self;
-        let (label, size) = match ready!(inbound.poll_part(cx, *limit))? {
-            Part::Messages(Item { label, bytes }) if label.kind == ItemKind::Batch => {
-                return Poll::Ready(Some(Ok(Frame::data(bytes))));
-            }
-            Part::Messages(Item { label, bytes }) if !label.compressed && bytes.len() <= *limit => {
-                *bypass.lock() = Some(bytes);
-                return Poll::Ready(Some(Ok(stand_in())));
-            }
-            Part::Messages(Item { label, bytes }) => (label, bytes.len()),
-            Part::Announced { label, size } => (label, size),
-            Part::End(_) => return Poll::Ready(None),
-        };
-        // tonic refuses the message when it sees this, in its own words.
-        Poll::Ready(Some(Ok(Frame::data(prefix_of(label, size)))))
+        Poll::Ready(match ready!(inbound.poll_part(cx, *limit))? {
+            Part::Messages(item) => Some(Ok(frame_for(item, *limit, bypass))),
+            Part::Announced { label, size } => Some(Ok(Frame::data(prefix_of(label, size)))),
+            Part::End(_) => None,
+        })
     }
 }
 
@@ -174,6 +128,7 @@ mod tests {
     use futures::{FutureExt, TryStreamExt};
 
     use super::*;
+    use crate::protocol::MAX_BATCHED_BYTES;
     use crate::rpc::codec::Raw;
     use crate::rpc::fuzz::body_of;
     use crate::rpc::prefix::prefix;
@@ -206,11 +161,14 @@ mod tests {
 
     #[test]
     fn a_large_message_does_not_enter_tonics_buffer() {
-        let frame = [&prefix(false, 100_000)[..], &[7; 100_000]].concat().into();
-        let (bypass, large, passing) = Default::default();
-        let mut body =
-            Layered { body: Body::empty(), limit: 1 << 20, bypass, frame, large, passing };
-        assert_eq!(body.next_frame().unwrap().into_data().unwrap().len(), PREFIX_BYTES);
-        assert_eq!(body.bypass.lock().as_deref(), Some(&[7; 100_000][..]));
+        let frame: Bytes = [&prefix(false, 100_000)[..], &[7; 100_000]].concat().into();
+        let messages = read(vec![frame.clone()]).unwrap();
+        assert_eq!(messages[0].as_ptr_range(), frame[PREFIX_BYTES..].as_ptr_range());
+    }
+
+    #[test]
+    fn a_message_over_the_limit_is_refused_before_it_is_gathered() {
+        let start = Bytes::copy_from_slice(&prefix(false, 2 << 20));
+        assert_eq!(read(vec![start]).unwrap_err().code(), tonic::Code::OutOfRange);
     }
 }

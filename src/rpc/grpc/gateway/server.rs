@@ -20,7 +20,7 @@ use super::send::{Stop, relay};
 use crate::connect::translator::{Entrance, GrpcClient, Io};
 use crate::protocol::{MAX_PATH_BYTES, MethodId, MethodName, Role};
 use crate::rpc::attachments;
-use crate::rpc::grpc::deframe::Deframed;
+use crate::rpc::deframe::Deframed;
 use crate::rpc::inbound::{Inbound, Part};
 use crate::rpc::metadata::{self, MAX_METADATA_BYTES};
 use crate::rpc::outbound::Outbound;

@@ -1,4 +1,4 @@
-//! A gRPC body as outgoing items. Its frames need not end where its messages do.
+//! A gRPC body as items. Its frames need not end where its messages do.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -16,11 +16,13 @@ use crate::rpc::prefix::{batch_size, framed_size};
 use crate::worker::code_of_tail;
 
 /// Ends after trailers or an error, since tonic's bodies would go on.
-pub(in crate::rpc) struct Deframed {
+pub(super) struct Deframed {
     /// Kept after its end, so that its buffers are freed after the last item has left.
     body: Body,
     has_ended: bool,
     role: Role,
+    /// A larger message is not gathered. Its prefix is the last item.
+    limit: usize,
     /// The rest of the latest frame.
     frame: Bytes,
     /// The start of a message that began in an earlier frame.
@@ -28,8 +30,19 @@ pub(in crate::rpc) struct Deframed {
 }
 
 impl Deframed {
-    pub(in crate::rpc) fn new(body: Body, role: Role) -> Self {
-        Self { body, has_ended: false, role, frame: Bytes::new(), partial: Vec::new() }
+    pub(super) fn new(body: Body, role: Role) -> Self {
+        Self {
+            body,
+            has_ended: false,
+            role,
+            limit: usize::MAX,
+            frame: Bytes::new(),
+            partial: Vec::new(),
+        }
+    }
+
+    pub(super) fn with_limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
     }
 
     /// Takes the next batch of small messages, or the next large one, if all of it is here.
@@ -57,6 +70,14 @@ impl Deframed {
             self.partial.extend_from_slice(&self.frame.split_to(needed.min(self.frame.len())));
             if framed_size(&self.partial) == Some(self.partial.len()) {
                 return Some(item_of(std::mem::take(&mut self.partial).into()));
+            } else if framed_size(&self.partial)
+                .is_some_and(|size| size - PREFIX_BYTES > self.limit)
+            {
+                (self.has_ended, self.frame) = (true, Bytes::new());
+                return Some(Item {
+                    label: Label::BATCH,
+                    bytes: std::mem::take(&mut self.partial).into(),
+                });
             }
         }
         None
@@ -101,7 +122,7 @@ fn item_of(mut bytes: Bytes) -> Item {
 
 /// The messages in an item, each with whether it is compressed.
 #[cfg(any(test, fuzzing))]
-pub(in crate::rpc) fn messages_of(Item { label, bytes }: Item<Rope>) -> Vec<(bool, Bytes)> {
+pub(super) fn messages_of(Item { label, bytes }: Item<Rope>) -> Vec<(bool, Bytes)> {
     let mut bytes = bytes.first().clone();
     if label.kind != crate::protocol::ItemKind::Batch {
         return vec![(label.compressed, bytes)];
