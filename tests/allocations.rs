@@ -58,10 +58,11 @@ async fn serve(address: oneshot::Sender<SocketAddr>) {
     server.serve().await.unwrap();
 }
 
-/// The least of a few rounds, since queues grow to their size once, whenever they first need to.
+/// The least of a few rounds, since queues grow to their size once, whenever they first need to. So
+/// does each call slot when it is first sampled, and it takes several rounds for that to reach them all.
 async fn allocations_a_call(in_flight: usize, call: impl AsyncFn()) -> f64 {
     let mut least = usize::MAX;
-    for _ in 0..3 {
+    for _ in 0..6 {
         let caller = async |_| {
             call().await;
             let region = Region::new(ALLOCATOR);

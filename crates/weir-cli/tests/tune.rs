@@ -47,7 +47,7 @@ fn the_reasoning_warns_when_no_allowance_is_safe() {
     assert!(text.starts_with("N = 1 ") && text.contains("may overflow"), "{text}");
 }
 
-/// That does not hold on every fabric: docs/shaped-quota.md lists those where it is missed.
+/// `scripts/check-tuning` tries many more, with the values that the receiver finds by itself.
 #[test]
 fn derived_values_are_within_a_tenth_of_the_best_on_three_unlike_fabrics() {
     for fabric in [

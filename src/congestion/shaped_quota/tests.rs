@@ -148,22 +148,27 @@ fn settle_on(gbps: f64, is_read: bool) -> (u64, Duration) {
     let path = Path::of_port(Rate::from_gbps(100.0), 4096);
     let mut receiver = ShapedQuota::default().receiver(&path);
     let (mut now, mut flight, mut held, mut seen) = (Time::ZERO, VecDeque::new(), 0, Vec::new());
+    let mut free_at = Time::ZERO;
     while seen.len() < 2000 {
         let next = Demand { bytes: 256 << 10, ..demand(0, held, held) };
-        let grant = receiver.poll_grant(now, &next);
-        if let Grant::Now(bytes) = grant {
-            flight.push_back((now, bytes));
-            held += bytes;
-        } else if let Some((granted, bytes)) = flight.pop_front() {
-            now = now.max(granted + path.base_rtt) + Rate::from_gbps(gbps).time_for(bytes);
-            let arrival = arrival(0, Lane::Bulk, bytes, Some(now.since(granted)));
-            let queueing =
-                Some(now.since(granted + path.base_rtt + path.line_rate.time_for(bytes)));
-            receiver.on_arrival(now, &Arrival { is_read, queueing, ..arrival });
-            held -= bytes;
-            seen.push((bytes, now.since(granted)));
-        } else if let Grant::At(time) = grant {
-            now = time;
+        match receiver.poll_grant(now, &next) {
+            Grant::Now(bytes) => {
+                free_at = free_at.max(now + path.base_rtt) + Rate::from_gbps(gbps).time_for(bytes);
+                flight.push_back((free_at, now, bytes));
+                held += bytes;
+            }
+            Grant::At(time) if flight.front().is_none_or(|&(due, ..)| time < due) => now = time,
+            _ => {
+                let (due, granted, bytes) = flight.pop_front().unwrap();
+                let (rtt, unloaded) =
+                    (due.since(granted), path.base_rtt + path.line_rate.time_for(bytes));
+                let queueing = Some(rtt.saturating_sub(unloaded));
+                let arrival =
+                    Arrival { is_read, queueing, ..arrival(0, Lane::Bulk, bytes, Some(rtt)) };
+                (now, held) = (due, held - bytes);
+                receiver.on_arrival(now, &arrival);
+                seen.push((bytes, rtt));
+            }
         }
     }
     let settled = &seen[1000..];
