@@ -202,7 +202,7 @@ impl EndpointBuilder {
     }
 
     /// Limits the memory that is registered with each RDMA device, in bytes.
-    /// The default is 5.75 MiB, of which about 1 MiB is taken at first.
+    /// The default is 4.75 MiB, or 5.75 with 12 MiB of `memlock`. About 1 MiB is taken at first.
     pub fn pinned_bytes(mut self, bytes: u64) -> Self {
         self.0.verbs.pinned_bytes = Some(bytes);
         self

@@ -95,7 +95,7 @@ mod with_device {
                 let report = server.report().await;
                 println!("pinned for 1 peer: {for_one}, and for 200: {}", report.pinned_bytes);
                 assert_eq!(report.queue_pairs, 400);
-                assert!(report.pinned_bytes <= 5888 << 10);
+                assert!(report.pinned_bytes <= 4864 << 10);
                 assert_eq!(report.pinned_bytes == for_one, pin_at_start);
             }
         });

@@ -10,18 +10,17 @@ pub(super) const SLOT_BYTES: [usize; 2] = [SHORT_SLOT_BYTES, 32 << 10];
 /// pair has swallowed, until those are found.
 pub(super) const SPARE_SLOTS: [u32; 2] = [2, 1];
 
-/// Holds 200 peers' minimum of short slots beside the other pools at their largest.
-pub(super) const DEFAULT_CAP_BYTES: u64 = 5888 << 10;
-
-/// The bulk receive slots of a link with that cap. They fill 100 Gbit/s between hosts that wake as
-/// much as 100 µs late.
-const BULK_SLOTS: u32 = 64;
-/// How many of them one peer may hold, which is also half of what a link with a smaller cap has.
-const BULK_SLOTS_OF_A_PEER: u32 = 16;
-/// What such a link lends to all and to one, and their size.
+/// Holds 200 peers' minimum of short slots beside the other pools at their largest. It is all that a
+/// link can have of the usual 8 MiB of `memlock`.
+const USUAL_CAP_BYTES: u64 = 4864 << 10;
+/// The bulk receive slots under that cap. One peer may hold half.
+const BULK_SLOTS: u32 = 32;
+/// Holds twice as many, which fill 100 Gbit/s between hosts that wake as much as 100 µs late.
+const ROOMY_CAP_BYTES: u64 = USUAL_CAP_BYTES + BULK_SLOTS as u64 * SLOT_BYTES[1] as u64;
+/// What a link with that cap lends to all and to one, and their size.
 #[cfg(feature = "sim")]
 pub(crate) const DEFAULT_BULK_QUOTA: (u32, u32, u32) =
-    (BULK_SLOTS - SPARE_SLOTS[1], BULK_SLOTS_OF_A_PEER, SLOT_BYTES[1] as u32);
+    (2 * BULK_SLOTS - SPARE_SLOTS[1], BULK_SLOTS / 2, SLOT_BYTES[1] as u32);
 
 /// The slots in one registered region, which is also what a pool starts with.
 const RECEIVE_STEP: [u32; 2] = [64, 8];
@@ -40,6 +39,11 @@ const COMPLETION_ENTRY_BYTES: u64 = 64;
 /// A link reserves the queues of this many connections when it opens, so that it is of use even
 /// if it can never grow.
 pub(super) const PREPAID_CONNECTIONS: u32 = 4;
+
+/// The cap of a link for which none is set.
+pub(super) fn default_cap_bytes(memlock: u64) -> u64 {
+    if memlock >= 2 * ROOMY_CAP_BYTES { ROOMY_CAP_BYTES } else { USUAL_CAP_BYTES }
+}
 
 /// What a device allows.
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +76,7 @@ pub(super) struct Dimensions {
     pub(super) send: [PoolShape; 2],
     pub(super) send_depth: [u32; 2],
     pub(super) completions: u32,
+    peers_bulk_slots: u32,
     pins_queues: bool,
 }
 
@@ -102,7 +107,7 @@ impl Dimensions {
         // Drivers add one entry and round up to a power of two.
         let completions = device.completions.min((1 << entries.ilog2()) - 1);
 
-        let scale = (cap_bytes / DEFAULT_CAP_BYTES).clamp(1, 1 << 10) as u32;
+        let scale = (cap_bytes / USUAL_CAP_BYTES).clamp(1, 1 << 10) as u32;
         let shape = |lane: Lane, steps: [u32; 2], max_slots: u32| PoolShape {
             slot_bytes: SLOT_BYTES[lane.index()],
             step_slots: (steps[lane.index()] / divisor).min(max_slots),
@@ -111,8 +116,8 @@ impl Dimensions {
         let receive = Lane::BOTH.map(|lane| {
             let wanted = match lane {
                 Lane::Short => (cap_bytes / SHORT_SLOT_BYTES as u64).clamp(64, 1 << 20) as u32,
-                Lane::Bulk if cap_bytes < DEFAULT_CAP_BYTES => 2 * BULK_SLOTS_OF_A_PEER,
-                Lane::Bulk => BULK_SLOTS * scale,
+                Lane::Bulk if cap_bytes >= ROOMY_CAP_BYTES => BULK_SLOTS * scale.max(2),
+                Lane::Bulk => BULK_SLOTS,
             };
             shape(lane, RECEIVE_STEP, wanted.min(device.shared_receive_depth).min(completions / 4))
         });
@@ -123,15 +128,14 @@ impl Dimensions {
                 .map(|lane| shape(lane, SEND_STEP, 2 * SEND_STEP[lane.index()] * scale)),
             send_depth: SEND_DEPTH.map(|depth| depth.min(device.send_depth)),
             completions,
+            peers_bulk_slots: BULK_SLOTS / 2 * scale,
             pins_queues: device.pins_queues,
         }
     }
 
     /// The most receive slots that one connection can use.
     pub(super) fn connection_slots(&self) -> [u32; 2] {
-        let [short, bulk] = Lane::BOTH.map(|lane| self.receive[lane.index()].max_slots);
-        let share = (bulk / (BULK_SLOTS / BULK_SLOTS_OF_A_PEER)).max(BULK_SLOTS_OF_A_PEER);
-        [short.saturating_sub(SPARE_SLOTS[0]), share]
+        [self.receive[0].max_slots.saturating_sub(SPARE_SLOTS[0]), self.peers_bulk_slots]
     }
 
     /// How many connections the completion queue can serve if all of them fail at once. Every
@@ -188,20 +192,30 @@ mod tests {
 
     #[test]
     fn the_defaults_suit_eight_mebibytes_of_memlock() {
-        let soft = Dimensions::new(DEFAULT_CAP_BYTES, SOFT_ROCE).unwrap();
+        let soft = Dimensions::new(USUAL_CAP_BYTES, SOFT_ROCE).unwrap();
         assert!(soft.max_connections() >= 250);
         assert_eq!(soft.connection_bytes(), 0);
 
-        let hard = Dimensions::new(DEFAULT_CAP_BYTES, MLX5).unwrap();
+        let hard = Dimensions::new(USUAL_CAP_BYTES, MLX5).unwrap();
         assert!(hard.max_connections() >= 128);
         assert!(hard.connection_bytes() >= 48 * 256);
         assert!(4 * hard.opening_bytes() < 8 << 20);
     }
 
     #[test]
+    fn more_memlock_doubles_the_bulk_slots_and_takes_no_room_from_peers() {
+        let [usual, roomy] = [8 << 20, 12 << 20].map(|memlock| {
+            let it = Dimensions::within(default_cap_bytes(memlock), memlock, SOFT_ROCE).unwrap();
+            let bulk_slots = it.receive[1].max_slots;
+            (bulk_slots, it.cap_bytes - u64::from(bulk_slots) * SLOT_BYTES[1] as u64)
+        });
+        assert_eq!((usual.0, roomy.0, usual.1), (32, 64, roomy.1));
+    }
+
+    #[test]
     fn the_completion_queue_holds_the_failure_of_every_connection() {
         for completions in [63, 255, 4096, 32767] {
-            for cap in [1 << 20, DEFAULT_CAP_BYTES, 1 << 30, u64::MAX] {
+            for cap in [1 << 20, USUAL_CAP_BYTES, 1 << 30, u64::MAX] {
                 let it = Dimensions::new(cap, DeviceLimits { completions, ..MLX5 }).unwrap();
                 let sends = it.max_connections() * (it.send_depth[0] + it.send_depth[1]);
                 let receives = it.receive[0].max_slots + it.receive[1].max_slots;
@@ -219,7 +233,7 @@ mod tests {
         assert_eq!(smallest.opening_bytes(), need);
         assert!(smallest.receive[1].step_slots > SPARE_SLOTS[1]);
 
-        let squeezed = Dimensions::within(DEFAULT_CAP_BYTES, 64 << 10, SOFT_ROCE).unwrap();
+        let squeezed = Dimensions::within(USUAL_CAP_BYTES, 64 << 10, SOFT_ROCE).unwrap();
         assert_eq!(squeezed.opening_bytes(), need);
     }
 }

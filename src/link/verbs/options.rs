@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::dimensions::DEFAULT_CAP_BYTES;
+use super::dimensions::default_cap_bytes;
 use super::{address, memlock};
 
 const DEFAULT_ACK_TIMEOUT: Duration = Duration::from_millis(134);
@@ -22,7 +22,7 @@ pub(crate) struct VerbsOptions {
     /// How long the device waits before it sends a packet again, rounded up to 4.096 µs times a
     /// power of two. The default is 134 ms. The seventh timeout in a row fails the connection.
     pub(crate) ack_timeout: Option<Duration>,
-    /// This link's cap on registered memory. The default is 5.75 MiB, and the least 256 KiB.
+    /// This link's cap on registered memory. The default is 4.75 or 5.75 MiB, and the least 256 KiB.
     pub(crate) pinned_bytes: Option<u64>,
     /// Its cap on registered attachments, beside that. The default is 64 MiB.
     pub(crate) attachment_pinned_bytes: Option<u64>,
@@ -46,6 +46,10 @@ impl VerbsOptions {
         self.ack_timeout.unwrap_or(DEFAULT_ACK_TIMEOUT)
     }
 
+    pub(crate) fn pinned_cap(&self) -> u64 {
+        self.pinned_bytes.unwrap_or_else(|| default_cap_bytes(memlock::limit()))
+    }
+
     pub(super) fn attachment_cap(&self) -> u64 {
         self.attachment_pinned_bytes.unwrap_or(DEFAULT_ATTACHMENT_CAP_BYTES)
     }
@@ -54,14 +58,14 @@ impl VerbsOptions {
     /// it is as many as `memlock` has room for at their full size.
     pub(crate) fn max_links(&self) -> usize {
         let is_capped = self.pinned_bytes.or(self.attachment_pinned_bytes).is_some();
-        let room = usize::try_from(memlock::limit() / 4 * 3 / DEFAULT_CAP_BYTES);
+        let room = usize::try_from(memlock::limit() / 4 * 3 / self.pinned_cap().max(1));
         if is_capped || self.pins_at_start { 1 } else { room.unwrap_or(usize::MAX).max(1) }
     }
 
     /// Leaves one of `parts` equal shares of each cap.
     pub(crate) fn divide(&mut self, parts: u64) {
         self.attachment_pinned_bytes = Some(self.attachment_cap() / parts);
-        self.pinned_bytes = Some(self.pinned_bytes.unwrap_or(DEFAULT_CAP_BYTES) / parts);
+        self.pinned_bytes = Some(self.pinned_cap() / parts);
     }
 
     /// Finds what no device would take, which under `auto` would only lead to another link.

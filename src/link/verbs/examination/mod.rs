@@ -10,7 +10,6 @@ use std::path::Path;
 
 pub use self::finding::{Finding, Severity};
 use self::ports::Sysfs;
-use super::dimensions::DEFAULT_CAP_BYTES;
 use super::sys::{self, DeviceInfo};
 use super::{Route, VerbsError, VerbsLink, VerbsOptions, memlock, route};
 use crate::units::ConnectionId;
@@ -113,7 +112,7 @@ fn judge_memory(
     trial: Option<Result<(), VerbsError>>,
 ) -> Vec<Finding> {
     // A link leaves a quarter of the limit for the queues.
-    let wanted = (options.pinned_bytes.unwrap_or(DEFAULT_CAP_BYTES) / 3).saturating_mul(4);
+    let wanted = (options.pinned_cap() / 3).saturating_mul(4);
     let remedy = format!(
         "raise it to at least {} KiB with `ulimit -l`, /etc/security/limits.conf, systemd's \
          `LimitMEMLOCK=` or Docker's `--ulimit memlock=`",

@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::pool::{Allowance, Pool};
 use super::registry::Registry;
-use crate::link::verbs::dimensions::{
-    DEFAULT_CAP_BYTES, Dimensions, PREPAID_CONNECTIONS, SLOT_BYTES,
-};
+use crate::link::verbs::dimensions::{Dimensions, PREPAID_CONNECTIONS, SLOT_BYTES};
 use crate::link::verbs::memlock::{self, Reservation};
 use crate::link::verbs::sys::{
     Chain, CompletionQueue, Device, Domain, QueuePair, SharedReceiveQueue,
@@ -45,9 +43,10 @@ impl Resources {
         options: &VerbsOptions,
     ) -> Result<(Self, WorkTracker), VerbsError> {
         let limits = device.limits()?;
-        let cap = options.pinned_bytes.unwrap_or(DEFAULT_CAP_BYTES);
+        let cap = options.pinned_cap();
         let dimensions = Dimensions::within(cap, memlock::limit(), limits)?;
-        let usual = Dimensions::within(DEFAULT_CAP_BYTES, memlock::limit(), limits)?;
+        let usual =
+            Dimensions::within(VerbsOptions::default().pinned_cap(), memlock::limit(), limits)?;
         let allowance = Allowance {
             registry: Registry::new(options.attachment_cap()),
             unregistered_bytes: dimensions.cap_bytes - dimensions.first_steps_bytes(),

@@ -3,7 +3,6 @@
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
-use crate::link::verbs::dimensions::DEFAULT_CAP_BYTES;
 use crate::link::verbs::sys::Region;
 
 /// What the kernel says that this process has pinned.
@@ -27,7 +26,7 @@ async fn four_greedy_links_fit_in_eight_mebibytes() {
             let slots = end.link.provision(lane, u32::MAX);
             assert_eq!(end.link.provision(lane, 0), slots);
         }
-        assert!(end.link.usage().pinned_bytes <= DEFAULT_CAP_BYTES);
+        assert!(end.link.usage().pinned_bytes <= VerbsOptions::default().pinned_cap());
         ends.push(end);
     }
     assert_eq!(ends.iter().map(|end| end.link.usage().pinned_bytes).sum::<u64>(), pinned_bytes());
