@@ -120,9 +120,19 @@ impl Future for Driver {
         if std::mem::take(&mut core.has_ticked) {
             buffer::free_idle();
             blocks::free_idle();
+            if worker.with(|state| state.ticks().is_catching_up()) {
+                worker.runtime().spawn(catch_up(worker.clone()));
+            }
         }
         core.leave(worker, leave, cx)
     }
+}
+
+/// Ends a stall once the owners of connections have seen which sockets closed during it. A task that
+/// yields resumes after the runtime has polled its sockets, and behind the tasks that this has woken.
+async fn catch_up(worker: Arc<Worker>) {
+    tokio::task::yield_now().await;
+    worker.with(|state| state.ticks().on_caught_up());
 }
 
 impl Core {

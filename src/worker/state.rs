@@ -115,8 +115,8 @@ impl State {
     }
 
     #[inline]
-    pub(super) fn ticks(&self) -> &Ticks {
-        &self.ticks
+    pub(super) fn ticks(&mut self) -> &mut Ticks {
+        &mut self.ticks
     }
 
     #[inline]

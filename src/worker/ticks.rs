@@ -19,11 +19,13 @@ pub(super) struct Ticks {
     next: Time,
     /// When a packet last crossed, or a call or an opening connection was last seen.
     active_at: Time,
+    /// A tick has come after a stall, and the runtime has yet to look at its sockets.
+    is_catching_up: bool,
 }
 
 impl Ticks {
     pub(super) fn new(now: Time) -> Self {
-        Self { next: now, active_at: now }
+        Self { next: now, active_at: now, is_catching_up: false }
     }
 
     #[inline]
@@ -38,7 +40,15 @@ impl Ticks {
 
     #[inline]
     pub(super) fn has_stalled(&self, now: Time) -> bool {
-        self.is_late_by(now, STALLED_AFTER)
+        self.is_catching_up || self.is_late_by(now, STALLED_AFTER)
+    }
+
+    pub(super) fn is_catching_up(&self) -> bool {
+        self.is_catching_up
+    }
+
+    pub(super) fn on_caught_up(&mut self) {
+        self.is_catching_up = false;
     }
 
     /// New work should not wait out the long tick of a quiet or unused worker.
@@ -50,6 +60,7 @@ impl Ticks {
 
     /// Schedules the tick that follows the one at `now`.
     pub(super) fn on_tick(&mut self, now: Time, has_connections: bool, is_busy: bool) {
+        self.is_catching_up = self.has_stalled(now);
         if is_busy {
             self.active_at = now;
         }
@@ -61,4 +72,13 @@ impl Ticks {
                 true => TICK,
             };
     }
+}
+
+#[test]
+fn a_stall_outlasts_the_tick_that_follows_it() {
+    let (mut ticks, resumed) = (Ticks::new(Time::ZERO), Time::ZERO + 2 * STALLED_AFTER);
+    ticks.on_tick(resumed, true, false);
+    assert!(ticks.has_stalled(resumed));
+    ticks.on_caught_up();
+    assert!(!ticks.has_stalled(resumed));
 }
