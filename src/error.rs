@@ -10,7 +10,24 @@ use rustix::process::{Resource, getrlimit};
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
+    obstacle: Option<Obstacle>,
     message: String,
+}
+
+/// What has kept a channel from connecting, where that is known more closely than its [`ErrorKind`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// The channel's `connect_timeout` has passed.
+    Timeout,
+    /// The multiplexer of this host or of the server's cannot be used.
+    Multiplexer,
+    /// The server has been set to serve only over another link.
+    LinkNotServed,
+    /// The server cannot set the link up at its end.
+    ServerLink,
+    /// Both ends have set the link up, but packets do not cross it.
+    DataPath,
 }
 
 /// The kinds of [`Error`].
@@ -31,7 +48,11 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, obstacle: None, message: message.to_string() }
+    }
+
+    pub(crate) fn with_obstacle(self, obstacle: Option<Obstacle>) -> Self {
+        Self { obstacle, ..self }
     }
 
     pub(crate) fn config(message: impl fmt::Display) -> Self {
@@ -41,6 +62,11 @@ impl Error {
     /// The kind of error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// What was in the way of the last link that was tried, if that is one of these.
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        self.obstacle
     }
 }
 

@@ -56,8 +56,8 @@ pub use self::connect::tls::{
     Certificate, ClientTlsConfig, Identity, RevocationList, ServerTlsConfig,
 };
 pub use self::connect::{EndpointBuilder, LinkChoice, LocalEndpoint, Peer};
-pub use self::error::{Error, ErrorKind};
-pub use self::link::verbs::{Finding, Severity};
+pub use self::error::{Error, ErrorKind, Obstacle};
+pub use self::link::verbs::{Finding, RdmaPort, Severity};
 pub use self::link::{AttachmentBuffer, LinkKind};
 pub use self::mux::{Multiplexer, MultiplexerBuilder, MultiplexerStats};
 pub use self::rpc::{Attachments, TraceContext};

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::agreement::agree;
 use super::endpoint::Endpoint;
@@ -25,11 +25,10 @@ use crate::link::sealing::Seal;
 use crate::link::shm::blocks::Audience;
 use crate::link::shm::{Meeting, ShmLink};
 use crate::link::tcp::TcpLink;
-use crate::link::verbs::{self, QueuePairAddress, VerbsLink};
-use crate::link::{Link, Stream};
+use crate::link::{Link, LinkKind, Stream};
 use crate::protocol::{CloseReason, Role};
 use crate::units::ConnectionId;
-use crate::worker::{self, ConnectionKey, Lifecycle, Transport, Worker};
+use crate::worker::{self, ConnectionKey, Lifecycle, Refusal, Transport, TransportId, Worker};
 
 /// A peer's last packets, and its reason for leaving, can be behind the end of its socket.
 const CLOSE_GRACE: Duration = Duration::from_millis(20);
@@ -61,9 +60,22 @@ impl Connection {
         role: Role,
         peer_address: String,
     ) -> Result<Self, String> {
-        let permit = endpoint.connection_permit()?;
-        let place = (endpoint.workers().get(worker), medium.transport(endpoint, worker)?);
-        let inner = worker::Connection::admit(place, role, (peer_address, medium.kind()), permit)?;
+        let (permit, transport) =
+            (endpoint.connection_permit()?, medium.transport(endpoint, worker)?);
+        let peer = (peer_address, medium.kind());
+        Self::admit_on((endpoint, worker, transport), role, peer, permit)
+            .map_err(|it| it.to_string())
+    }
+
+    /// The same on one of that worker's transports.
+    pub(super) fn admit_on(
+        (endpoint, worker, transport): (&Arc<Endpoint>, usize, TransportId),
+        role: Role,
+        peer: (String, LinkKind),
+        permit: OwnedSemaphorePermit,
+    ) -> Result<Self, Refusal> {
+        let place = (endpoint.workers().get(worker), transport);
+        let inner = worker::Connection::admit(place, role, peer, permit)?;
         Ok(Self {
             inner,
             endpoint: endpoint.clone(),
@@ -196,27 +208,6 @@ impl Connection {
         self.update(|it, id| it.protocol().close(id, CloseReason::Link(cause)));
     }
 
-    pub(super) fn create_queue_pairs(
-        &self,
-        route: &verbs::Route,
-    ) -> Result<QueuePairAddress, String> {
-        self.with_link(|link: &mut VerbsLink, id| link.create(id, route)).map_err(|e| e.to_string())
-    }
-
-    pub(super) async fn connect_queue_pairs(
-        &self,
-        peer: &[u8],
-    ) -> Result<QueuePairAddress, String> {
-        let peer = QueuePairAddress::decode(peer).map_err(|error| error.to_string())?;
-        let joining = self.with_link(|link: &mut VerbsLink, id| link.begin_joining(id, &peer));
-        let joining = joining.map_err(|error| error.to_string())?;
-        let joined = tokio::task::spawn_blocking(|| joining.run()).await;
-        let connected = joined.map_err(|error| error.to_string())?.and_then(|joined| {
-            self.with_link(|link: &mut VerbsLink, id| link.end_joining(id, joined))
-        });
-        connected.map(|()| peer).map_err(|error| error.to_string())
-    }
-
     /// Undertakes to supply what the peer's controller needs, or says why that cannot be done.
     pub(super) fn agree(&self, spec: &str, needs: u64) -> Result<(), String> {
         let own_spec = &self.endpoint.config().congestion;
@@ -285,6 +276,10 @@ impl Connection {
                 transport.protocol().close(id, CloseReason::Done("the connection was idle"));
             }
         });
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.inner.inspect(|it, id| it.protocol().close_reason(id).is_some())
     }
 
     pub(super) fn is_quiet(&self) -> bool {

@@ -67,7 +67,8 @@ fn geometry() -> Geometry {
         connection_slots: [64, 16],
         batch_frames: 32,
         is_byte_stream: false,
-        is_relayed: false,
+        posts_by_connection: false,
+        max_standing_bytes: u64::MAX,
     }
 }
 

@@ -16,16 +16,17 @@ use super::endpoint::Endpoint;
 use super::handshake::{self, Answer, HandshakeError, Hello, STEP_TIMEOUT, hang_up, step};
 use super::medium::Medium;
 use super::tunnel::{self, Invitation, Session};
-use super::{bulk_socket, custom, happy_eyeballs, topology};
+use super::{bulk_socket, custom, happy_eyeballs, rdma, topology};
 use crate::congestion::PeerGroup;
 use crate::connect::tls::{Alpn, Socket};
 #[cfg(feature = "fault-injection")]
 use crate::link::network;
 use crate::link::shm::blocks::Audience;
-use crate::link::{LinkKind, shm, verbs};
+use crate::link::verbs::{QueuePairAddress, Route, decode_all, encode_all};
+use crate::link::{LinkKind, MAX_PATHS, shm};
 use crate::protocol::Role;
 use crate::text::printable;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Obstacle};
 
 /// How long the probes have to cross before the data path is taken for dead.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
@@ -114,8 +115,11 @@ pub(super) async fn dial(
         is_near: false,
         has_answered: false,
         has_hung_up: false,
+        obstacle: None,
+        paths: 1,
     };
     while let Some(&link) = candidates.split_off_first() {
+        dialer.obstacle = None;
         match dialer.try_link(link).await {
             Ok(connection) => {
                 let choice =
@@ -142,10 +146,15 @@ pub(super) async fn dial(
                 dialer.passed_over.retain(|cause| cause.starts_with("no multiplexer"));
             }
             Err(DialError::Http(cause)) => return Err(fail(ErrorKind::Refused, cause)),
+            Err(DialError::Fatal(kind @ ErrorKind::LinkUnavailable, cause))
+                if link == LinkKind::Auto =>
+            {
+                return Err(fail(kind, cause).with_obstacle(Some(Obstacle::Multiplexer)));
+            }
             Err(DialError::Fatal(kind, cause)) => return Err(fail(kind, cause)),
         }
     }
-    Err(fail(ErrorKind::LinkUnavailable, dialer.reason()))
+    Err(fail(ErrorKind::LinkUnavailable, dialer.reason()).with_obstacle(dialer.obstacle))
 }
 
 struct Dialer<'a> {
@@ -168,6 +177,10 @@ struct Dialer<'a> {
     /// The server has shown that it speaks Weir.
     has_answered: bool,
     has_hung_up: bool,
+    /// What was in the way of the latest link.
+    obstacle: Option<Obstacle>,
+    /// How many paths the connection has.
+    paths: usize,
 }
 
 impl Dialer<'_> {
@@ -187,6 +200,8 @@ impl Dialer<'_> {
         let mut reason = self.reason();
         if link == LinkKind::Tcp && !connection.is_direct() {
             reason += "; on one socket, since a proxy or NAT is on the way";
+        } else if self.paths > 1 {
+            reason += &format!("; striped over {} paths", self.paths);
         }
         let (is_encrypted, is_tentative) = (self.is_encrypted, self.has_hung_up);
         LinkChoice { kind: Some(link), reason, is_encrypted, is_multiplexed: false, is_tentative }
@@ -316,15 +331,7 @@ impl Dialer<'_> {
         if !answer.refusal.is_empty() {
             // A socket is used again only after a refusal. Its keys have then sealed no packet.
             self.socket = answer.awaits_hello.then_some(socket);
-            let cause = format!("the server refused: {}", printable(&answer.refusal));
-            return Err(match answer.requires_tls {
-                true => DialError::Fatal(ErrorKind::Refused, cause),
-                false if link == LinkKind::Auto && answer.has_multiplexer => unavailable(cause),
-                false if answer.suggests_shm && self.prefers_shm && !self.is_near => {
-                    DialError::Near
-                }
-                false => DialError::Link(cause),
-            });
+            return Err(self.refused(link, &answer));
         }
         connection.set_direct(answer.is_direct);
         if answer.features & !hello.features != 0 || answer.max_calls == 0 {
@@ -342,6 +349,19 @@ impl Dialer<'_> {
             connection.encrypt(seal);
         }
         Ok((socket, answer))
+    }
+
+    fn refused(&mut self, link: LinkKind, answer: &Answer) -> DialError {
+        let obstacle =
+            if answer.serves_other_link { Obstacle::LinkNotServed } else { Obstacle::ServerLink };
+        self.obstacle = Some(obstacle).filter(|_| !answer.requires_tls);
+        let cause = format!("the server refused: {}", printable(&answer.refusal));
+        match answer.requires_tls {
+            true => DialError::Fatal(ErrorKind::Refused, cause),
+            false if link == LinkKind::Auto && answer.has_multiplexer => unavailable(cause),
+            false if answer.suggests_shm && self.prefers_shm && !self.is_near => DialError::Near,
+            false => DialError::Link(cause),
+        }
     }
 
     /// Going round a multiplexer that is down would leave a queue pair for every pair of processes. So
@@ -404,19 +424,54 @@ impl Dialer<'_> {
     }
 
     async fn try_rdma(&mut self, local: SocketAddr) -> Result<Connection, DialError> {
-        let options = &self.target.endpoint.config().verbs;
-        let route = verbs::Route::select(options, local.ip()).map_err(|error| error.to_string())?;
-        let mut connection = self.admit(Medium::Rdma(&route))?;
-        connection.join_group(self.target.group.1.clone());
-        let own = connection.create_queue_pairs(&route)?;
-        let (socket, answer) = self.propose(&mut connection, LinkKind::Rdma, own.encode()).await?;
+        let ports = rdma::propose(&self.target.endpoint, local.ip()).await?;
+        let routes = self.ask_for_paths(&ports).await?;
+        match self.try_routes(&routes).await {
+            // One of the further ports may be what has failed.
+            Err(DialError::Link(_)) if routes.len() > 1 && self.socket.is_some() => {
+                self.try_routes(&ports[..1]).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The route of each path. If there could be several, the server says which reach it.
+    async fn ask_for_paths(&mut self, ports: &[Route]) -> Result<Vec<Route>, DialError> {
+        if ports.len() == 1 && !ports[0].wants_several_paths() {
+            return Ok(ports.into());
+        }
+        let socket = self.socket.take().expect("`try_link` has opened one");
+        let hello = self.hello(&socket, LinkKind::Rdma, Vec::new()).map_err(unreachable)?;
+        let hello = Hello { ports: encode_all(ports.iter().map(|it| &it.address)), ..hello };
+        let (socket, answer) = self.exchange(socket, &hello).await?;
+        if !answer.awaits_hello {
+            return Err(self.refused(LinkKind::Rdma, &answer));
+        }
+        self.socket = Some(socket);
+        let routes = answer.paths.iter().filter_map(|&index| ports.get(usize::from(index)));
+        let routes: Vec<_> = routes.take(MAX_PATHS).cloned().collect();
+        Ok(if routes.is_empty() { ports[..1].into() } else { routes })
+    }
+
+    async fn try_routes(&mut self, routes: &[Route]) -> Result<Connection, DialError> {
+        let Target { endpoint, address, group } = self.target;
+        let admitting =
+            rdma::admit((endpoint, self.worker), routes, Role::Client, address.to_string());
+        let (mut connection, own) = admitting.await?;
+        connection.join_group(group.1.clone());
+        let (socket, answer) =
+            self.propose(&mut connection, LinkKind::Rdma, encode_all(&own)).await?;
         connection.watch(socket.into_stream());
         let joining = async {
-            let peer = connection.connect_queue_pairs(&answer.address).await?;
+            let peers: Vec<QueuePairAddress> =
+                decode_all(&answer.address).map_err(|it| it.to_string())?;
+            rdma::join(&connection, &peers, Role::Client).await?;
             probe(&mut connection, &answer, PROBE_TIMEOUT).await.map_err(|cause| {
+                self.obstacle = Some(Obstacle::DataPath);
                 format!(
-                    "the handshake worked but the data path from {own} to {peer} does not \
-                     ({cause}); check routes, MTUs and, on RoCE, that UDP port 4791 is open"
+                    "the handshake worked but the data path from {} to {} does not ({cause}); \
+                     check routes, MTUs and, on RoCE, that UDP port 4791 is open",
+                    own[0], peers[0]
                 )
             })
         };
@@ -424,6 +479,7 @@ impl Dialer<'_> {
             connection.abandon().await;
             return Err(DialError::Link(cause));
         }
+        self.paths = routes.len();
         Ok(connection)
     }
 

@@ -37,6 +37,9 @@ pub(crate) struct Endpoint {
     budgets: Arc<Mutex<Vec<(String, SharedBudgets)>>>,
     /// One for each connection, with those of its shards.
     connections: Arc<Semaphore>,
+    /// Held while a link is opened, so that two connections do not open one each. A slow link has the
+    /// second, so that no other waits for it.
+    opening: [Mutex<()>; 2],
     recoveries: Mutex<Recoveries>,
     shards: Mutex<ShardRoll>,
     #[cfg(feature = "grpc")]
@@ -92,6 +95,7 @@ impl Endpoint {
             budgets: whole.map(|it| it.budgets.clone()).unwrap_or_default(),
             connections: whole
                 .map_or_else(|| permits(config.max_connections), |it| it.connections.clone()),
+            opening: Default::default(),
             recoveries: Mutex::default(),
             shards: Mutex::default(),
             #[cfg(feature = "grpc")]
@@ -122,6 +126,10 @@ impl Endpoint {
 
     pub(super) fn now(&self) -> Time {
         self.config.host.now()
+    }
+
+    pub(super) fn lock_opening(&self, is_slow: bool) -> MutexGuard<'_, ()> {
+        self.opening[usize::from(is_slow)].lock()
     }
 
     pub(super) fn recoveries(&self) -> MutexGuard<'_, Recoveries> {

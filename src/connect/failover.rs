@@ -1,7 +1,7 @@
 //! Under `auto`, takes a connection from a dead RDMA path to TCP, and back when the path heals.
-//! A fall back to gRPC that may have been a mistake is undone in the same way.
+//! A fall back to gRPC that may have been a mistake is undone in the same way, and a striped
+//! connection gets back the paths that it has lost.
 
-use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,8 +10,9 @@ use tokio::time::sleep;
 use super::choice::LinkChoice;
 use super::connection::Connection;
 use super::dial::{Target, dial};
+use super::rdma::live_paths;
 use crate::link::LinkKind;
-use crate::link::verbs::{Route, VerbsError};
+use crate::link::verbs::Devices;
 use crate::protocol::CloseReason;
 use crate::settings::Backoff;
 use crate::units::Time;
@@ -24,6 +25,9 @@ const AFTER_LOSS: Backoff =
 const NEVER_WORKED: Backoff = Backoff { longest: Duration::from_secs(300), ..AFTER_LOSS };
 /// A path that fails again sooner than this is flapping, and is left alone for longer each time.
 const STEADY_AFTER: Duration = Duration::from_secs(30);
+
+/// How long the paths of a new connection have to show that they work.
+const PROOF_TIME: Duration = Duration::from_millis(500);
 
 /// What is known of the RDMA path to one server.
 #[derive(Debug, Default)]
@@ -118,7 +122,7 @@ impl Failover {
     /// Counts and logs a change between RDMA and TCP.
     pub(super) fn note_link(&self, target: &Target, choice: &LinkChoice) {
         let is_bypassed =
-            choice.kind == Some(LinkKind::Tcp) && !choice.is_multiplexed && has_rdma_device(target);
+            choice.kind == Some(LinkKind::Tcp) && !choice.is_multiplexed && Devices::exist();
         let Target { endpoint, address, .. } = target;
         let (is_rdma, now) = (choice.kind == Some(LinkKind::Rdma), endpoint.now());
         let mut path = self.0.lock();
@@ -140,7 +144,26 @@ impl Failover {
     }
 }
 
-fn has_rdma_device(target: &Target) -> bool {
-    let route = Route::select(&target.endpoint.config().verbs, Ipv4Addr::UNSPECIFIED.into());
-    !matches!(route, Err(VerbsError::NoLibrary(_) | VerbsError::NoDevice))
+/// Waits until a striped connection has lost a path, and then for a new one that has more.
+/// `current` gives the paths that it has now, and those that it has had.
+pub(super) async fn wait_for_more_paths(
+    target: &Target,
+    worker: usize,
+    current: impl Fn() -> Option<(usize, usize)>,
+) -> (Connection, LinkChoice) {
+    let mut looks = 0;
+    loop {
+        sleep(AFTER_LOSS.pause(looks)).await;
+        let Some((live, _)) = current().filter(|(live, most)| live < most) else { continue };
+        looks = looks.saturating_add(1);
+        match dial(target, worker, LinkKind::Rdma, vec!["replacing a lost path".into()]).await {
+            Ok((connection, choice)) => {
+                sleep(PROOF_TIME).await;
+                if connection.update(live_paths).is_some_and(|(new, _)| new > live) {
+                    return (connection, choice);
+                }
+            }
+            Err(error) => tracing::debug!(%error, "a lost path cannot be replaced yet"),
+        }
+    }
 }

@@ -11,7 +11,7 @@ use crate::congestion::{self, Signals};
 use crate::fuzzing::Input;
 use crate::link::LinkKind;
 use crate::link::Token;
-use crate::link::verbs::QueuePairAddress;
+use crate::link::verbs::{PortAddress, QueuePairAddress, decode_all, encode_all};
 use crate::text::printable;
 
 pub(crate) fn handshake(mut input: Input<'_>) {
@@ -22,6 +22,9 @@ pub(crate) fn handshake(mut input: Input<'_>) {
     if let Some(hello) = read::<Hello>(&bytes) {
         let _ = hello.link.parse::<LinkKind>().map_err(|error| refuse(&error.to_string()));
         check_fields(&hello.address, &hello.congestion, hello.needs);
+        if let Ok(ports) = decode_all::<PortAddress>(&hello.ports) {
+            assert_eq!(decode_all::<PortAddress>(&encode_all(&ports)).unwrap(), ports);
+        }
         assert!(Token::from_slice(&hello.join).is_none_or(|it| hello.join == it.to_bytes()));
     }
     if let Some(answer) = read::<Answer>(&bytes) {
@@ -65,10 +68,10 @@ fn refuse(cause: &str) {
 }
 
 fn check_fields(address: &[u8], spec: &str, needs: u64) {
-    match QueuePairAddress::decode(address) {
-        Ok(address) => {
-            refuse(&address.to_string());
-            assert_eq!(QueuePairAddress::decode(&address.encode()).unwrap(), address);
+    match decode_all::<QueuePairAddress>(address) {
+        Ok(paths) => {
+            paths.iter().for_each(|path| refuse(&path.to_string()));
+            assert_eq!(decode_all::<QueuePairAddress>(&encode_all(&paths)).unwrap(), paths);
         }
         Err(error) => refuse(&error.to_string()),
     }

@@ -39,7 +39,8 @@ static SHAPE: Shape = Shape {
         connection_slots: [128, 16],
         batch_frames: 32,
         is_byte_stream: false,
-        is_relayed: false,
+        posts_by_connection: false,
+        max_standing_bytes: u64::MAX,
     },
     pool_slots: [u32::MAX; 2],
 };

@@ -202,7 +202,7 @@ impl EndpointBuilder {
     }
 
     /// Limits the memory that is registered with each RDMA device, in bytes.
-    /// The default is 4.75 MiB, or 5.75 with 12 MiB of `memlock`. About 1 MiB is taken at first.
+    /// By default it follows `memlock`: 4.75 MiB of the usual 8. About 1 MiB is taken at first.
     pub fn pinned_bytes(mut self, bytes: u64) -> Self {
         self.0.verbs.pinned_bytes = Some(bytes);
         self
@@ -230,7 +230,8 @@ impl EndpointBuilder {
         self
     }
 
-    /// Names the RDMA device, such as `mlx5_0`. By default it follows the handshake's address.
+    /// Names the RDMA devices that may be used, such as `mlx5_0` or `mlx5_0,mlx5_1`. By default a
+    /// connection takes that of the handshake's address, and any others like it that reach the peer.
     pub fn rdma_device(mut self, name: impl Into<String>) -> Self {
         self.0.verbs.device = Some(name.into());
         self
@@ -254,7 +255,21 @@ impl EndpointBuilder {
         self
     }
 
-    /// Sets how long the NIC waits for an acknowledgement before it sends again.
+    /// Picks the InfiniBand partition by its key. By default a client takes the first in which its
+    /// port is a full member, and a server follows its client.
+    pub fn rdma_partition_key(mut self, key: u16) -> Self {
+        self.0.verbs.partition_key = Some(key);
+        self
+    }
+
+    /// Sets each RDMA port's rate in bits per second, for a device that reports a wrong one.
+    pub fn rdma_rate(mut self, bits_per_second: u64) -> Self {
+        self.0.verbs.rate = Some(bits_per_second);
+        self
+    }
+
+    /// Sets how long the NIC waits for an acknowledgement before it sends again. The seventh wait in a
+    /// row fails the connection. The default is 1.07 s.
     pub fn rdma_ack_timeout(mut self, timeout: Duration) -> Self {
         self.0.verbs.ack_timeout = Some(timeout);
         self

@@ -1,6 +1,6 @@
 //! Finds or opens the link that a connection needs on one of an endpoint's workers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -14,13 +14,14 @@ use crate::link::tcp::TcpLink;
 use crate::link::verbs::{self, VerbsLink};
 use crate::link::{Link, LinkKind};
 use crate::protocol::Protocol;
-use crate::worker::{Transport, TransportId, find_transport};
+use crate::worker::{Transport, TransportId, find_transports, open_transport};
 
 #[derive(Clone, Copy)]
 pub(super) enum Medium<'a> {
     Shm,
     Tcp,
-    Rdma(&'a verbs::Route),
+    /// A connection's routes, and which of a worker's links for those it is to be on.
+    Rdma(&'a [verbs::Route], usize),
     Piped(LinkKind, &'static Shape),
     Multiplexer,
 }
@@ -31,27 +32,37 @@ impl Medium<'_> {
         match self {
             Self::Shm => LinkKind::Shm,
             Self::Tcp => LinkKind::Tcp,
-            Self::Rdma(_) => LinkKind::Rdma,
+            Self::Rdma(..) => LinkKind::Rdma,
             Self::Piped(kind, _) => kind,
             Self::Multiplexer => LinkKind::Auto,
         }
     }
 
-    /// The worker's transport for it, which is opened if there is none.
+    pub(super) fn find(self, endpoint: &Endpoint, worker: usize) -> Option<TransportId> {
+        let position = if let Self::Rdma(_, position) = self { position } else { 0 };
+        find_transports(endpoint.workers().get(worker), |it| self.is_on(it)).get(position).copied()
+    }
+
+    /// The worker's transport for it, which is opened if there is none. On `rdma` that blocks.
     pub(super) fn transport(
         self,
         endpoint: &Endpoint,
         worker: usize,
     ) -> Result<TransportId, String> {
-        find_transport(endpoint.workers().get(worker), |it| self.is_on(it), || self.open(endpoint))
+        if let Some(id) = self.find(endpoint, worker) {
+            return Ok(id);
+        }
+        let _only_opener = endpoint.lock_opening(self.kind() == LinkKind::Rdma);
+        let open = || open_transport(endpoint.workers().get(worker), || self.open(endpoint));
+        self.find(endpoint, worker).map_or_else(open, Ok)
     }
 
     fn is_on(self, transport: &mut Transport) -> bool {
         match self {
             Self::Shm => transport.link_as::<ShmLink>().is_some(),
             Self::Tcp => transport.link_as::<TcpLink>().is_some(),
-            Self::Rdma(route) => {
-                transport.link_as().is_some_and(|it: &mut VerbsLink| it.serves(route))
+            Self::Rdma(routes, _) => {
+                transport.link_as().is_some_and(|it: &mut VerbsLink| it.is_for(routes))
             }
             Self::Piped(_, shape) => {
                 transport.link_as().is_some_and(|it: &mut PipedLink| it.has_shape(shape))
@@ -65,8 +76,9 @@ impl Medium<'_> {
         let link: Box<dyn Link> = match self {
             Self::Shm => Box::new(ShmLink::new()),
             Self::Tcp => Box::new(TcpLink::new()),
-            Self::Rdma(route) => {
-                Box::new(VerbsLink::open(route, &config.verbs).map_err(|it| it.to_string())?)
+            Self::Rdma(routes, position) => {
+                let link = VerbsLink::open(routes, &config.verbs, position as u32);
+                Box::new(link.map_err(|error| error.to_string())?)
             }
             Self::Piped(_, shape) => Box::new(PipedLink::new(shape)),
             Self::Multiplexer => Box::new(MuxLink::new()),
@@ -81,9 +93,11 @@ impl Medium<'_> {
         };
         let mut protocol = Protocol::new(geometry, config.limits, controller);
         let name = match self {
-            Self::Rdma(route) => {
-                protocol.share_port(arbiter(route.port_name(), geometry.path.line_rate));
-                route.port_name()
+            Self::Rdma(routes, _) => {
+                let ports: BTreeSet<_> = routes.iter().map(verbs::Route::port_name).collect();
+                let name = Vec::from_iter(ports).join(", ");
+                protocol.share_port(arbiter(name.clone(), geometry.path.line_rate));
+                name
             }
             _ => self.kind().to_string(),
         };
@@ -95,7 +109,7 @@ impl Medium<'_> {
 /// How many of the endpoint's workers may have connections on a link.
 pub(super) fn worker_count(endpoint: &Endpoint, link: LinkKind) -> usize {
     let most = match link {
-        LinkKind::Rdma => endpoint.config().verbs.max_links(),
+        LinkKind::Rdma => endpoint.config().verbs.max_workers(),
         // The multiplexer has one thread, and rings for each worker that attaches to it.
         LinkKind::Auto => 1,
         _ => usize::MAX,
@@ -103,7 +117,7 @@ pub(super) fn worker_count(endpoint: &Endpoint, link: LinkKind) -> usize {
     most.min(endpoint.workers().capacity())
 }
 
-/// The one arbiter of a NIC's port in this process, for all its endpoints, shards and workers.
+/// The one arbiter of a set of ports in this process, for all its endpoints, shards and workers.
 fn arbiter(port: String, line_rate: Rate) -> Arc<Arbiter> {
     static ARBITERS: Mutex<BTreeMap<String, Weak<Arbiter>>> = Mutex::new(BTreeMap::new());
     let mut arbiters = ARBITERS.lock();

@@ -5,7 +5,7 @@
 //! | An endpoint and its settings | `local`, `endpoint` |
 //! | A client's connection | `subchannel`, `failover`, `dial` |
 //! | A server's connection | `accept` |
-//! | What both do with one | `connection`, `medium` |
+//! | What both do with one | `connection`, `medium`, `rdma` |
 //! | A proxy or NAT between them | `topology`, `bulk_socket` |
 //! | A gRPC peer | `gateway`, `translator` |
 
@@ -33,6 +33,7 @@ mod happy_eyeballs;
 mod local;
 mod medium;
 mod peer;
+mod rdma;
 mod routes;
 mod shards;
 mod sockets;

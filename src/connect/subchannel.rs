@@ -21,13 +21,16 @@ use super::choice::LinkChoice;
 use super::connection::Connection;
 use super::dial::{Target, dial};
 use super::endpoint::{Endpoint, permits};
-use super::failover::Failover;
+use super::failover::{Failover, wait_for_more_paths};
 use super::medium::worker_count;
+use super::rdma::live_paths;
 use super::subflow::{Dialing, Outcome, Step, Subflow};
 use crate::link::LinkKind;
 use crate::link::shm::blocks::Audience;
 use crate::protocol::CloseReason;
-use crate::worker::{self, Call, ConnectionKey, Load, NewCall, prefer_worker, preferred_worker};
+use crate::worker::{
+    self, Call, ConnectionKey, Load, NewCall, Transport, prefer_worker, preferred_worker,
+};
 use crate::{Error, ErrorKind, Stats};
 
 /// Each connection costs two queue pairs or sockets at both ends.
@@ -180,7 +183,9 @@ impl Subchannel {
     pub(crate) fn lends_messages(&self) -> bool {
         let own = self.subflows[self.preferred_subflow()].connection();
         let connection = own.or_else(|| self.subflows[0].connection());
-        connection.is_some_and(|(worker, key)| crate::worker::lends_messages(worker, key))
+        connection.is_some_and(|(worker, key)| {
+            worker::inspect(worker, key, Transport::lends_messages) == Some(true)
+        })
     }
 
     /// A place for a call that has to wait for a connection, or the limit that leaves none.
@@ -329,13 +334,19 @@ impl Subchannel {
         // Boxed, so that other connections' tasks do not have their size.
         if index == 0 && self.choice().is_tentative {
             let better = || self.failover.wait_for_weir(&self.target);
-            connection = Box::pin(self.keep_until_replaced(connection, better)).await;
+            connection = Box::pin(self.keep_until_replaced(index, connection, better)).await;
         }
         if index == 0 && self.failover.is_bypassed() {
             endpoint.recoveries().fallback_connections += 1;
             scopeguard::defer!(endpoint.recoveries().fallback_connections -= 1);
             let better = || self.failover.wait_for_rdma(&self.target);
-            connection = Box::pin(self.keep_until_replaced(connection, better)).await;
+            connection = Box::pin(self.keep_until_replaced(index, connection, better)).await;
+        }
+        while connection.update(live_paths).is_some() && !connection.is_closed() {
+            let (worker, key) = (connection.worker().clone(), connection.open_for_calls());
+            let current = move || worker::inspect(&worker, key, live_paths).flatten();
+            let better = || wait_for_more_paths(&self.target, index, current);
+            connection = Box::pin(self.keep_until_replaced(index, connection, better)).await;
         }
         let reason = self.close_when_idle(&mut connection).await;
         let key = connection.open_for_calls();
@@ -351,22 +362,26 @@ impl Subchannel {
     /// Owns a connection until it has closed, or a `better` one takes its place.
     async fn keep_until_replaced<F: Future<Output = (Connection, LinkChoice)>>(
         &self,
+        index: usize,
         mut connection: Connection,
         better: impl FnOnce() -> F,
     ) -> Connection {
         let key = connection.open_for_calls();
         let replacing = pin!(async {
             let better = better().await;
-            let is_current = self.subflows[0].connection().is_some_and(|(_, it)| it == key);
-            if is_current && self.subflows[0].load().is_some() { better } else { pending().await }
+            let subflow = &self.subflows[index];
+            let is_current = subflow.connection().is_some_and(|(_, it)| it == key);
+            if is_current && subflow.load().is_some() { better } else { pending().await }
         });
         let (better, choice) = tokio::select! {
             biased;
             _ = self.close_when_idle(&mut connection) => return connection,
             better = replacing => better,
         };
-        self.failover.note_link(&self.target, &choice);
-        let better = self.publish(0, better, choice);
+        if index == 0 {
+            self.failover.note_link(&self.target, &choice);
+        }
+        let better = self.publish(index, better, choice);
         self.target.endpoint.runtime().spawn(drain(connection));
         better
     }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use tokio::sync::mpsc;
 
 use crate::units::{ConnectionId, Lane};
-use crate::worker::{Transport, find_transport};
+use crate::worker::{Transport, find_transports};
 use crate::{
     Certificate, Channel, ClientTlsConfig, Identity, LinkKind, LocalEndpoint, Method, Server,
     ServerTlsConfig, native,
@@ -53,7 +53,7 @@ async fn assert_forgeries_are_refused(link: LinkKind) {
                 true
             };
             let worker = endpoint.inner().workers().get(0);
-            find_transport(worker, send_forged, || Err("the call has no link".into())).unwrap();
+            assert_eq!(find_transports(worker, send_forged).len(), 1);
         };
         let (outcome, ()) = tokio::join!(client.raw(&method, Bytes::new()), interfere);
         let status = outcome.unwrap_err();

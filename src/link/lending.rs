@@ -2,16 +2,32 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::task::Poll;
 
 use bytes::Bytes;
 
 use crate::units::ConnectionId;
 
+/// The most paths that one connection is striped over.
+pub(crate) const MAX_PATHS: usize = 4;
+
 /// What a peer needs in order to read lent bytes. Only the two links interpret it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Loan {
-    pub(crate) key: u32,
+    /// One for each of the connection's paths.
+    pub(crate) keys: [u32; MAX_PATHS],
     pub(crate) address: u64,
+}
+
+impl Loan {
+    /// A loan on a connection that has one path.
+    pub(crate) fn new(key: u32, address: u64) -> Self {
+        Self { keys: [key, 0, 0, 0], address }
+    }
+
+    pub(crate) fn key(self) -> u32 {
+        self.keys[0]
+    }
 }
 
 /// A link's answer when it is asked to lend.
@@ -20,7 +36,7 @@ pub(crate) enum Lent {
     Now(Loan),
     /// The peer must not be told of it before [`Sink::lent`](super::Sink::lent).
     Soon(Loan),
-    /// Not until one of this connection's loans has ended, which [`Sink::writable`] tells.
+    /// Not until another loan has ended or memory has been registered, which [`Sink::writable`] tells.
     ///
     /// [`Sink::writable`]: super::Sink::writable
     Busy,
@@ -33,6 +49,10 @@ pub(crate) trait Landing: Any + Send {
     /// The bytes, unless a read could still change them.
     fn finish(self: Box<Self>) -> Option<Bytes>;
 }
+
+/// A landing, or none if there is no memory for one. After `Pending`, it is asked for again at
+/// [`Sink::writable`](super::Sink::writable).
+pub(crate) type Preparing = Poll<Option<Box<dyn Landing>>>;
 
 /// The part of a link that lends and borrows. A failure is reported as a send's is, and closing a
 /// connection ends its loans and reads.
@@ -48,12 +68,7 @@ pub(crate) trait Lending {
 
     /// Memory for an attachment of `size` bytes. A caller that `can_wait` will ask again, so nothing
     /// costly is done to make room for it.
-    fn prepare(
-        &mut self,
-        connection: ConnectionId,
-        size: usize,
-        can_wait: bool,
-    ) -> Option<Box<dyn Landing>>;
+    fn prepare(&mut self, connection: ConnectionId, size: usize, can_wait: bool) -> Preparing;
 
     /// Whether large messages are worth encoding into memory that it can lend. On `shm` that saves a
     /// copy, but makes the encoding itself slower, and small calls wait for all of that.
@@ -62,9 +77,9 @@ pub(crate) trait Lending {
     }
 
     /// Memory for a message of `size` bytes, if there is some to be had cheaply.
-    fn prepare_for_message(&mut self, size: usize) -> Option<Box<dyn Landing>> {
-        let _ = size;
-        None
+    fn prepare_for_message(&mut self, connection: ConnectionId, size: usize) -> Preparing {
+        let _ = (connection, size);
+        Poll::Ready(None)
     }
 
     /// Copies `range` of a loan to the same range of a landing that this link has prepared.

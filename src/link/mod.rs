@@ -22,14 +22,14 @@ use std::task::{Context, Poll};
 
 pub use self::attachment::AttachmentBuffer;
 pub use self::kind::LinkKind;
-pub(crate) use self::lending::{Landing, Lending, Lent, Loan};
+pub(crate) use self::lending::{Landing, Lending, Lent, Loan, MAX_PATHS, Preparing};
 pub(crate) use self::retired::Retired;
 pub(crate) use self::stream::{Listener, Stream};
 pub(crate) use self::token::Token;
 use crate::congestion::{Path, Signals};
 use crate::units::{ConnectionId, Lane, SHORT_SLOT_BYTES};
 
-/// All of one worker's connections over one medium: shared memory, TCP or one RDMA device.
+/// All of one worker's connections over one medium: shared memory, TCP or a set of RDMA ports.
 ///
 /// No method blocks. Each is called under the worker's lock, from any thread. How a connection
 /// is set up differs by medium, so that is left to each link's own methods.
@@ -50,6 +50,18 @@ pub(crate) trait Link: Any + Send {
     /// Tries to have `slots` receive buffers posted on a lane, over all connections, and returns
     /// how many there are. The figure never falls. The protocol hands out no more quota than this.
     fn provision(&mut self, lane: Lane, slots: u32) -> u32;
+
+    /// Whether more buffers are being registered, so that `provision` will soon return more.
+    fn is_provisioning(&self, lane: Lane) -> bool {
+        let _ = lane;
+        false
+    }
+
+    /// Says how many packets the peer may send on each lane, before it is told so. Only a link that
+    /// [posts by connection](Geometry::posts_by_connection) hears of that.
+    fn expect(&mut self, connection: ConnectionId, packets: [u32; 2]) {
+        let _ = (connection, packets);
+    }
 
     /// Whether one packet of any size can be sent. A refusal is followed by [`Sink::writable`].
     fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool;
@@ -114,6 +126,9 @@ pub(crate) trait Link: Any + Send {
         None
     }
 }
+
+/// The short packets that any peer may send, from the moment when its connection is admitted.
+pub(crate) const MIN_SHORT_SLOTS: u32 = 3;
 
 /// How much of a bulk packet its receiver needs to see before it knows where the rest goes.
 pub(crate) const BULK_HEAD_BYTES: usize = 24;
@@ -220,9 +235,11 @@ pub(crate) struct Geometry {
     /// It has no slots, so `connection_slots` is only what a short path needs, and a short packet
     /// may have [`STREAM_PACKET_BYTES`].
     pub(crate) is_byte_stream: bool,
-    /// Its packets share a multiplexer's lanes with other processes', whose load this end cannot see.
-    /// So it gives no standing credit.
-    pub(crate) is_relayed: bool,
+    /// A shared slot is posted for one connection, as [`Link::expect`] asks, and only that
+    /// connection's packets free it again.
+    pub(crate) posts_by_connection: bool,
+    /// The most standing credit that its short lane can carry without slowing a message down.
+    pub(crate) max_standing_bytes: u64,
 }
 
 /// What a link holds of scarce resources.
@@ -247,6 +264,11 @@ impl<T> ByConnection<T> {
             self.0.resize_with(id.index() + 1, || None);
         }
         self.0[id.index()] = Some(value);
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, id: ConnectionId) -> Option<&T> {
+        self.0.get(id.index())?.as_ref()
     }
 
     pub(crate) fn get_mut(&mut self, id: ConnectionId) -> Option<&mut T> {

@@ -155,7 +155,9 @@ impl Link for MuxLink {
             connection_slots: TUNNEL_SLOTS,
             batch_frames: 16,
             is_byte_stream: false,
-            is_relayed: true,
+            posts_by_connection: false,
+            // Its packets share lanes with other processes', whose load this end cannot see.
+            max_standing_bytes: 0,
         }
     }
 

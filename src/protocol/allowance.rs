@@ -1,11 +1,12 @@
 //! Shares the short lane's posted buffers among connections.
 
 use super::credit::{MAX_ALLOWANCE, MIN_ALLOWANCE};
-use crate::link::Geometry;
+use crate::link::{Geometry, MIN_SHORT_SLOTS};
 use crate::units::SHORT_SLOT_BYTES;
 
 /// What every connection holds: its least allowance, and the slot for credit-only packets.
 pub(crate) const MIN_SLOTS: u32 = MIN_ALLOWANCE + 1;
+const _: () = assert!(MIN_SLOTS == MIN_SHORT_SLOTS);
 /// Enough that calls made one at a time never need a credit-only packet.
 const FIRST_ALLOWANCE: u32 = 8;
 /// A ping waits behind the packets that are on a slow link, and must cross well within its timeout.

@@ -121,7 +121,8 @@ impl Pair {
             connection_slots: [32, 8],
             batch_frames: 16,
             is_byte_stream: false,
-            is_relayed: false,
+            posts_by_connection: false,
+            max_standing_bytes: u64::MAX,
         };
         let [client, server] = [Role::Client, Role::Server].map(|role| {
             let controller = congestion::lookup("none").expect("it is built in");

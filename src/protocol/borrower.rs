@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,7 +17,7 @@ use super::item::ItemKind;
 use super::reassembly::Reassembly;
 use super::transfer::Transfer;
 use super::wire::{Control, LOAN_SLOTS, LoanSlot, Terms};
-use crate::link::{Landing, Lending, Loan};
+use crate::link::{Landing, Lending, Loan, Preparing};
 use crate::units::{ConnectionId, Time};
 
 /// Reads that one connection may have unfinished.
@@ -115,7 +116,7 @@ impl Borrower {
         &mut self,
         due: Time,
         reassembly: &Reassembly,
-        prepare: impl FnOnce(ItemKind, usize, bool) -> Option<Box<dyn Landing>>,
+        prepare: impl FnOnce(ItemKind, usize, bool) -> Preparing,
     ) -> Option<Fetch> {
         let (slot, key) = (self.next_slot()?, *self.waiting.front()?);
         let Some(&Transfer { origin, kind, size, .. }) = reassembly.get(key) else {
@@ -123,7 +124,7 @@ impl Borrower {
         };
         // It waits only for this peer's own loans, so that one which stalls holds up nobody else.
         let can_wait = self.loans() > 0;
-        let landing = prepare(kind, size, can_wait);
+        let Poll::Ready(landing) = prepare(kind, size, can_wait) else { return None };
         if landing.is_none() && can_wait {
             return None;
         }

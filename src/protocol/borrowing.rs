@@ -1,6 +1,7 @@
 //! Takes a borrowed item from the request for its loan to the release of that. Each function is given
 //! the time, and the progress timeout.
 
+use std::task::Poll;
 use std::time::Duration;
 
 use super::borrower::Fetch;
@@ -28,9 +29,10 @@ pub(super) fn borrow(
     }
     let (due, connection) = (now + timeout, &mut connections[id]);
     while let Some(borrower) = &mut connection.borrower {
-        let prepare = |kind, size, can_wait| match kind {
-            ItemKind::Attachment => wire.lending()?.prepare(id, size, can_wait),
-            _ => wire.lending()?.prepare_for_message(size),
+        let prepare = |kind, size, can_wait| match wire.lending() {
+            None => Poll::Ready(None),
+            Some(link) if kind == ItemKind::Attachment => link.prepare(id, size, can_wait),
+            Some(link) => link.prepare_for_message(id, size),
         };
         match borrower.fetch_next(due, &calls.reassembly, prepare) {
             Some(Fetch::Borrow(request)) => connection.push_control(request),

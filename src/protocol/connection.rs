@@ -79,6 +79,10 @@ pub(super) struct Connection {
     bulk_slot_bytes: u32,
     /// Its link has no slots, so a packet can end with a fragment of any size.
     is_byte_stream: bool,
+    /// The link posts slots for this connection alone, and so must know the peer's quota.
+    has_own_slots: bool,
+    /// Recalled credits that go back as empty packets, since nothing else frees the peer's slots.
+    credits_to_spend: Option<u32>,
     control: VecDeque<Control>,
     /// The writes and the packets since `transmit` last visited it.
     writes: u32,
@@ -132,6 +136,8 @@ impl Connection {
             read_bytes: 0,
             bulk_slot_bytes: geometry.bulk_slot_bytes,
             is_byte_stream: geometry.is_byte_stream,
+            has_own_slots: geometry.posts_by_connection,
+            credits_to_spend: None,
             control: VecDeque::new(),
             writes: 0,
             unflushed: 0,
@@ -333,6 +339,16 @@ impl Connection {
         }
     }
 
+    pub(super) fn has_own_slots(&self) -> bool {
+        self.has_own_slots
+    }
+
+    pub(super) fn on_recall(&mut self, must_spend: bool) {
+        self.credits_to_spend = must_spend.then(|| self.credit.surplus());
+        // How many is settled when the frame is written.
+        self.push_control(Control::Return { credits: 0 });
+    }
+
     /// No item may enter the packet while this holds, since a reset must precede its slot's next use.
     pub(super) fn has_control(&self) -> bool {
         !self.control.is_empty()
@@ -352,13 +368,18 @@ impl Connection {
             && let Some(&(mut control)) = self.control.front()
         {
             if let Control::Return { credits } = &mut control {
-                *credits = self.credit.surplus();
+                match &mut self.credits_to_spend {
+                    None => *credits = self.credit.surplus(),
+                    Some(1..) if self.credit.surplus() > 0 => return,
+                    Some(_) => {}
+                }
             }
             if !Frame::Control(control).append_to(self.packet.frames()) {
                 return;
             }
             if let Control::Return { credits } = control {
                 self.credit.give_up(credits);
+                self.credits_to_spend = None;
             }
             self.control.pop_front();
         }
@@ -398,7 +419,11 @@ impl Connection {
             self.is_stalled = false;
         }
         packet[..PACKET_HEADER_BYTES].copy_from_slice(&self.credit.send_frames(has_data).encode());
+        if self.has_own_slots {
+            wire.expect(self.id, [self.credit.slots(), self.issued_grants.len()]);
+        }
         wire.send(self.id, Lane::Short, packet, body);
+        self.credits_to_spend.iter_mut().for_each(|left| *left = left.saturating_sub(1));
         self.packet.clear();
         self.unflushed += 1;
     }
@@ -408,6 +433,7 @@ impl Connection {
     pub(super) fn send_if_due(&mut self, now: Time, wire: &mut dyn Wire) -> bool {
         let has_frames = !self.packet.is_empty()
             || self.has_urgent_news()
+            || self.credits_to_spend.is_some()
             || self.credit.credit_only_is_due() && self.lent_credit.has_news();
         let sends_frames = has_frames && self.credit.available() > 0;
         let sends = (sends_frames || self.credit.credit_only_is_due())
@@ -415,7 +441,11 @@ impl Connection {
         if sends && sends_frames {
             self.send_packet(now, None, wire);
         } else if sends {
-            wire.send(self.id, Lane::Short, &self.credit.send_credit_only().encode(), &[]);
+            let header = self.credit.send_credit_only();
+            if self.has_own_slots {
+                wire.expect(self.id, [self.credit.slots(), self.issued_grants.len()]);
+            }
+            wire.send(self.id, Lane::Short, &header.encode(), &[]);
             self.unflushed += 1;
         }
         sends

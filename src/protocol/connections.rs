@@ -79,10 +79,8 @@ impl Connections {
             resting: VecDeque::new(),
             large_senders: Vec::new(),
             standing_parts: 1,
-            max_standing_bytes: match geometry.is_relayed {
-                true => 0,
-                false => (limits.reassembly_bytes / STANDING_SHARE).min(1 << 30) as u64,
-            },
+            max_standing_bytes: (geometry.max_standing_bytes)
+                .min((limits.reassembly_bytes / STANDING_SHARE).min(1 << 30) as u64),
             paced: BTreeSet::new(),
             quota_stalls: 0,
             packets_sent: 0,
@@ -326,6 +324,9 @@ impl Connections {
     pub(super) fn on_return(&mut self, id: ConnectionId, credits: u32) -> Result<(), Violation> {
         let entry = &mut self.entries[id.index()];
         entry.recalled.take().ok_or(Violation::OutOfTurn("a return of credit"))?;
+        if credits > 0 && entry.connection.has_own_slots() {
+            return Err(Violation::OutOfTurn("a return of credit that had to be spent"));
+        }
         entry.connection.credit.take_back(credits)?;
         self.pool.settle(&mut entry.share, entry.connection.credit.lent());
         entry.activate(id, &mut self.active);
@@ -356,7 +357,8 @@ impl Connections {
             connection.credit.set_allowance(share.allowance());
             if connection.credit.lent() > MIN_ALLOWANCE {
                 *recalled = Some(now);
-                self.send_control(id, Control::Recall);
+                let must_spend = connection.has_own_slots();
+                self.send_control(id, Control::Recall { must_spend });
             }
         }
         Ok(())

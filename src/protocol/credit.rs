@@ -56,6 +56,11 @@ impl Credit {
         self.receive_limit.wrapping_sub(self.received)
     }
 
+    /// The receive slots that the peer could fill, with that of the credit-only packet.
+    pub(super) fn slots(&self) -> u32 {
+        self.lent() + 1
+    }
+
     /// The most that the peer has, or is about to be topped up to.
     pub(super) fn most_lent(&self) -> u32 {
         self.allowance.max(self.lent())

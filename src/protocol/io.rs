@@ -58,6 +58,10 @@ pub(crate) trait Wire {
     fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]);
     fn flush(&mut self, connection: ConnectionId);
 
+    fn expect(&mut self, connection: ConnectionId, packets: [u32; 2]) {
+        let _ = (connection, packets);
+    }
+
     /// When a packet that is sent next leaves. Much may have been done since the clock said `now`.
     fn departure(&self, now: Time) -> Time {
         now

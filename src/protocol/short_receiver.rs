@@ -135,7 +135,7 @@ impl<'a> ShortReceiver<'a> {
                 self.serves_calls |= control.serves_calls();
                 self.winds_down |= matches!(
                     control,
-                    Control::Recall | Control::Return { .. } | Control::Ping | Control::Pong
+                    Control::Recall { .. } | Control::Return { .. } | Control::Ping | Control::Pong
                 );
                 return self.handle_control(control);
             }
@@ -214,8 +214,7 @@ impl<'a> ShortReceiver<'a> {
                     received: (self.packet.arrived)().latest,
                 });
             }
-            // How many is settled when the frame is written.
-            Control::Recall => connection.push_control(Control::Return { credits: 0 }),
+            Control::Recall { must_spend } => connection.on_recall(must_spend),
             Control::Return { credits } => connections.on_return(id, credits)?,
             Control::Ping => connection.push_control(Control::Pong),
             Control::Pong => {}

@@ -19,11 +19,14 @@ pub(super) const STALLED_AFTER: Duration = Duration::from_millis(10);
 const STALLED_ROUND_TRIPS: u32 = 8;
 /// It has stopped when it has stayed so for this long.
 const STOPPED_AFTER: Duration = Duration::from_secs(1);
+/// On a fabric it may be behind a link that flaps, which a NIC rides out for about this long.
+const STOPPED_ON_A_FABRIC_AFTER: Duration = Duration::from_secs(7);
 
 /// What a stalled peer holds.
 #[derive(Clone, Copy, Debug)]
 struct Stall {
-    since: Time,
+    /// When it will have stopped.
+    stops: Time,
     bytes: u64,
     slots: u32,
 }
@@ -93,7 +96,9 @@ impl Stalls {
                 self.watch(id);
             } else if !self.contains(id) {
                 let (bytes, slots) = (connection.granted_bytes, connection.issued_grants.len());
-                self.stalled.insert(id, Stall { since: now, bytes, slots });
+                let is_fabric = connection.path().is_fabric;
+                let stops = now + if is_fabric { STOPPED_ON_A_FABRIC_AFTER } else { STOPPED_AFTER };
+                self.stalled.insert(id, Stall { stops, bytes, slots });
                 (self.bytes, self.slots) = (self.bytes + bytes, self.slots + slots);
                 let unborrowed = connection.borrower.iter_mut().flat_map(|it| it.take_waiting());
                 let readers = calls.reassembly.suspend(id, unborrowed);
@@ -120,7 +125,7 @@ impl Stalls {
 
 impl Stall {
     fn has_lasted(&self, now: Time) -> bool {
-        now.since(self.since) >= STOPPED_AFTER
+        now >= self.stops
     }
 }
 

@@ -13,7 +13,7 @@ use super::options::EndpointChoice;
 use crate::connect::{Address, LinkChoice, Patience, Subchannel};
 use crate::link::LinkKind;
 use crate::worker::Load;
-use crate::{Error, ErrorKind, Stats};
+use crate::{Error, ErrorKind, Obstacle, Stats};
 
 /// What a [`ChannelBuilder`](crate::ChannelBuilder) has set.
 #[derive(Clone, Debug)]
@@ -138,7 +138,7 @@ impl Destination {
     fn timed_out(&self, limit: Duration, last_error: &Mutex<Option<Error>>) -> Error {
         let (address, cause) = (self.settings.address_text(), as_cause(last_error));
         let message = format!("cannot connect to {address}: timed out after {limit:?}{cause}");
-        Error::new(ErrorKind::Unreachable, message)
+        Error::new(ErrorKind::Unreachable, message).with_obstacle(Some(Obstacle::Timeout))
     }
 }
 

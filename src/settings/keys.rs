@@ -10,6 +10,7 @@ use crate::Error;
 use crate::link::verbs::{MAX_SERVICE_LEVEL, Priority};
 use crate::quantity::Quantity;
 use crate::units::Lane::{self, Bulk, Short};
+use crate::units::Rate;
 
 #[derive(Debug)]
 pub(super) struct Key {
@@ -58,6 +59,12 @@ pub(super) const KEYS: &[Key] = &[
     key("rdma.port", |it, text| set(&mut it.verbs.port, byte(text).map(Some))),
     key("rdma.gid-index", |it, text| set(&mut it.verbs.gid_index, byte(text).map(Some))),
     key("rdma.mtu", |it, text| set(&mut it.verbs.mtu, size(text).map(Some))),
+    key("rdma.partition-key", |it, text| {
+        set(&mut it.verbs.partition_key, number(text, u16::MAX).map(Some))
+    }),
+    key("rdma.rate", |it, text| {
+        set(&mut it.verbs.rate, Rate::parse(text).map(|it| Some(it.bits_per_second() as u64)))
+    }),
     key("rdma.ack-timeout", |it, text| set(&mut it.verbs.ack_timeout, time(text).map(Some))),
     key("rdma.short.traffic-class", |it, text| set(&mut lane(it, Short).traffic_class, byte(text))),
     key("rdma.short.service-level", |it, text| {

@@ -10,7 +10,7 @@ use super::shared::Worker;
 use super::transport::{PeerInfo, Transport};
 use crate::link::LinkKind;
 use crate::protocol::{CloseReason, Role};
-use crate::units::ConnectionId;
+use crate::units::{ConnectionId, Lane};
 
 /// How busy a client's connection is.
 #[derive(Clone, Copy, Debug)]
@@ -24,51 +24,71 @@ pub(crate) struct Load {
 impl Load {
     /// The load on a connection, if it takes calls.
     pub(crate) fn of(worker: &Worker, connection: ConnectionKey) -> Option<Self> {
-        worker.with(|state| {
-            let &(transport, id) = state.open_connections().get(connection)?;
-            let protocol = state.transport(transport).protocol();
+        inspect(worker, connection, |transport, id| {
+            let protocol = transport.protocol();
             let load =
                 Self { is_suspect: protocol.is_suspect(id), calls: protocol.live_call_count(id) };
             protocol.accepts_calls(id).then_some(load)
-        })
+        })?
     }
 }
 
 /// Why a client's connection has closed, if it has and its owner has yet to let go of it.
 pub(crate) fn close_reason(worker: &Worker, connection: ConnectionKey) -> Option<CloseReason> {
+    inspect(worker, connection, |transport, id| transport.protocol().close_reason(id).cloned())?
+}
+
+/// Looks at the transport of a client's connection, if that takes calls.
+pub(crate) fn inspect<T>(
+    worker: &Worker,
+    connection: ConnectionKey,
+    look: impl FnOnce(&mut Transport, ConnectionId) -> T,
+) -> Option<T> {
     worker.with(|state| {
         let &(transport, id) = state.open_connections().get(connection)?;
-        state.transport(transport).protocol().close_reason(id).cloned()
+        Some(look(state.transport(transport), id))
     })
 }
 
-/// Whether large messages on a client's connection are worth encoding into blocks.
-pub(crate) fn lends_messages(worker: &Worker, connection: ConnectionKey) -> bool {
-    worker.with(|state| {
-        let found = state.open_connections().get(connection).copied();
-        found.is_some_and(|(transport, id)| state.transport(transport).lends_messages(id))
-    })
+/// Works on one of the worker's transports.
+pub(crate) fn with_transport<T>(
+    worker: &Worker,
+    id: TransportId,
+    work: impl FnOnce(&mut Transport) -> T,
+) -> T {
+    worker.with(|state| work(state.transport(id)))
 }
 
-/// Finds the worker's transport that `matches`, or else adds the one that `open` makes. Opening a
-/// device can take milliseconds, so that happens outside the lock.
-pub(crate) fn find_transport(
+/// The worker's transports that `match`, in the order in which they were opened.
+pub(crate) fn find_transports(
     worker: &Worker,
     matches: impl Fn(&mut Transport) -> bool,
+) -> Vec<TransportId> {
+    worker.with(|state| state.transport_ids().filter(|&id| matches(state.transport(id))).collect())
+}
+
+/// Adds the transport that `open` makes. That happens outside the lock, since it can take long.
+pub(crate) fn open_transport(
+    worker: &Worker,
     open: impl FnOnce() -> Result<Transport, String>,
 ) -> Result<TransportId, String> {
-    let find =
-        || worker.with(|state| state.transport_ids().find(|&id| matches(state.transport(id))));
-    if let Some(id) = find() {
-        return Ok(id);
-    }
-    let _only_opener = worker.lock_opening();
-    if let Some(id) = find() {
-        return Ok(id);
-    }
     let _runtime = worker.runtime().enter();
     let transport = open()?;
     Ok(worker.with(|state| state.add_transport(transport)))
+}
+
+/// Why a worker has not admitted a connection.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("the endpoint's runtime has shut down")]
+    Stopped,
+    #[error(
+        "the registered memory has no room for a connection beyond its {0}; raise the memlock \
+         limit, and pinned_bytes if that is set"
+    )]
+    Full(usize),
+    #[error("memory for the connection is still being registered")]
+    NotYet,
 }
 
 /// Dropping it closes the connection.
@@ -91,23 +111,24 @@ impl Connection {
         role: Role,
         (address, link): (String, LinkKind),
         permit: impl Send + 'static,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Refusal> {
         let peer = PeerInfo { address: address.into(), link, admitted: worker.now() };
         let id = worker.with(|state| {
             if state.duty().has_stopped() {
-                return Err("the endpoint's runtime has shut down".to_owned());
+                return Err(Refusal::Stopped);
             }
             state.advance(peer.admitted);
-            let transport = state.transport(transport);
-            let id = transport.admit(role, peer, Box::new(permit)).ok_or_else(|| {
-                format!(
-                    "the registered memory has no room for a connection beyond its {}; \
-                     raise pinned_bytes and the memlock limit",
-                    transport.protocol().connection_count()
-                )
-            })?;
-            state.set_listening(true);
+            // The driver also takes in the memory that this may start to register.
             state.summon_driver();
+            let transport = state.transport(transport);
+            let id =
+                transport.admit(role, peer, Box::new(permit)).ok_or_else(|| {
+                    match transport.link().is_provisioning(Lane::Short) {
+                        true => Refusal::NotYet,
+                        false => Refusal::Full(transport.protocol().connection_count()),
+                    }
+                })?;
+            state.set_listening(true);
             Ok(id)
         })?;
         Ok(Self { worker: worker.clone(), transport, id, role, key: None, is_listening: true })

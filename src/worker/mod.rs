@@ -51,7 +51,10 @@ pub use self::affinity::PerWorker;
 pub(crate) use self::affinity::{prefer_worker, preferred_worker};
 pub(crate) use self::call::{Call, NewCall, Opening, Piece, code_of_tail};
 pub use self::cancellation::Cancellation;
-pub(crate) use self::connection::{Connection, Load, close_reason, find_transport, lends_messages};
+pub(crate) use self::connection::{
+    Connection, Load, Refusal, close_reason, find_transports, inspect, open_transport,
+    with_transport,
+};
 pub(crate) use self::handler::{Handler, HandlerFuture, Request, Resolver, new_handler_future};
 pub(crate) use self::ids::{CallHandle, ConnectionKey, TransportId};
 pub(crate) use self::pool::Pool;

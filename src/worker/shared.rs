@@ -28,8 +28,6 @@ pub(crate) struct Worker {
     state: Mutex<State>,
     /// Threads that are waiting for the lock. Whoever polls in a loop makes way for them.
     contenders: AtomicUsize,
-    /// Is held while a link is being opened, so that two connections do not open one each.
-    opening: Mutex<()>,
     index: usize,
     is_single_threaded: bool,
     config: Arc<Config>,
@@ -41,7 +39,6 @@ impl Worker {
         Self {
             state: Mutex::new(State::new(config.wait, config.host.now())),
             contenders: AtomicUsize::new(0),
-            opening: Mutex::new(()),
             index,
             is_single_threaded: runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
             config,
@@ -88,10 +85,6 @@ impl Worker {
     pub(crate) fn has_stalled(&self) -> bool {
         let now = self.now();
         self.with(|state| state.ticks().has_stalled(now) && !state.duty().has_stopped())
-    }
-
-    pub(super) fn lock_opening(&self) -> MutexGuard<'_, ()> {
-        self.opening.lock()
     }
 
     /// Works on the state, and then wakes the tasks that this has made ready.

@@ -187,7 +187,7 @@ impl Transport {
     }
 
     /// Whether large messages on this connection are worth encoding into blocks.
-    pub(super) fn lends_messages(&mut self, id: ConnectionId) -> bool {
+    pub(crate) fn lends_messages(&mut self, id: ConnectionId) -> bool {
         self.protocol.has_loans(id) && self.link.lending().is_some_and(|it| it.lends_messages())
     }
 

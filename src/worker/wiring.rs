@@ -32,6 +32,10 @@ impl Wire for Sealing<'_> {
         }
     }
 
+    fn expect(&mut self, connection: ConnectionId, packets: [u32; 2]) {
+        self.link.expect(connection, packets);
+    }
+
     fn departure(&self, _: Time) -> Time {
         self.clock.now()
     }

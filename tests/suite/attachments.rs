@@ -34,7 +34,7 @@ once![a_buffer_that_a_peer_has_seen_is_reused_only_for_that_peer];
 /// The least that is lent.
 const LENT: usize = 32 * KIB;
 
-fn buffer(size: usize) -> Bytes {
+pub(crate) fn buffer(size: usize) -> Bytes {
     let mut buffer = AttachmentBuffer::new(size);
     buffer.copy_from_slice(&payload(size));
     buffer.freeze()
@@ -54,7 +54,7 @@ fn assert_attached<T>(response: &Response<T>, sizes: &[usize]) {
 }
 
 /// The puppet sends a request's attachments back.
-async fn assert_reflects(client: &Client, attachment: Bytes) {
+pub(crate) async fn assert_reflects(client: &Client, attachment: Bytes) {
     let size = attachment.len();
     assert_attached(&client.unary(with(echo(8), [attachment])).await.unwrap(), &[size]);
 }

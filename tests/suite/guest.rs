@@ -1,6 +1,9 @@
 //! Tests that need the Soft-RoCE guest, and change it. `scripts/softroce-suite` runs each module
 //! in the setting that it is named after.
 
+mod cables;
+mod vendors;
+
 use std::process::Command;
 
 use weir_rpc::{Channel, ErrorKind, LinkKind, LocalEndpoint, Multiplexer, Server};
@@ -33,16 +36,31 @@ impl<F: FnMut()> Drop for Undo<F> {
 
 /// Discards the RoCE packets that arrive, until the result is dropped.
 fn block_roce() -> Undo<impl FnMut()> {
-    block("ipproto udp dport 4791".into())
+    block_roce_on("eth0")
+}
+
+fn block_roce_on(interface: &str) -> Undo<impl FnMut() + use<>> {
+    block(format!("iif {interface} ipproto udp dport 4791"))
 }
 
 /// The same for the packets that match a selector of `ip rule`.
 fn block(selector: String) -> Undo<impl FnMut()> {
-    let rule = format!("pref 1 iif eth0 {selector} blackhole");
+    let rule = format!("pref 1 {selector} blackhole");
     // The rule has to come before the one that delivers local traffic.
     shell(&format!("ip rule add pref 2 lookup local; ip rule del pref 0; ip rule add {rule}"));
     let restore = "ip rule add pref 0 lookup local; ip rule del pref 2";
     Undo(move || drop(shell(&format!("ip rule del {rule}; {restore}"))))
+}
+
+/// One of the counters of a Soft-RoCE device.
+fn counter(device: &str, name: &str) -> u64 {
+    let path = format!("/sys/class/infiniband/{device}/ports/1/hw_counters/{name}");
+    std::fs::read_to_string(path).unwrap().trim().parse().unwrap()
+}
+
+/// The "receiver not ready" that this guest's device has been given, and has given.
+fn refusals() -> [u64; 2] {
+    ["rcvd_rnr_err", "send_rnr_err"].map(|name| counter("rxe0", name))
 }
 
 mod with_device {
@@ -237,16 +255,10 @@ mod with_device {
     #[test]
     #[ignore = "needs an RDMA device: see scripts/softroce"]
     fn no_receiver_is_ever_not_ready() {
-        // One counts the refusals that this device gets, and the other those that it gives.
-        let counters = || {
-            shell(
-                "cd /sys/class/infiniband/rxe0/ports/1/hw_counters; cat rcvd_rnr_err send_rnr_err",
-            )
-        };
         in_guest(async {
-            let before = counters();
+            let before = refusals();
             crate::pressure::far_more_calls_than_receive_slots_all_succeed(LinkKind::Rdma).await;
-            assert_eq!(counters(), before);
+            assert_eq!(refusals(), before);
         });
     }
 }
@@ -394,7 +406,7 @@ mod across_two {
                 connect(LinkKind::Tcp, builder).await;
             }
             let [first, port] = [&reset, &silent].map(|server| server.address().port());
-            let _blocked = block(format!("ipproto tcp sport {first}"));
+            let _blocked = block(format!("iif eth0 ipproto tcp sport {first}"));
             let rules = |verb| {
                 shell(&format!(
                     "ip rule {verb} pref 1 iif eth0 ipproto tcp sport {port} blackhole

@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tonic::{Request, Response};
 use tonic_health::ServingStatus;
 use weir_rpc::codec::Raw;
-use weir_rpc::{Server, native};
+use weir_rpc::{Server, ServerBuilder, native};
 
 use crate::echo::proto::tonic_server::{self, TonicServer};
 use crate::echo::proto::{native_native, native_server};
@@ -17,6 +17,8 @@ use crate::echo::{Echo, MAX_MESSAGE_BYTES, later, take};
 use crate::exporter::Exporter;
 use crate::tls::Tls;
 use crate::transport::{Transport, raise_descriptor_limit};
+
+const RAW_SERVICE: &str = "weir.echo.Raw";
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
@@ -58,20 +60,15 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
 
 async fn serve(arguments: &Arguments) -> anyhow::Result<()> {
     let Arguments { listen, transport, shards, expose_stats, prometheus, tls, .. } = arguments;
-    let raw = native::Service::new("weir.echo.Raw")
-        .raw("Echo", |bytes| async { Ok(bytes) })
-        .raw("EchoBulk", |bytes| async { Ok(bytes) })
-        .raw("EchoLater", later)
-        .unary::<Raw, _, _, _>("Take", async |it: Request<Bytes>| take(&it).map(Response::new));
     let (reporter, health) = tonic_health::server::health_reporter();
-    for service in [native_server::SERVICE_NAME, tonic_server::SERVICE_NAME, raw.name()] {
+    for service in [native_server::SERVICE_NAME, tonic_server::SERVICE_NAME, RAW_SERVICE] {
         reporter.set_service_status(service, ServingStatus::Serving).await;
     }
     let mut server = tls.secure_server(Server::builder())?;
     if let Some(shards) = *shards {
         server = server.shards(shards.into());
     }
-    let server = server
+    let server = add_echo_services(server)
         .endpoint(transport.endpoint()?)
         .link(transport.link)
         .expose_stats(*expose_stats)
@@ -79,11 +76,6 @@ async fn serve(arguments: &Arguments) -> anyhow::Result<()> {
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
-        .add_service(TonicServer::new(Echo).max_decoding_message_size(MAX_MESSAGE_BYTES))
-        .add_native_service(
-            native_native::service(Echo).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        )
-        .add_native_service(raw.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .bind(listen)
         .await?;
     let signal = stop_signal()?;
@@ -101,6 +93,20 @@ async fn serve(arguments: &Arguments) -> anyhow::Result<()> {
     server.serve_with_shutdown(stop).await?;
     eprintln!("{}", endpoint.stats());
     Ok(())
+}
+
+pub(crate) fn add_echo_services(server: ServerBuilder) -> ServerBuilder {
+    let raw = native::Service::new(RAW_SERVICE)
+        .raw("Echo", |bytes| async { Ok(bytes) })
+        .raw("EchoBulk", |bytes| async { Ok(bytes) })
+        .raw("EchoLater", later)
+        .unary::<Raw, _, _, _>("Take", async |it: Request<Bytes>| take(&it).map(Response::new));
+    server
+        .add_service(TonicServer::new(Echo).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_native_service(
+            native_native::service(Echo).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_native_service(raw.max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
 /// grpcurl asks for the first version of reflection, and Python's grpcio for the one before it.

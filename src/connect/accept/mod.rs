@@ -24,13 +24,12 @@ use super::endpoint::Endpoint;
 #[cfg(feature = "grpc")]
 use super::gateway::{self, Visitor};
 use super::handshake::{self, Answer, HTTP2_START, HandshakeError, Hello, STEP_TIMEOUT, hang_up};
-use super::medium::Medium;
 use super::routes::Service;
 use super::shards::Shards;
 use super::topology::Topology;
-use super::{custom, tunnel};
+use super::{custom, rdma, tunnel};
 use crate::connect::tls::{ServerSecurity, Socket};
-use crate::link::{LinkKind, Listener, Stream, verbs};
+use crate::link::{LinkKind, Listener, Stream};
 use crate::protocol::CloseReason;
 use crate::{Error, ErrorKind};
 
@@ -62,9 +61,7 @@ impl Acceptor {
         let endpoint = shards.whole().clone();
         let link = endpoint.config().link_for(link);
         if link == LinkKind::Rdma {
-            let route =
-                verbs::Route::select(&endpoint.config().verbs, address).map_err(|e| e.to_string());
-            route.and_then(|route| shards.prepare(Medium::Rdma(&route))).map_err(|cause| {
+            rdma::prepare_server(&shards, address).map_err(|cause| {
                 Error::new(ErrorKind::LinkUnavailable, format!("cannot serve over rdma: {cause}"))
             })?;
         }
@@ -258,6 +255,17 @@ impl Acceptor {
             let topology = topology.map_err(|error| error.to_string())?;
             let answer = match self.steer(&hello, topology) {
                 Some(answer) => answer,
+                None if !self.offers.serves(&hello) => {
+                    let cause = format!("it serves only over {}", self.offers.link());
+                    tracing::warn!(%client, cause, "connection refused");
+                    Answer { serves_other_link: true, ..self.refusal(&cause) }
+                }
+                // If this fails the client goes on with one path, and is told why then.
+                None if !hello.ports.is_empty() => {
+                    let paths =
+                        rdma::plan(&self.endpoint, topology.server.ip(), &hello.ports).await;
+                    Answer { paths: paths.unwrap_or_default(), ..Answer::default() }
+                }
                 None => match self.offers.prepare(socket, topology, &hello).await {
                     Ok(offer) => return Ok(Some((hello, offer))),
                     Err(cause) => {

@@ -10,7 +10,6 @@ use tokio::sync::oneshot;
 use crate::congestion::PeerGroup;
 use crate::connect::bulk_socket::Joins;
 use crate::connect::connection::Connection;
-use crate::connect::custom;
 use crate::connect::handshake::{self, Answer, Hello};
 use crate::connect::medium::Medium;
 use crate::connect::peer::Peer;
@@ -19,11 +18,13 @@ use crate::connect::shards::Shards;
 use crate::connect::tls::{ServerSecurity, Socket};
 use crate::connect::topology::Topology;
 use crate::connect::tunnel::Expectation;
+use crate::connect::{custom, rdma};
 use crate::error::explain;
 #[cfg(feature = "fault-injection")]
 use crate::link::network;
 use crate::link::shm::blocks::Audience;
-use crate::link::{LinkKind, Stream, shm, verbs};
+use crate::link::verbs::{decode_all, encode_all};
+use crate::link::{LinkKind, Stream, shm};
 use crate::protocol::Role;
 
 /// What one server offers to the clients that have said hello.
@@ -73,6 +74,12 @@ impl Offers {
         groups.entry((client, id)).or_default().clone()
     }
 
+    /// Whether its settings allow the link that a client asks for. An unknown one is refused later.
+    pub(super) fn serves(&self, hello: &Hello) -> bool {
+        let asked = hello.link.parse().unwrap_or(LinkKind::Auto);
+        self.link == LinkKind::Auto || asked == LinkKind::Auto || self.link == asked
+    }
+
     pub(super) async fn prepare(
         &self,
         socket: &Socket,
@@ -80,9 +87,6 @@ impl Offers {
         hello: &Hello,
     ) -> Result<Offer, String> {
         let link = hello.link.parse::<LinkKind>().map_err(|error| error.to_string())?;
-        if self.link != LinkKind::Auto && link != LinkKind::Auto && self.link != link {
-            return Err(format!("it serves only over {}", self.link));
-        }
         let endpoint = self.shards.emptiest();
         if hello.is_extra && !endpoint.has_connections_to_spare() {
             return Err("it keeps its remaining connections for other clients".into());
@@ -93,11 +97,10 @@ impl Offers {
         let (is_encrypted, identity) = (seal.is_some(), socket.identity());
         let audience = if link == LinkKind::Shm { Audience::new() } else { Audience::NOBODY };
         let peer = Peer { remote_addr: client, local_addr, link, is_encrypted, identity, audience };
-        let admit_only = |medium| {
+        let admit = |medium| {
             Connection::admit_anywhere(&endpoint, medium, Role::Server, client.to_string())
         };
-        let admit = |medium| {
-            let connection = admit_only(medium)?;
+        let serve = |connection: Connection| {
             connection.serve(&self.service, peer.clone());
             if let Some(seal) = seal {
                 connection.encrypt(seal);
@@ -106,36 +109,37 @@ impl Offers {
         };
         let (mut connection, address, rest) = match link {
             LinkKind::Auto => {
-                let connection = admit_only(Medium::Multiplexer)?;
+                let connection = admit(Medium::Multiplexer)?;
                 let (expectation, invitation) = Expectation::new(&connection, topology).await?;
                 (connection, invitation.encode(), Rest::Multiplexer(expectation))
             }
             LinkKind::Shm => {
-                let connection = admit(Medium::Shm)?;
+                let connection = serve(admit(Medium::Shm)?)?;
                 let invitation = shm::Invitation::new().map_err(|error| explain(&error))?;
                 (connection, invitation.encode(), Rest::Shm(invitation))
             }
             LinkKind::Tcp if is_direct => {
-                let connection = admit(Medium::Tcp)?;
+                let connection = serve(admit(Medium::Tcp)?)?;
                 let (token, bulk_socket) = self.joins.expect().map_err(|error| explain(&error))?;
                 (connection, token.to_bytes().into(), Rest::Tcp(Some(bulk_socket)))
             }
-            LinkKind::Tcp => (admit(Medium::Tcp)?, Vec::new(), Rest::Tcp(None)),
+            LinkKind::Tcp => (serve(admit(Medium::Tcp)?)?, Vec::new(), Rest::Tcp(None)),
             LinkKind::Rdma => {
-                let route = verbs::Route::select(&endpoint.config().verbs, local_addr.ip());
-                let route = route.map_err(|error| error.to_string())?;
-                let connection = admit(Medium::Rdma(&route))?;
+                let peers = decode_all(&hello.address).map_err(|error| error.to_string())?;
+                let routes = rdma::routes_to(&endpoint, local_addr.ip(), &peers).await?;
+                let (connection, own) =
+                    rdma::admit_anywhere(&endpoint, &routes, client.to_string()).await?;
+                let connection = serve(connection)?;
                 connection.join_group(self.group(client.ip(), hello.group));
-                let own = connection.create_queue_pairs(&route)?;
-                connection.connect_queue_pairs(&hello.address).await?;
-                (connection, own.encode(), Rest::Rdma)
+                rdma::join(&connection, &peers, Role::Server).await?;
+                (connection, encode_all(&own), Rest::Rdma)
             }
             #[cfg(feature = "fault-injection")]
             LinkKind::Memory => {
                 let lanes = endpoint.config().host.process()?.listen("localhost", 0);
                 let lanes = lanes.map_err(|error| error.to_string())?;
                 (
-                    admit(Medium::Piped(LinkKind::Memory, &network::SHAPE))?,
+                    serve(admit(Medium::Piped(LinkKind::Memory, &network::SHAPE))?)?,
                     lanes.invitation(),
                     Rest::Memory(lanes),
                 )
@@ -143,7 +147,7 @@ impl Offers {
             LinkKind::Custom(name) => {
                 let link = custom::find(name)?;
                 (
-                    admit(Medium::Piped(LinkKind::Custom(name), &link.shape))?,
+                    serve(admit(Medium::Piped(LinkKind::Custom(name), &link.shape))?)?,
                     Vec::new(),
                     Rest::Custom(link),
                 )

@@ -28,7 +28,7 @@ pub(super) struct Hello {
     /// `rdma`, `shm` or `tcp`, or `auto` to leave it to the hosts' multiplexers. Empty when `join` is set.
     #[prost(string, tag = "1")]
     pub(super) link: String,
-    /// On `rdma`, the client's queue pairs.
+    /// On `rdma`, the client's queue pairs for each path.
     #[prost(bytes = "vec", tag = "2")]
     pub(super) address: Vec<u8>,
     /// The optional features that the client offers.
@@ -61,6 +61,9 @@ pub(super) struct Hello {
     /// The client wants `shm` if that can work, and will take another link if it cannot.
     #[prost(bool, tag = "12")]
     pub(super) prefers_shm: bool,
+    /// On `rdma`, the ports of a client that has several or a bond. It then asks only which paths to make.
+    #[prost(bytes = "vec", tag = "13")]
+    pub(super) ports: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -92,6 +95,12 @@ pub(super) struct Answer {
     /// The refusal is because `shm` would work.
     #[prost(bool, tag = "9")]
     pub(super) suggests_shm: bool,
+    /// The refusal is because the server has been set to serve over another link.
+    #[prost(bool, tag = "10")]
+    pub(super) serves_other_link: bool,
+    /// For each path that the client should make, the index of its port in [`Hello::ports`].
+    #[prost(bytes = "vec", tag = "11")]
+    pub(super) paths: Vec<u8>,
     /// The refusal is for want of TLS, so no other link would do.
     #[prost(bool, tag = "12")]
     pub(super) requires_tls: bool,

@@ -25,7 +25,8 @@ pub(crate) static SHAPE: Shape = Shape {
         connection_slots: [64, 32],
         batch_frames: 16,
         is_byte_stream: false,
-        is_relayed: false,
+        posts_by_connection: false,
+        max_standing_bytes: u64::MAX,
     },
     pool_slots: [4096, 64],
 };

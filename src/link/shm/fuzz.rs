@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering;
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use tokio::net::UnixStream;
@@ -160,9 +160,11 @@ async fn connection(mut input: Input<'_>) {
             }
             14 => {
                 // As the protocol does, on the word of a peer that has offered a loan.
-                let landing = link.prepare(ID, ATTACHMENT_BYTES, false).unwrap();
+                let Poll::Ready(Some(landing)) = link.prepare(ID, ATTACHMENT_BYTES, false) else {
+                    unreachable!("shared memory needs no preparing");
+                };
                 let _ = send_with_file(&bell, input.byte(), Some(lent_file(&mut input).as_fd()));
-                let loan = Loan { key: input.byte().into(), address: input.byte().into() };
+                let loan = Loan::new(input.byte().into(), input.byte().into());
                 let start = input.pick(&[0, 4096, ATTACHMENT_BYTES - 1]);
                 link.read(ID, loan, start..ATTACHMENT_BYTES, &*landing);
                 model.is_broken = true;

@@ -84,11 +84,11 @@ impl Loans {
         let shown = self.shown[place].as_mut()?;
         shown.holds.push(block);
         shown.idle_rounds = 0;
-        Some(Loan { key: place as u32, address: self.files_sent })
+        Some(Loan::new(place as u32, self.files_sent))
     }
 
     pub(super) fn reclaim(&mut self, loan: Loan) {
-        if let Some(shown) = &mut self.shown[loan.key as usize] {
+        if let Some(shown) = &mut self.shown[loan.key() as usize] {
             shown.holds.pop();
         }
     }
@@ -152,7 +152,7 @@ impl Loans {
         while copied < BYTES_PER_TURN {
             let Some(Fetch { loan, range, into }) = self.fetches.pop_front() else { break };
             self.await_file(loan, doorbell)?;
-            let source = self.mapped.get(loan.key as usize).and_then(Option::as_ref);
+            let source = self.mapped.get(loan.key() as usize).and_then(Option::as_ref);
             let source = source.filter(|source| range.end <= source.bytes());
             let source = source.ok_or_else(|| io::Error::other("a loan names no lent buffer"))?;
             let end = range.end.min(range.start + BYTES_PER_TURN - copied);
@@ -238,7 +238,7 @@ mod tests {
         }
 
         fn reclaim(&mut self, loan: Loan) {
-            self.lender.shown[loan.key as usize].as_mut().unwrap().holds.pop();
+            self.lender.shown[loan.key() as usize].as_mut().unwrap().holds.pop();
         }
 
         fn read(&mut self, loan: Loan, size: usize) -> Result<Bytes, String> {
@@ -284,8 +284,8 @@ mod tests {
         let (mut pair, bytes) = (Pair::new(), filled(1, SIZE));
         let loan = pair.lend(&bytes);
         for (loan, size, cause) in [
-            (Loan { key: loan.key + 1, ..loan }, SIZE, "names no lent buffer"),
-            (Loan { key: u32::MAX, ..loan }, SIZE, "names no lent buffer"),
+            (Loan::new(loan.key() + 1, loan.address), SIZE, "names no lent buffer"),
+            (Loan::new(u32::MAX, loan.address), SIZE, "names no lent buffer"),
             (loan, 2 * SIZE, "names no lent buffer"),
             (Loan { address: u64::MAX, ..loan }, SIZE, "did not come"),
         ] {
@@ -297,7 +297,7 @@ mod tests {
         let unsealed = fs::memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
         fs::ftruncate(&unsealed, SIZE as u64).unwrap();
         send_with_file(&pair.doorbells.0, FIRST_PLACE, Some(unsealed.as_fd())).unwrap();
-        let error = pair.read(Loan { key: 0, address: 2 }, SIZE).unwrap_err();
+        let error = pair.read(Loan::new(0, 2), SIZE).unwrap_err();
         assert!(error.contains("not a sealed memfd"));
     }
 

@@ -29,7 +29,9 @@ use self::region::{SLOT_BYTES, SLOT_COUNTS};
 pub(crate) use self::rendezvous::{Invitation, Meeting, accept};
 use self::ring::{Corrupt, Cursor, Slots};
 use super::readiness::ReadyList;
-use super::{BULK_HEAD_BYTES, ByConnection, Geometry, Landing, Lending, Lent, Link, Loan, Sink};
+use super::{
+    BULK_HEAD_BYTES, ByConnection, Geometry, Landing, Lending, Lent, Link, Loan, Preparing, Sink,
+};
 use crate::congestion::{Path, Rate, Signals};
 use crate::units::{ConnectionId, Lane};
 
@@ -205,7 +207,8 @@ impl Link for ShmLink {
             connection_slots: SLOT_COUNTS,
             batch_frames: 16,
             is_byte_stream: false,
-            is_relayed: false,
+            posts_by_connection: false,
+            max_standing_bytes: u64::MAX,
         }
     }
 
@@ -345,10 +348,11 @@ impl Lending for ShmLink {
         }
     }
 
-    fn prepare(&mut self, id: ConnectionId, size: usize, _: bool) -> Option<Box<dyn Landing>> {
-        let pipe = self.pipes.get_mut(id)?;
-        let block = Block::new(size, pipe.audience)?;
-        Some(pipe.loans.get_or_insert_default().prepare(block, size))
+    fn prepare(&mut self, id: ConnectionId, size: usize, _: bool) -> Preparing {
+        Poll::Ready(self.pipes.get_mut(id).and_then(|pipe| {
+            let block = Block::new(size, pipe.audience)?;
+            Some(pipe.loans.get_or_insert_default().prepare(block, size))
+        }))
     }
 
     fn read(&mut self, id: ConnectionId, loan: Loan, range: Range<usize>, landing: &dyn Landing) {

@@ -270,7 +270,8 @@ impl Link for TcpLink {
             connection_slots: [128, 16],
             batch_frames: 32,
             is_byte_stream: true,
-            is_relayed: false,
+            posts_by_connection: false,
+            max_standing_bytes: u64::MAX,
         }
     }
 

@@ -31,6 +31,9 @@ pub(crate) enum VerbsError {
     #[error("the GID table of {device} port {port} has no entry at index {index}")]
     UnknownGid { device: String, port: u8, index: u8 },
 
+    #[error("{device} port {port} is not in the partition {key:#06x}")]
+    UnknownPartition { device: String, port: u8, key: u16 },
+
     #[error("an MTU of {mtu} is not a power of two from 256 to the port's {port_mtu}")]
     InvalidMtu { mtu: u32, port_mtu: u32 },
 
@@ -45,7 +48,7 @@ pub(crate) enum VerbsError {
     )]
     Memlock { limit: u64, need: u64 },
 
-    #[error("the RDMA completion queue serves at most {limit} connections")]
+    #[error("the RDMA link is full at {limit} connections: raise pinned_bytes, or leave it unset")]
     TooManyConnections { limit: u32 },
 
     #[error("the peer's queue pair address is malformed: {0}")]

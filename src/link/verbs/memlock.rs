@@ -8,6 +8,8 @@ use super::VerbsError;
 
 /// Growth always leaves room for this many links to open.
 const GUARANTEED_LINKS: u64 = 4;
+/// What is left for each of them. On a device that pins its queues, one starts with smaller pools.
+const OPENING_BYTES: u64 = 1016 << 10;
 
 /// Growth leaves this much for what drivers pin unasked, such as doorbell records.
 const HEADROOM_BYTES: u64 = 128 << 10;
@@ -22,6 +24,21 @@ pub(super) fn limit() -> u64 {
 
 fn configured_limit() -> u64 {
     getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX)
+}
+
+/// The most that a process's only link can come to pin under `limit`.
+pub(super) fn room_for_one(limit: u64) -> u64 {
+    limit.saturating_sub(kept_for_others(1, limit))
+}
+
+/// The most that a link can open with, and still leave room for others.
+pub(super) fn room_to_open() -> u64 {
+    let (limit, budget) = (limit(), PROCESS.lock());
+    limit.saturating_sub(budget.pinned + kept_for_others(budget.links + 1, limit))
+}
+
+fn kept_for_others(links: u64, limit: u64) -> u64 {
+    GUARANTEED_LINKS.saturating_sub(links) * OPENING_BYTES.min(limit / 8) + HEADROOM_BYTES
 }
 
 /// Explains the kernel's refusal to pin memory that the budget had allowed. Something else in the
@@ -51,9 +68,8 @@ impl Budget {
         Ok(())
     }
 
-    fn grow(&mut self, bytes: u64, opening_bytes: u64, limit: u64) -> Result<(), VerbsError> {
-        let unopened = GUARANTEED_LINKS.saturating_sub(self.links);
-        self.take(bytes, unopened * opening_bytes + HEADROOM_BYTES, limit)
+    fn grow(&mut self, bytes: u64, limit: u64) -> Result<(), VerbsError> {
+        self.take(bytes, kept_for_others(self.links, limit), limit)
     }
 
     fn take(&mut self, bytes: u64, leave: u64, limit: u64) -> Result<(), VerbsError> {
@@ -70,18 +86,16 @@ impl Budget {
 #[derive(Debug)]
 pub(super) struct Reservation {
     bytes: u64,
-    /// What to leave for each link that has yet to open.
-    opening_bytes: u64,
 }
 
 impl Reservation {
-    pub(super) fn open(bytes: u64, opening_bytes: u64) -> Result<Self, VerbsError> {
+    pub(super) fn open(bytes: u64) -> Result<Self, VerbsError> {
         PROCESS.lock().open(bytes, limit())?;
-        Ok(Self { bytes, opening_bytes })
+        Ok(Self { bytes })
     }
 
     pub(super) fn grow(&mut self, bytes: u64) -> Result<(), VerbsError> {
-        PROCESS.lock().grow(bytes, self.opening_bytes, limit())?;
+        PROCESS.lock().grow(bytes, limit())?;
         self.bytes += bytes;
         Ok(())
     }
@@ -112,15 +126,12 @@ mod tests {
 
     #[test]
     fn four_links_open_however_greedily_the_earlier_ones_grow() {
-        // The larger figure is that of a device whose queues are pinned too.
-        for opening in [MIB, 7 * MIB / 4] {
-            let mut budget = Budget::default();
-            for _ in 0..GUARANTEED_LINKS {
-                budget.open(opening, 8 * MIB).unwrap();
-                while budget.grow(4096, opening, 8 * MIB).is_ok() {}
-            }
-            assert_eq!(budget.pinned, 8 * MIB - HEADROOM_BYTES);
+        let mut budget = Budget::default();
+        for _ in 0..GUARANTEED_LINKS {
+            budget.open(OPENING_BYTES, 8 * MIB).unwrap();
+            while budget.grow(4096, 8 * MIB).is_ok() {}
         }
+        assert_eq!(budget.pinned, 8 * MIB - HEADROOM_BYTES);
     }
 
     #[test]

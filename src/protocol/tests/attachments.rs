@@ -189,7 +189,7 @@ fn assert_closed_for(fabric: &mut Fabric, violation: Violation) {
 fn frames_about_loans_must_come_in_turn() {
     let slot = LoanSlot::all().next().unwrap();
     let borrow = Control::Borrow { slot, call: CallId { slot: 0, generation: 0 }, sequence: 0 };
-    let terms = Some(Terms::new(Loan { key: 1, address: 0 }, Duration::MAX));
+    let terms = Some(Terms::new(Loan::new(1, 0), Duration::MAX));
     let release = Control::Release { slot, was_read: true };
     for (frames, what) in [
         (vec![borrow, borrow], "a request for a loan"),

@@ -12,7 +12,7 @@ use bytes::{Buf, Bytes};
 
 use super::lending::Loans;
 use crate::congestion::{self, Arbiter, Controller, Path, Rate, Signals};
-use crate::link::{Geometry, Lending, STREAM_PACKET_BYTES};
+use crate::link::{Geometry, Lending, MIN_SHORT_SLOTS, STREAM_PACKET_BYTES};
 use crate::protocol::connection::Connection;
 use crate::protocol::*;
 use crate::units::{ConnectionId, Lane, SHORT_SLOT_BYTES, Time};
@@ -26,6 +26,8 @@ pub(super) struct Setup {
     pub(super) slots: [u32; 2],
     /// The link is like `tcp`, and not like `rdma`.
     pub(super) is_byte_stream: bool,
+    /// The link is like `rdma` on a device without shared receive queues.
+    pub(super) posts_by_connection: bool,
     pub(super) limits: Limits,
     pub(super) controller: Arc<dyn Controller>,
     /// What the server shares with those of other fabrics.
@@ -40,6 +42,7 @@ impl Default for Setup {
             clients: 1,
             slots: [64, 8],
             is_byte_stream: false,
+            posts_by_connection: false,
             limits: Limits::default(),
             controller,
             budgets: None,
@@ -59,6 +62,8 @@ pub(super) struct Pipe {
     pub(super) loans: Loans,
     is_byte_stream: bool,
     needs_flush: bool,
+    /// The slots that are posted for the other direction, if each connection has its own.
+    pub(super) posted: Option<[u32; 2]>,
 }
 
 pub(super) struct Node {
@@ -88,6 +93,11 @@ impl Wire for Vec<Pipe> {
 
     fn flush(&mut self, connection: ConnectionId) {
         self[connection.index()].needs_flush = false;
+    }
+
+    fn expect(&mut self, connection: ConnectionId, packets: [u32; 2]) {
+        let posted = self[connection.index()].posted.as_mut().unwrap();
+        *posted = [0, 1].map(|lane| posted[lane].max(packets[lane]));
     }
 
     fn lending(&mut self) -> Option<&mut dyn Lending> {
@@ -168,7 +178,8 @@ impl Fabric {
             connection_slots: if is_byte_stream { [128, 16] } else { [32, 8] },
             batch_frames: 16,
             is_byte_stream,
-            is_relayed: false,
+            posts_by_connection: setup.posts_by_connection,
+            max_standing_bytes: u64::MAX,
         };
         let node = |(role, connections)| {
             let mut protocol = Protocol::new(geometry, setup.limits, setup.controller.clone());
@@ -179,8 +190,10 @@ impl Fabric {
             Lane::BOTH
                 .into_iter()
                 .for_each(|lane| protocol.set_slots(lane, setup.slots[lane.index()]));
+            let posted = setup.posts_by_connection.then_some([MIN_SHORT_SLOTS, 0]);
             let pipes = (0..connections).map(|_| {
-                protocol.admit(role).map(|_| Pipe { is_byte_stream, ..Pipe::default() }).unwrap()
+                protocol.admit(role).unwrap();
+                Pipe { is_byte_stream, posted, ..Pipe::default() }
             });
             let (pipes, closed) = (pipes.collect(), vec![None; connections]);
             Node {
@@ -311,6 +324,8 @@ impl Fabric {
                 in_flight <= posted || self.has_lies,
                 "{in_flight} packets for {posted} {lane} buffers"
             );
+            let own = self.nodes[receiver].pipes.iter().filter_map(|pipe| pipe.posted);
+            assert!(own.map(|slots| slots[lane.index()] as usize).sum::<usize>() <= posted);
         }
     }
 
@@ -336,6 +351,9 @@ impl Fabric {
             return false;
         };
         let (receiver, connection) = Self::far_end(sender, connection);
+        if let Some(posted) = &mut self.nodes[receiver].pipes[connection].posted {
+            posted[lane.index()] = posted[lane.index()].checked_sub(1).expect("no slot is posted");
+        }
         self.inject(receiver, connection, lane, &packet);
         self.delivered += 1;
         true

@@ -76,13 +76,15 @@ fn items() {
 #[test]
 fn control_frames() {
     let (call, slot) = (CALL, LoanSlot::all().nth(3).unwrap());
-    let terms = Terms::new(Loan { key: 0xaabb, address: 1 << 40 }, Duration::from_secs(20));
+    let terms =
+        Terms::new(Loan { keys: [0xaabb, 1, 0, 2], address: 1 << 40 }, Duration::from_secs(20));
     for (control, expected) in [
         (Control::Reading { call: CALL, goes_on: true }, "18 01 0400 02000500"),
         (Control::Unwanted { call: CALL, is_cancelled: true }, "19 01 0400 02000500"),
         (Control::Window { call, bytes: 0x1_0000 }, "04 00 0800 02000500 00000100"),
         (Control::Grant { call, sequence: 1, bytes: 0x8000 }, "05 00 0a00 02000500 00800000 0100"),
-        (Control::Recall, "08 00 0000"),
+        (Control::Recall { must_spend: false }, "08 00 0000"),
+        (Control::Recall { must_spend: true }, "08 01 0000"),
         (Control::Return { credits: 6 }, "09 00 0400 06000000"),
         (Control::Probe, &format!("0a 00 0010 {}", "00".repeat(4096))),
         (Control::Ready, "0b 00 0000"),
@@ -90,7 +92,7 @@ fn control_frames() {
         (Control::Borrow { slot, call, sequence: 1 }, "10 00 0700 03 02000500 0100"),
         (
             Control::Loan { slot, terms: Some(terms) },
-            "11 00 1100 03 bbaa0000 0000000000010000 204e0000",
+            "11 00 1d00 03 bbaa0000 01000000 00000000 02000000 0000000000010000 204e0000",
         ),
         (Control::Loan { slot, terms: None }, "11 01 0100 03"),
         (Control::Release { slot, was_read: true }, "12 01 0100 03"),

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::fabric::{Fabric, Pipe};
-use crate::link::{Landing, Lending, Lent, Loan};
+use crate::link::{Landing, Lending, Lent, Loan, Preparing};
 use crate::protocol::*;
 use crate::units::ConnectionId;
 
@@ -63,8 +63,8 @@ impl Lending for Vec<Pipe> {
             return if loans.lent.is_empty() { Lent::Refused } else { Lent::Busy };
         }
         loans.keys += 1;
-        let loan = Loan { key: loans.keys, address: 0 };
-        loans.lent.insert(loan.key, Bytes::copy_from_slice(bytes));
+        let loan = Loan::new(loans.keys, 0);
+        loans.lent.insert(loan.key(), Bytes::copy_from_slice(bytes));
         if loans.is_short() {
             return Lent::Now(loan);
         }
@@ -76,13 +76,13 @@ impl Lending for Vec<Pipe> {
         self[id.index()].loans.operations.push_back(Operation::Reclaim(loan));
     }
 
-    fn prepare(&mut self, id: ConnectionId, size: usize, _: bool) -> Option<Box<dyn Landing>> {
+    fn prepare(&mut self, id: ConnectionId, size: usize, _: bool) -> Preparing {
         let memory = Memory(Arc::new(Mutex::new(vec![0; size])));
-        (!self[id.index()].loans.is_short()).then_some(Box::new(memory))
+        Preparing::Ready((!self[id.index()].loans.is_short()).then_some(Box::new(memory)))
     }
 
-    fn prepare_for_message(&mut self, size: usize) -> Option<Box<dyn Landing>> {
-        self.prepare(ConnectionId::new(0), size, false)
+    fn prepare_for_message(&mut self, id: ConnectionId, size: usize) -> Preparing {
+        self.prepare(id, size, false)
     }
 
     fn read(&mut self, id: ConnectionId, loan: Loan, range: Range<usize>, landing: &dyn Landing) {
@@ -110,12 +110,12 @@ impl Fabric {
             None => return false,
             Some(Operation::Open(loan)) => self.at(node).handle_lent(now, id, loan),
             Some(Operation::Reclaim(loan)) => {
-                pipe.loans.lent.remove(&loan.key).expect("a loan was reclaimed twice");
+                pipe.loans.lent.remove(&loan.key()).expect("a loan was reclaimed twice");
                 self.at(node).handle_writable(id);
             }
             Some(Operation::Read(loan, range, memory)) => {
                 let (lender, its_connection) = Self::far_end(node, connection);
-                let lent = self.nodes[lender].pipes[its_connection].loans.lent.get(&loan.key);
+                let lent = self.nodes[lender].pipes[its_connection].loans.lent.get(&loan.key());
                 if self.has_lies && lent.is_none_or(|lent| lent.len() < range.end) {
                     self.at(node).close(id, CloseReason::Link("remote access error".into()));
                     return true;

@@ -463,6 +463,7 @@ fn setup() -> impl Strategy<Value = Setup> {
                 clients,
                 slots: [clients as u32 * allowance::MIN_SLOTS + spare, bulk],
                 is_byte_stream: seed % 4 == 0,
+                posts_by_connection: seed % 4 == 1,
                 limits,
                 controller,
                 ..Setup::default()

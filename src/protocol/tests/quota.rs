@@ -41,6 +41,20 @@ fn an_active_peer_earns_an_allowance_and_an_idle_one_gives_it_back() {
 }
 
 #[test]
+fn slots_that_were_posted_for_one_peer_come_back_when_it_goes_idle() {
+    let mut fabric = Fabric::new(&Setup { posts_by_connection: true, ..Setup::default() });
+    let posted = |fabric: &Fabric| fabric.nodes[SERVER].pipes[0].posted.unwrap()[0];
+    flood(&mut fabric, CLIENT, 200);
+    fabric.settle();
+    assert!(posted(&fabric) > 8);
+
+    fabric.tick(Duration::from_secs(1));
+    fabric.settle();
+    assert!(posted(&fabric) <= MIN_SLOTS);
+    assert_eq!(lent_short_slots(&mut fabric), MIN_SLOTS);
+}
+
+#[test]
 fn idle_peers_fall_silent() {
     let mut fabric = Fabric::new(&Setup::default());
     flood(&mut fabric, CLIENT, 3);

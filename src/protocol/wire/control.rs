@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Buf;
 
 use super::fields::{CallId, Fields, LOAN_SLOTS, PROBE_PADDING, flag, kind};
-use crate::link::Loan;
+use crate::link::{Loan, MAX_PATHS};
 use crate::protocol::error::{ResetCause, Violation};
 
 /// Names a loan from its request to its release. The borrower picks it.
@@ -44,7 +44,11 @@ impl Terms {
     }
 
     fn get(bytes: &mut &[u8]) -> Result<Self, Violation> {
-        let loan = Loan { key: bytes.try_get_u32_le()?, address: bytes.try_get_u64_le()? };
+        let mut keys = [0; MAX_PATHS];
+        for key in &mut keys {
+            *key = bytes.try_get_u32_le()?;
+        }
+        let loan = Loan { keys, address: bytes.try_get_u64_le()? };
         Ok(Self { loan, millis: bytes.try_get_u32_le()? })
     }
 }
@@ -57,7 +61,7 @@ pub(in crate::protocol) enum Control {
     Unwanted { call: CallId, is_cancelled: bool },
     Window { call: CallId, bytes: u32 },
     Grant { call: CallId, sequence: u16, bytes: u32 },
-    Recall,
+    Recall { must_spend: bool },
     Return { credits: u32 },
     Ping,
     Pong,
@@ -106,7 +110,7 @@ impl Control {
                 out.put(sequence.to_le_bytes());
                 (kind::GRANT, 0, &[])
             }
-            Self::Recall => (kind::RECALL, 0, &[]),
+            Self::Recall { must_spend } => (kind::RECALL, flag(must_spend, 1), &[]),
             Self::Return { credits } => {
                 out.put(credits.to_le_bytes());
                 (kind::RETURN, 0, &[])
@@ -128,7 +132,7 @@ impl Control {
             Self::Loan { slot, terms } => {
                 out.put([slot.0]);
                 if let Some(Terms { loan, millis }) = terms {
-                    out.put(loan.key.to_le_bytes());
+                    loan.keys.iter().for_each(|key| out.put(key.to_le_bytes()));
                     out.put(loan.address.to_le_bytes());
                     out.put(millis.to_le_bytes());
                 }
@@ -171,7 +175,7 @@ impl Control {
                 bytes: body.try_get_u32_le()?,
                 sequence: body.try_get_u16_le()?,
             },
-            kind::RECALL => Self::Recall,
+            kind::RECALL => Self::Recall { must_spend: flags & 1 != 0 },
             kind::RETURN => Self::Return { credits: body.try_get_u32_le()? },
             kind::PING => Self::Ping,
             kind::PONG => Self::Pong,

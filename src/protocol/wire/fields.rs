@@ -125,14 +125,14 @@ pub(super) mod kind {
 
 /// A frame's header and fixed fields, gathered so that they enter the packet in one move.
 pub(super) struct Fields {
-    bytes: [u8; 28],
+    bytes: [u8; 36],
     length: usize,
 }
 
 impl Fields {
     #[inline]
     pub(super) fn new() -> Self {
-        Self { bytes: [0; 28], length: FRAME_HEADER_BYTES }
+        Self { bytes: [0; 36], length: FRAME_HEADER_BYTES }
     }
 
     #[inline]

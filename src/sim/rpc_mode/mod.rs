@@ -39,6 +39,8 @@ pub(super) struct RpcConfig {
     pub(super) host_cost: Cost,
     /// How many workers share a host's connections, if that is more than one.
     pub(super) workers: usize,
+    /// Each host's limit on pinned memory, if it has one.
+    pub(super) memlock: Option<u64>,
     /// The line rate and round trip that links claim, if they stand for live ones.
     pub(super) estimate: Option<(Rate, Duration)>,
 }
@@ -127,7 +129,8 @@ impl RpcHosts {
         });
         if host.workers.len() < self.config.workers.max(1) {
             let thread = Thread::new(self.config.host_cost);
-            let mut worker = Worker::new(path, self.controller.clone(), thread);
+            let memlock = self.config.memlock.unwrap_or(u64::MAX);
+            let mut worker = Worker::new(path, memlock, self.controller.clone(), thread);
             worker.protocol.share_port(host.port.clone());
             host.workers.push(self.workers.len());
             self.workers.push(worker);
@@ -150,6 +153,7 @@ impl RpcHosts {
             id,
             qps: [short_class, Class::DATA].map(|class| fabric.open(node, peer, class)),
             sent: Default::default(),
+            unacknowledged: Default::default(),
             chunk_bytes: 0,
         });
         end
@@ -181,6 +185,18 @@ impl RpcHosts {
         self.workers[index].inbox[lane.index()].push_back(Delivery { end, parcel });
         self.rouse(fabric, index);
         self.visit(fabric, index);
+    }
+
+    /// Makes room in a send queue, which its worker sees at its next poll.
+    fn acknowledge(&mut self, fabric: &mut Fabric, sender: EndId, lane: Lane) {
+        let End { worker, id, unacknowledged, .. } = &mut self.ends[sender.0];
+        let (packets, is_refused) = &mut unacknowledged[lane.index()];
+        *packets -= 1;
+        if let (true, Some(id), index) = (std::mem::take(is_refused), *id, *worker) {
+            self.workers[index].protocol.handle_writable(id);
+            self.rouse(fabric, index);
+            self.visit(fabric, index);
+        }
     }
 
     fn rouse(&mut self, fabric: &Fabric, index: usize) {
@@ -246,8 +262,9 @@ impl RpcHosts {
             if !worker.protocol.wants_transmit() {
                 break;
             }
-            let Worker { protocol, thread, outbox, ends: own_ends, .. } = worker;
-            let mut wire = WorkerWire { now, thread, outbox, ends: &mut self.ends, own_ends };
+            let Worker { protocol, thread, outbox, ends: own_ends, send_window, .. } = worker;
+            let (ends, send_window) = (&mut self.ends[..], *send_window);
+            let mut wire = WorkerWire { now, thread, outbox, ends, own_ends, send_window };
             protocol.transmit(now, &mut wire);
         }
         self.post(fabric, index);
@@ -321,7 +338,11 @@ impl Hosts for RpcHosts {
                 self.cut(fabric, end.peer());
             }
             Completion::Timer(worker) => self.visit(fabric, worker as usize),
-            Completion::Acknowledged { .. } | Completion::Busy => {}
+            Completion::Acknowledged { tag } => {
+                let (sender, lane) = EndId::from_tag(tag);
+                self.acknowledge(fabric, sender, lane);
+            }
+            Completion::Busy => {}
         }
     }
 

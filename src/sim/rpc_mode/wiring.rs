@@ -47,6 +47,8 @@ pub(super) struct End {
     /// By lane, as are the parcels that it has sent.
     pub(super) qps: [QpId; 2],
     pub(super) sent: [VecDeque<Parcel>; 2],
+    /// By lane, its packets that are unacknowledged, and whether it waits for that to change.
+    pub(super) unacknowledged: [(u32, bool); 2],
     /// The payload of the chunks that it has received.
     pub(super) chunk_bytes: u64,
 }
@@ -59,17 +61,21 @@ pub(super) struct WorkerWire<'a> {
     pub(super) ends: &'a mut [End],
     /// By connection.
     pub(super) own_ends: &'a [EndId],
+    pub(super) send_window: [u32; 2],
 }
 
 impl Wire for WorkerWire<'_> {
-    /// Quota bounds what is posted.
-    fn can_send(&mut self, _: ConnectionId, _: Lane) -> bool {
-        true
+    fn can_send(&mut self, connection: ConnectionId, lane: Lane) -> bool {
+        let end = &mut self.ends[self.own_ends[connection.index()].0];
+        let (packets, is_refused) = &mut end.unacknowledged[lane.index()];
+        *is_refused = *packets >= self.send_window[lane.index()];
+        !*is_refused
     }
 
     fn send(&mut self, connection: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
         let id = self.own_ends[connection.index()];
         let end = &mut self.ends[id.0];
+        end.unacknowledged[lane.index()].0 += 1;
         end.sent[lane.index()].push_back(match lane {
             Lane::Short => Parcel { head: [head, body].concat().into(), body_bytes: 0 },
             Lane::Bulk => Parcel { head: head.into(), body_bytes: body.len() },

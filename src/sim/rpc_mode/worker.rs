@@ -8,9 +8,8 @@ use bytes::Bytes;
 
 use super::thread::Thread;
 use super::wiring::{EndId, Parcel, Post};
-use crate::congestion::{Controller, Path, Signals};
-use crate::link::Geometry;
-use crate::link::verbs::DEFAULT_BULK_QUOTA;
+use crate::congestion::{Controller, Path};
+use crate::link::verbs::{DeviceLimits, Dimensions, Share};
 use crate::protocol::{
     Arrived, CallKey, Item, Label, Limits, MAX_INLINE_BYTES, MethodId, MethodName, NoWire,
     Protocol, Read,
@@ -18,12 +17,9 @@ use crate::protocol::{
 use crate::sim::simulation::Ending;
 use crate::units::{ConnectionId, Lane, Time};
 
-/// The verbs link's bulk buffers, and how many it lends by default.
-const BULK_SLOT_BYTES: u32 = DEFAULT_BULK_QUOTA.2;
-const BULK_SLOTS: u64 = DEFAULT_BULK_QUOTA.0 as u64;
+/// No packet is larger.
+const BULK_SLOT_BYTES: u64 = 32 << 10;
 const MAX_BULK_SLOTS: u64 = 1024;
-const SHORT_SLOTS_PER_CONNECTION: u32 = 128;
-const BATCH_FRAMES: u32 = 16;
 const TICK: Duration = Duration::from_millis(100);
 /// The size of a reply that is not an echo.
 const REPLY_BYTES: usize = 16;
@@ -46,7 +42,7 @@ pub(super) struct Application {
 
 impl Application {
     pub(super) fn payload_for(largest_call: u64) -> Bytes {
-        vec![0; largest_call.max(BULK_SLOT_BYTES.into()) as usize].into()
+        vec![0; largest_call.max(BULK_SLOT_BYTES) as usize].into()
     }
 
     fn message(&self, bytes: usize) -> Item {
@@ -57,6 +53,8 @@ impl Application {
 pub(super) struct Worker {
     pub(super) thread: Thread,
     pub(super) protocol: Protocol,
+    /// By lane, the most packets that one connection may have unacknowledged.
+    pub(super) send_window: [u32; 2],
     /// By connection.
     pub(super) ends: Vec<EndId>,
     /// By lane.
@@ -73,27 +71,31 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(path: Path, controller: Arc<dyn Controller>, thread: Thread) -> Self {
+    /// Has the buffers and queues that the verbs link would have on a ConnectX under `memlock`.
+    pub(super) fn new(
+        path: Path,
+        memlock: u64,
+        controller: Arc<dyn Controller>,
+        thread: Thread,
+    ) -> Self {
+        let share = Share { memlock, cap: None };
+        let sizes = Dimensions::new(DeviceLimits::CONNECTX, path.line_rate, share, 1, 0);
+        let (mut geometry, mut bulk_slots) = (sizes.geometry(path), sizes.bulk_quota());
+        let mut send_window = sizes.send_window();
         // An operator would add buffers on a path that is known to be long. One peer may use half of them.
-        let long_path = path.line_rate.bytes_in(4 * path.base_rtt) / u64::from(BULK_SLOT_BYTES);
-        let long_path = if path.exact { long_path } else { 0 };
-        let bulk_slots = long_path.clamp(BULK_SLOTS, MAX_BULK_SLOTS) as u32;
-        let peers_slots = (long_path.min(MAX_BULK_SLOTS) as u32 / 2).max(DEFAULT_BULK_QUOTA.1);
-        let geometry = Geometry {
-            path,
-            bulk_slot_bytes: BULK_SLOT_BYTES,
-            connection_slots: [SHORT_SLOTS_PER_CONNECTION, peers_slots],
-            batch_frames: BATCH_FRAMES,
-            is_byte_stream: false,
-            is_relayed: false,
-            signals: Signals::LIVE,
-        };
+        if path.exact {
+            let long_path = path.line_rate.bytes_in(4 * path.base_rtt) / BULK_SLOT_BYTES;
+            bulk_slots = bulk_slots.max(long_path.min(MAX_BULK_SLOTS) as u32);
+            geometry.connection_slots[1] = geometry.connection_slots[1].max(bulk_slots / 2);
+            send_window[1] = send_window[1].max(bulk_slots / 2);
+        }
         let mut protocol = Protocol::new(geometry, Limits::default(), controller);
         protocol.set_slots(Lane::Short, u32::MAX);
         protocol.set_slots(Lane::Bulk, bulk_slots);
         Self {
             thread,
             protocol,
+            send_window,
             batch: None,
             outbox: VecDeque::new(),
             ends: Vec::new(),

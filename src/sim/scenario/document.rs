@@ -71,6 +71,7 @@ struct RpcTable {
     host_jitter: Option<Typed<Duration>>,
     host_cost: CostTable,
     workers: Option<usize>,
+    memlock: Option<Typed<u64>>,
     estimate: Option<EstimateTable>,
 }
 
@@ -215,6 +216,7 @@ impl RpcTable {
                 copy_rate: self.host_cost.copy.map(|rate| rate.0),
             },
             workers: self.workers.unwrap_or(1),
+            memlock: self.memlock.map(|bytes| bytes.0),
             estimate: self.estimate.map(|estimate| (estimate.rate.0, estimate.rtt.0)),
         };
         ensure!(config.host_jitter <= Duration::from_secs(1), "host-jitter must be at most 1s");
@@ -225,6 +227,7 @@ impl RpcTable {
             "host-cost needs a packet of at most 1s, and a copy of at least 1Mbps"
         );
         ensure!((1..=64).contains(&config.workers), "workers must be from 1 to 64");
+        ensure!(config.memlock.is_none_or(|it| it >= 8 << 20), "memlock must be at least 8MiB");
         if let Some((rate, rtt)) = config.estimate {
             let (rates, rtts) = (1e6..=2e12, Duration::from_nanos(1)..=Duration::from_secs(1));
             ensure!(

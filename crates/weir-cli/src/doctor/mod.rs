@@ -1,20 +1,28 @@
 //! `weir doctor`: finds what keeps RDMA from working, and says what to do about it.
 
+mod comparison;
+mod host;
+mod listener;
 mod path;
+mod perftest;
 mod pfc;
+mod report;
+mod trials;
 
-use std::fmt;
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use serde::Serialize;
-use weir_rpc::{Finding, LinkKind, LocalEndpoint, Severity, settings};
+use weir_rpc::settings;
 
+use self::host::Host;
+use self::listener::Remote;
+use self::path::Target;
+use self::report::{Check, Report, Status};
+use crate::files::OutputFile;
 use crate::quantity;
-use crate::text::{plural, printable};
 use crate::tls::Tls;
-use crate::transport::setting;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
@@ -25,6 +33,20 @@ pub(crate) struct Arguments {
     /// How long each attempt to connect may take
     #[arg(long, default_value = "15s", value_name = "TIME", value_parser = quantity::duration)]
     timeout: Duration,
+
+    /// Waits on this address for a `weir doctor ADDR --report FILE` of another host
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["address", "json", "pfc"])]
+    listen: Option<String>,
+
+    /// Also tries calls of every kind on a `weir doctor --listen`, compares their speed with
+    /// perftest's, and saves all that it prints
+    #[arg(long, value_name = "FILE", requires = "address")]
+    report: Option<PathBuf>,
+
+    /// How often the comparison runs each load, for two seconds
+    #[arg(long, default_value_t = 3, value_name = "N", requires = "report")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=99))]
+    rounds: u8,
 
     /// Prints one JSON object
     #[arg(long)]
@@ -39,54 +61,6 @@ pub(crate) struct Arguments {
     tls: Tls,
 }
 
-/// The names in these three are those of `--json`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Status {
-    Ok,
-    Warning,
-    Problem,
-}
-
-#[derive(Debug, Serialize)]
-struct Check {
-    check: &'static str,
-    status: Status,
-    detail: String,
-    remedy: Option<String>,
-}
-
-#[derive(Debug, Serialize)]
-struct Report {
-    ok: bool,
-    checks: Vec<Check>,
-}
-
-impl Check {
-    fn new(check: &'static str, detail: impl ToString) -> Self {
-        Self { check, status: Status::Ok, detail: detail.to_string(), remedy: None }
-    }
-
-    fn problem(self, remedy: impl ToString) -> Self {
-        Self { status: Status::Problem, remedy: Some(remedy.to_string()), ..self }
-    }
-
-    fn at_most(self, status: Status) -> Self {
-        Self { status: self.status.min(status), ..self }
-    }
-}
-
-impl From<Finding> for Check {
-    fn from(Finding { check, severity, detail, remedy, .. }: Finding) -> Self {
-        let status = match severity {
-            Severity::Fine => Status::Ok,
-            Severity::Warning => Status::Warning,
-            _ => Status::Problem,
-        };
-        Self { check, status, detail, remedy }
-    }
-}
-
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     if arguments.pfc {
         settings::in_force()?;
@@ -94,66 +68,55 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let checks = runtime.block_on(examine(&arguments))?;
+    if let Some(address) = &arguments.listen {
+        runtime.block_on(listener::serve(address, &arguments.tls))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let [file] = OutputFile::open_all([&arguments.report], &[])?;
+    let mut report = runtime.block_on(examine(&arguments))?;
     // A name may still be resolving, long after the attempt was given up.
     runtime.shutdown_background();
-    let report = Report { ok: checks.iter().all(|it| it.status != Status::Problem), checks };
+    report.ok = report.count(Status::Problem) == 0;
     let text =
         if arguments.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
+    let saved = file.map_or(Ok(()), |mut file| file.append(text.as_bytes()));
     std::io::stdout().write_all(text.as_bytes())?;
-    Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    saved.map(|()| if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn examine(arguments: &Arguments) -> anyhow::Result<Vec<Check>> {
-    let target = |address: &String| path::Target::new(address, arguments);
-    let target = arguments.address.as_ref().map(target).transpose()?;
-    let mut checks = check_settings();
-    let can_connect = checks.iter().all(|check| check.status == Status::Ok);
-
-    let lack_of_rdma = match setting("link", "auto").parse() {
-        Ok(LinkKind::Tcp | LinkKind::Shm) => Status::Warning,
-        _ => Status::Problem,
-    };
-    let local_address = match &target {
-        Some(target) => target.local_address().await,
+async fn examine(arguments: &Arguments) -> anyhow::Result<Report> {
+    let target = arguments.address.as_ref().map(|it| Target::new(it, arguments)).transpose()?;
+    let ends = match &target {
+        Some(target) => target.ends().await,
         None => None,
     };
-    let findings = LocalEndpoint::builder().examine(local_address)?;
-    let has_rdma = findings.iter().all(|finding| finding.severity != Severity::Problem);
-    checks.extend(findings.into_iter().map(|finding| Check::from(finding).at_most(lack_of_rdma)));
-    checks.extend(can_connect.then(|| Check::new("lanes", pfc::summary())));
-    if let Some(target) = target.filter(|_| can_connect) {
-        checks.extend(target.examine(has_rdma, lack_of_rdma).await);
-    }
-    Ok(checks)
-}
+    let Host { checks, can_connect, port, lack_of_rdma } = Host::examine(ends.map(|it| it[0]))?;
+    let mut report = Report { checks, ..Report::default() };
+    let Some(target) = target.filter(|_| can_connect) else { return Ok(report) };
+    report.checks.extend(target.examine(port.is_some(), lack_of_rdma).await);
+    let Some([_, server]) = ends.filter(|_| arguments.report.is_some()) else { return Ok(report) };
 
-fn check_settings() -> Vec<Check> {
-    match LocalEndpoint::builder().build().and_then(|_| settings::in_force()) {
-        Ok([]) => vec![Check::new("settings", "none from a file or the environment")],
-        Ok(settings) => settings.iter().map(|setting| Check::new("settings", setting)).collect(),
-        Err(error) => vec![
-            Check::new("settings", error)
-                .problem("correct it or remove it: until then no program here can start Weir"),
-        ],
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Check { check, status, detail, remedy } in &self.checks {
-            let status = match status {
-                Status::Ok => "ok",
-                Status::Warning => "warning",
-                Status::Problem => "PROBLEM",
-            };
-            writeln!(f, "{status:<9}{check:<10}{}", printable(detail))?;
-            if let Some(remedy) = remedy {
-                writeln!(f, "{:<19}remedy: {}", "", printable(remedy))?;
-            }
+    report.checks.insert(0, host::versions());
+    let remote = match Remote::meet(&target, server).await {
+        Ok((remote, checks)) => {
+            report.server_checks = checks;
+            remote
         }
-        let count = |status| self.checks.iter().filter(|it| it.status == status).count() as u64;
-        let problems = plural(count(Status::Problem), "problem");
-        writeln!(f, "\n{problems}, {}", plural(count(Status::Warning), "warning"))
+        Err(error) => {
+            let remedy = "run `weir doctor --listen 0.0.0.0:50051` on the server's host, and let it \
+                          serve over tcp too";
+            report.checks.push(Check::new("report", format!("{error:#}")).problem(remedy));
+            return Ok(report);
+        }
+    };
+    let works = |report: &Report, name: &str| {
+        report.checks.iter().any(|it| it.check == name && it.status == Status::Ok)
+    };
+    if let Some(port) = port.filter(|_| works(&report, "rdma")) {
+        report.checks.extend(trials::run(&target).await);
+        let (comparisons, failures) = comparison::run(&target, &remote, &port, arguments).await;
+        report.checks.extend(failures);
+        report.comparisons = comparisons;
     }
+    Ok(report)
 }

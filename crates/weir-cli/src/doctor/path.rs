@@ -8,16 +8,18 @@ use std::time::Duration;
 
 use tokio::net::{TcpStream, UdpSocket, lookup_host};
 use weir_rpc::{
-    Channel, ChannelBuilder, EndpointBuilder, Error, ErrorKind, LinkChoice, LinkKind, LocalEndpoint,
+    Channel, ChannelBuilder, EndpointBuilder, Error, ErrorKind, LinkChoice, LinkKind,
+    LocalEndpoint, Obstacle,
 };
 
-use super::{Arguments, Check, Status};
+use super::Arguments;
+use super::report::{Check, Status};
 
 /// All but the largest.
 const MTUS: [u32; 4] = [256, 512, 1024, 2048];
 
 pub(super) struct Target {
-    address: String,
+    pub(super) address: String,
     channel: ChannelBuilder,
     timeout: Duration,
 }
@@ -33,10 +35,9 @@ impl Target {
         self.address.rsplit("://").next().unwrap_or_default().trim_end_matches('/')
     }
 
-    /// The library keeps its kinds of error few, so the faults of one kind are told apart by their
-    /// text. `scripts/check-tools` sets them up. A host's name must not pass for a cause.
-    fn cause(&self, error: &Error) -> String {
-        error.to_string().replace(&self.authority().to_ascii_lowercase(), "")
+    /// A channel on one link, which no multiplexer carries.
+    pub(super) async fn channel(&self, link: LinkKind) -> Result<Channel, Error> {
+        self.channel.clone().link(link).endpoint(direct().build()?).connect().await
     }
 
     async fn answers(&self) -> bool {
@@ -44,9 +45,9 @@ impl Target {
         matches!(tokio::time::timeout(self.timeout, connecting).await, Ok(Ok(_)))
     }
 
-    /// The address from which this host reaches the server. Connecting a datagram socket sends
-    /// nothing.
-    pub(super) async fn local_address(&self) -> Option<IpAddr> {
+    /// The address from which this host reaches the server, and the server's. Connecting a datagram
+    /// socket sends nothing.
+    pub(super) async fn ends(&self) -> Option<[IpAddr; 2]> {
         let found = tokio::time::timeout(self.timeout, lookup_host(self.authority())).await;
         let server = found.ok()?.ok()?.next()?;
         let any: IpAddr = if server.is_ipv4() {
@@ -56,7 +57,7 @@ impl Target {
         };
         let socket = UdpSocket::bind((any, 0)).await.ok()?;
         socket.connect(server).await.ok()?;
-        Some(socket.local_addr().ok()?.ip())
+        Some([socket.local_addr().ok()?.ip(), server.ip()])
     }
 
     /// `lack_of_rdma` is how much it matters if RDMA does not work.
@@ -70,7 +71,7 @@ impl Target {
                 return vec![Check::new("server", link).problem(remedy).at_most(lack_of_rdma)];
             }
             Ok(link) => vec![Check::new("server", format!("programs here reach it over {link}"))],
-            Err(error) if self.cause(&error).contains("multiplexer") => vec![
+            Err(error) if error.obstacle() == Some(Obstacle::Multiplexer) => vec![
                 Check::new("server", error)
                     .problem("run `weir mux` on both hosts, and let them reach each other's port"),
             ],
@@ -79,9 +80,7 @@ impl Target {
                     .problem("make one of the links work, or let both ends use the same one"),
             ],
             // A path that drops large packets stalls every link, after the handshake has worked.
-            Err(error)
-                if self.cause(&error).contains("timed out after") && self.answers().await =>
-            {
+            Err(error) if error.obstacle() == Some(Obstacle::Timeout) && self.answers().await => {
                 vec![Check::new("server", error).problem(
                     "its port is open but no link came up: see below, and look for firewalls or \
                      switches that drop large packets, or for a server that has hung",
@@ -136,20 +135,22 @@ impl Target {
     }
 
     async fn remedy_for_rdma(&self, error: &Error) -> String {
-        let cause = self.cause(error);
-        if cause.contains("serves only over") {
-            return "set the server's link to auto or rdma".into();
-        }
-        if cause.contains("the server refused") {
-            return "run `weir doctor` on the server's host, with the server's user and limits"
-                .into();
-        }
-        if !cause.contains("the data path") {
-            return "compare `weir doctor` on both hosts: they need one kind of fabric and one IP \
-                    version, which rdma.device and rdma.gid-index choose, and a route between the \
-                    two GIDs"
-                .into();
-        }
+        let remedy = match error.obstacle() {
+            Some(Obstacle::DataPath) => return self.remedy_for_loss().await,
+            Some(Obstacle::LinkNotServed) => "set the server's link to auto or rdma",
+            Some(Obstacle::ServerLink) => {
+                "run `weir doctor` on the server's host, with the server's user and limits"
+            }
+            _ => {
+                "compare `weir doctor` on both hosts: they need one kind of fabric and one IP \
+                 version, which rdma.device and rdma.gid-index choose, and a route between the two \
+                 GIDs"
+            }
+        };
+        remedy.into()
+    }
+
+    async fn remedy_for_loss(&self) -> String {
         match self.largest_mtu().await {
             Some(mtu) => format!(
                 "an MTU of {mtu} works, so something on the way drops larger packets: raise the \

@@ -16,7 +16,8 @@ pub enum Severity {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `library`, `device`, `port`, `gid`, `mtu`, `memlock`, `route` or `queues`.
+    /// `library`, `device`, `port`, `gid`, `mtu`, `memlock`, `route`, `queues`, `peers`, `window` or
+    /// `loans`.
     pub check: &'static str,
     /// How much it matters.
     pub severity: Severity,
@@ -24,11 +25,31 @@ pub struct Finding {
     pub detail: String,
     /// What to do about it. Only what is fine has none.
     pub remedy: Option<String>,
+    /// The port that a connection would take. Only a `route` that is fine has one.
+    pub port: Option<RdmaPort>,
+}
+
+/// One end of a path, as other RDMA tools are told it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RdmaPort {
+    /// Such as `mlx5_0`.
+    pub device: String,
+    /// Counted from one.
+    pub number: u8,
+    /// None where packets are routed by LID.
+    pub gid_index: Option<u8>,
 }
 
 impl Finding {
     pub(super) fn new(check: &'static str, detail: impl ToString) -> Self {
-        Self { check, severity: Severity::Fine, detail: detail.to_string(), remedy: None }
+        Self {
+            check,
+            severity: Severity::Fine,
+            detail: detail.to_string(),
+            remedy: None,
+            port: None,
+        }
     }
 
     pub(super) fn warning(self, remedy: impl ToString) -> Self {

@@ -1,47 +1,45 @@
 //! Goes through what opening a link does, step by step, and says what to do where one fails.
 
 mod finding;
+mod limits;
 mod ports;
 #[cfg(test)]
 mod tests;
 
 use std::net::IpAddr;
-use std::path::Path;
 
-pub use self::finding::{Finding, Severity};
+pub use self::finding::{Finding, RdmaPort, Severity};
 use self::ports::Sysfs;
+use super::dimensions::USUAL_CAP_BYTES;
 use super::sys::{self, DeviceInfo};
-use super::{Route, VerbsError, VerbsLink, VerbsOptions, memlock, route};
-use crate::units::ConnectionId;
+use super::{Locality, Route, VerbsError, VerbsLink, VerbsOptions, memlock};
+use crate::link::Link;
 
 /// Must be called within a tokio runtime.
 pub(crate) fn examine(options: &VerbsOptions, local_ip: IpAddr) -> Vec<Finding> {
-    let (mut findings, route) = inspect(sys::survey(), &read_sysfs, options, local_ip);
-    let trial = route.map(|route| {
-        let mut link = VerbsLink::open(&route, options)?;
-        link.create(ConnectionId::new(0), &route).map(drop)
-    });
-    findings.extend(judge_memory(memlock::limit(), options, trial));
+    let (mut findings, routes) = inspect(sys::survey(), &sys::read_sysfs, options, local_ip);
+    let (limit, trial) = (memlock::limit(), routes.map(|it| VerbsLink::open(&it[..1], options, 0)));
+    let outcome = trial.as_ref().map(|trial| trial.as_ref().map(drop));
+    findings.extend(judge_memory(limit, options, outcome));
+    if let Some(Ok(link)) = trial {
+        findings.extend(limits::describe(
+            link.dimensions(),
+            link.geometry().path.line_rate,
+            options,
+            limit,
+        ));
+    }
+    VerbsLink::await_dropped();
     findings
 }
 
-fn read_sysfs(name: &str) -> Option<String> {
-    let path = Path::new("/sys/class").join(name);
-    let Ok(entries) = path.read_dir() else {
-        return Some(std::fs::read_to_string(path).ok()?.trim().into());
-    };
-    let names: Vec<_> =
-        entries.flatten().filter_map(|it| it.file_name().into_string().ok()).collect();
-    Some(names.join("\n"))
-}
-
-/// Also returns the route that a connection would take.
+/// Also returns the route that a connection would take, and those that it could be striped over.
 fn inspect(
     survey: Result<Vec<DeviceInfo>, VerbsError>,
     sysfs: Sysfs<'_>,
     options: &VerbsOptions,
     local_ip: IpAddr,
-) -> (Vec<Finding>, Option<Route>) {
+) -> (Vec<Finding>, Option<Vec<Route>>) {
     let loaded = Finding::new("library", "libibverbs.so.1 is loaded");
     let devices = match survey {
         Err(error @ VerbsError::NoLibrary(_)) => {
@@ -56,12 +54,12 @@ fn inspect(
         }
     };
 
-    let route = route::choose(&devices, options, local_ip);
+    let route = Route::propose(&devices, options, Locality::here(local_ip));
     let mut findings = vec![loaded];
     for device in &devices {
         // A port that is down is no obstacle if connections take another.
         let is_meant = |port| {
-            let is_named = options.device.as_ref().is_none_or(|name| *name == device.name);
+            let is_named = options.allows_device(&device.name);
             is_named && options.port.zip(port).is_none_or(|(wanted, port)| wanted == port)
         };
         for (port, mut finding) in ports::describe(device, sysfs) {
@@ -73,13 +71,14 @@ fn inspect(
     }
     let is_explained = findings.iter().any(|finding| finding.severity == Severity::Problem);
     findings.extend(match &route {
-        Ok(route) => Some(Finding::new("route", format!("{route}, at index {}", route.gid_index))),
+        Ok(routes) => Some(describe_routes(routes)),
         Err(_) if is_explained => None,
         Err(error) => {
             let key = match error {
                 VerbsError::UnknownPort { .. } => "rdma.port",
                 VerbsError::UnknownGid { .. } => "rdma.gid-index",
                 VerbsError::InvalidMtu { .. } => "rdma.mtu",
+                VerbsError::UnknownPartition { .. } => "rdma.partition-key",
                 _ => "rdma.device",
             };
             let remedy = format!("set {key} to one of those above, or leave it out");
@@ -87,6 +86,23 @@ fn inspect(
         }
     });
     (findings, route.ok())
+}
+
+fn describe_routes(routes: &[Route]) -> Finding {
+    let Route { device, port, gid_index, address, .. } = routes[0].clone();
+    let port = RdmaPort { device, number: port, gid_index: address.global.then_some(gid_index) };
+    let first = format!("{}, at index {gid_index}", routes[0]);
+    let others: Vec<_> = routes[1..].iter().map(Route::port_name).collect();
+    let detail = match address.members {
+        _ if !others.is_empty() => {
+            format!("{first}; striped with {}, to peers that these reach", others.join(", "))
+        }
+        members if routes[0].wants_several_paths() => {
+            format!("{first}; striped over a bond of {members}")
+        }
+        _ => first,
+    };
+    Finding { port: Some(port), ..Finding::new("route", detail) }
 }
 
 fn missing_devices(error: &VerbsError, sysfs: Sysfs<'_>) -> Finding {
@@ -109,10 +125,10 @@ fn missing_devices(error: &VerbsError, sysfs: Sysfs<'_>) -> Finding {
 fn judge_memory(
     limit: u64,
     options: &VerbsOptions,
-    trial: Option<Result<(), VerbsError>>,
+    trial: Option<Result<(), &VerbsError>>,
 ) -> Vec<Finding> {
     // A link leaves a quarter of the limit for the queues.
-    let wanted = (options.pinned_cap() / 3).saturating_mul(4);
+    let wanted = (options.pinned_bytes.unwrap_or(USUAL_CAP_BYTES) / 3).saturating_mul(4);
     let remedy = format!(
         "raise it to at least {} KiB with `ulimit -l`, /etc/security/limits.conf, systemd's \
          `LimitMEMLOCK=` or Docker's `--ulimit memlock=`",
@@ -125,7 +141,7 @@ fn judge_memory(
     }
     let memlock = match limit {
         u64::MAX => Finding::new("memlock", "unlimited"),
-        _ if limit < wanted => memlock(", which is too little for pinned-bytes").warning(remedy),
+        _ if limit < wanted => memlock(", which is too little for the buffers").warning(remedy),
         _ => memlock(""),
     };
     let queues = trial.map(|trial| match trial {

@@ -17,8 +17,8 @@ pub(super) fn describe(device: &DeviceInfo, sysfs: Sysfs<'_>) -> Vec<(Option<u8>
         Ok(ports) => ports,
         Err(reason) => {
             let finding = Finding::new("device", format!("{}: {reason}", device.name)).problem(
-                "Weir needs InfiniBand or RoCE with shared receive queues, and leave to read and \
-                 write /dev/infiniband/uverbs*",
+                "Weir needs InfiniBand or RoCE, to which an iWARP NIC can often be switched, and leave \
+                 to read and write /dev/infiniband/uverbs*",
             );
             return vec![(None, finding)];
         }

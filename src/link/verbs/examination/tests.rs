@@ -8,9 +8,18 @@ use crate::units::Rate;
 fn device(name: &str, active: bool, fabric: Fabric, gid: &str) -> DeviceInfo {
     let gids = vec![GidEntry { index: 0, gid: gid.parse().unwrap(), fabric }];
     let rate = Rate::from_gbps(100.0);
-    let port =
-        PortInfo { number: 1, active, lid: 7, needs_global_route: false, mtu: 4096, rate, gids };
-    DeviceInfo { name: name.into(), ports: Ok(vec![port]) }
+    let port = PortInfo {
+        number: 1,
+        active,
+        lid: 7,
+        needs_global_route: false,
+        mtu: 4096,
+        rate,
+        members: 1,
+        partition_keys: vec![0xffff],
+        gids,
+    };
+    DeviceInfo { name: name.into(), node: None, has_shared_queues: true, ports: Ok(vec![port]) }
 }
 
 /// Asserts that exactly one thing is not fine.

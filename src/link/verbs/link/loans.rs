@@ -3,65 +3,88 @@
 //! A key is told to the peer only once its binding has completed, since it travels on the other
 //! queue pair. Lent bytes are held until their window's invalidation has completed, and a read's
 //! landing until the read has. Failing that, both are held until the connection is destroyed.
+//!
+//! A device without windows lends nothing. The key of a whole registration would let every peer read
+//! the block, and go on reading it once it holds something else.
 
-use std::any::Any;
-use std::ops::Range;
 use std::sync::Arc;
+use std::task::Poll;
 
-use bytes::Bytes;
+use super::chores::{Chore, Chores};
+use crate::link::Loan;
+use crate::link::shm::blocks::{Block, Frozen};
+use crate::link::verbs::sys::{Domain, OneSided, Registration, Window};
 
-use super::pool::Allowance;
-use super::resources::Resources;
-use crate::link::shm::blocks::{Audience, Block, Frozen};
-use crate::link::verbs::sys::{OneSided, Registration, Window};
-use crate::link::{Landing, Loan};
-
-pub(super) const READ_BYTES: u32 = 256 << 10;
-/// As many as the protocol has unfinished on a connection.
-pub(super) const MAX_READS: u8 = 8;
 /// Twice the protocol's loans, since each window outlasts its loan by an invalidation.
 pub(super) const WINDOWS_PER_CONNECTION: usize = 8;
 /// The longest window that mlx5 binds.
 pub(super) const MAX_WINDOW_BYTES: usize = 1 << 31;
 const MAX_SPARE_WINDOWS: usize = 64;
 
-/// What a link keeps for the loans of all its connections.
+/// What a port keeps for the loans of all its connections.
 pub(super) struct Windows {
+    domain: Arc<Domain>,
     spare: Vec<Counted>,
+    making: Option<Chore<Vec<Window>>>,
     /// Has a holder for each window.
     count: Arc<()>,
     limit: usize,
+    /// The device has refused one since the last retry, as it does when others have used up its own.
+    has_failed: bool,
 }
 
 type Counted = (Window, Arc<()>);
 
 impl Windows {
-    pub(super) fn new(limit: u32) -> Self {
-        Self { spare: Vec::new(), count: Arc::new(()), limit: limit as usize }
+    /// Makes the first, which shows whether the driver has the `limit` that its device claims. Blocks.
+    pub(super) fn new(domain: &Arc<Domain>, limit: u32) -> Option<Self> {
+        let (first, count) = ((limit > 0).then(|| Window::new(domain).ok())??, Arc::new(()));
+        let (domain, spare) = (domain.clone(), vec![(first, count.clone())]);
+        Some(Self { domain, spare, making: None, count, limit: limit as usize, has_failed: false })
     }
 
-    /// Prepares a window on `bytes`, which lie in `block`.
+    /// Whether there is a spare window. While fewer than `wanted` are and more are being made, that
+    /// is pending until [`Self::finish`].
+    pub(super) fn poll_spare(&mut self, wanted: usize, chores: &Chores) -> Poll<bool> {
+        let room = (self.limit + 1).saturating_sub(Arc::strong_count(&self.count));
+        if self.spare.len() >= wanted || room == 0 || self.has_failed {
+            return Poll::Ready(!self.spare.is_empty());
+        }
+        let (domain, count) = (self.domain.clone(), room.min(WINDOWS_PER_CONNECTION / 2));
+        let make = move || (0..count).map_while(|_| Window::new(&domain).ok()).collect();
+        self.making.get_or_insert_with(|| chores.start(make));
+        Poll::Pending
+    }
+
+    /// Takes in the windows that have been made. Returns whether an attempt has ended.
+    pub(super) fn finish(&mut self) -> bool {
+        let Some(made) = self.making.as_ref().and_then(Chore::take) else { return false };
+        self.making = None;
+        self.has_failed = made.is_empty();
+        self.spare.extend(made.into_iter().map(|window| (window, self.count.clone())));
+        true
+    }
+
+    pub(super) fn allow_growth(&mut self) {
+        self.has_failed = false;
+    }
+
+    /// Prepares a spare window on the whole of a block.
     pub(super) fn bind(
         &mut self,
-        resources: &mut Resources,
+        registration: Arc<Registration>,
         block: Frozen,
-        bytes: &[u8],
     ) -> Option<Binding> {
-        let Resources { allowance, domain, .. } = resources;
-        let registration =
-            allowance.registry.acquire(domain, &mut allowance.reservation, block.pages(), true)?;
-        let window = self.spare.pop().or_else(|| {
-            let has_room = Arc::strong_count(&self.count) <= self.limit;
-            Some((has_room.then(|| Window::new(domain).ok())??, self.count.clone()))
-        })?;
-        let loan = Loan { key: window.0.next_key(), address: bytes.as_ptr().addr() as u64 };
-        Some(Binding { window, registration, _block: block, loan, length: bytes.len() })
+        let window = self.spare.pop()?;
+        let loan = Loan::new(window.0.next_key(), block.as_ref().as_ptr().addr() as u64);
+        Some(Binding { window, registration, block, loan })
     }
 
     /// Takes back a window whose invalidation has completed.
-    pub(super) fn recycle(&mut self, binding: Binding) {
-        if self.spare.len() < MAX_SPARE_WINDOWS {
-            self.spare.push(binding.window);
+    pub(super) fn recycle(&mut self, binding: Binding, chores: &Chores) {
+        match self.spare.len() < MAX_SPARE_WINDOWS {
+            true => self.spare.push(binding.window),
+            false => chores.discard(binding.window),
         }
     }
 }
@@ -70,59 +93,19 @@ impl Windows {
 pub(super) struct Binding {
     window: Counted,
     pub(super) registration: Arc<Registration>,
-    _block: Frozen,
+    block: Frozen,
     pub(super) loan: Loan,
-    length: usize,
 }
 
 impl Binding {
     pub(super) fn request(&self) -> OneSided<'_> {
-        let Self { window: (window, _), registration, loan, length, .. } = self;
-        OneSided::Bind { window, registration, loan: *loan, length: *length }
+        let Self { window: (window, _), registration, loan, block } = self;
+        OneSided::Bind { window, registration, loan: *loan, length: block.as_ref().len() }
     }
 }
 
-#[derive(Clone)]
-pub(super) struct VerbsLanding {
+/// A read's hold on the memory that it fills, as its own device knows that.
+pub(super) struct Destination {
     pub(super) registration: Arc<Registration>,
-    block: Arc<Block>,
-}
-
-impl VerbsLanding {
-    pub(super) fn new(resources: &mut Resources, size: usize, can_wait: bool) -> Option<Self> {
-        let Resources { allowance: Allowance { registry, reservation, .. }, domain, .. } =
-            resources;
-        let block = match Block::spare(size, Audience::NOBODY, |pages| registry.has(pages)) {
-            Some(block) => block,
-            None if can_wait && registry.is_full || !registry.could_hold(size) => return None,
-            None => Block::new(size, Audience::NOBODY)?,
-        };
-        let registration = registry.acquire(domain, reservation, block.pages(), !can_wait)?;
-        Some(Self { registration, block: block.into() })
-    }
-
-    /// A message can come as chunks at little more cost, so no registration makes way for it.
-    pub(super) fn for_message(resources: &mut Resources, size: usize) -> Option<Self> {
-        let Resources { allowance: Allowance { registry, reservation, .. }, domain, .. } =
-            resources;
-        let block = match Block::spare(size, Audience::DEVICES, |pages| registry.has(pages)) {
-            Some(block) => block,
-            None => Block::for_message(size, || !registry.is_full && registry.takes_messages())?,
-        };
-        let registration = registry.acquire(domain, reservation, block.pages(), false)?;
-        Some(Self { registration, block: block.into() })
-    }
-
-    /// Takes a hold on `landing` for a read of `range`.
-    pub(super) fn hold(landing: &dyn Landing, range: &Range<usize>) -> Self {
-        let this: &Self = (landing as &dyn Any).downcast_ref().expect("this link made it");
-        assert!(range.end <= this.block.len());
-        this.clone()
-    }
-}
-
-impl Landing for VerbsLanding {
-    fn finish(self: Box<Self>) -> Option<Bytes> {
-        Arc::into_inner(self.block).map(Block::freeze)
-    }
+    pub(super) _block: Arc<Block>,
 }

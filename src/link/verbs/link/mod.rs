@@ -1,329 +1,321 @@
-//! The link itself: its state, and how it delivers what the device reports.
+//! The link itself: a worker's connections through one set of ports.
+//!
+//! | To follow | Start at |
+//! |---|---|
+//! | A packet, on one port | `rail`, `sending`, `inbox` |
+//! | A connection's queue pairs | `opening`, `connection`, `closing`, and `chores` for the slow steps |
+//! | Registered memory | `resources`, `pool`, `registry` |
+//! | Attachments | `loans`, `landing` |
+//! | Several ports, or a bond | `stripe`, `stripes` |
 
+mod chores;
+mod closing;
 mod connection;
+mod factory;
 mod inbox;
+mod landing;
 mod loans;
 #[cfg(test)]
 mod on_device;
+mod opening;
 mod pool;
+mod rail;
 mod registry;
+mod reorder;
 mod resources;
 mod sending;
+mod stripe;
+mod stripes;
 mod wakeups;
 
-use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use connection::{Closing, Connection, Joined, Joining, Operation};
-use inbox::{Delivery, Inbox};
-use loans::{MAX_READS, READ_BYTES, VerbsLanding, Windows};
+use connection::Operation;
+use futures::future::select_ok;
+use landing::{Landings, Purpose, VerbsLanding};
+use opening::Reply;
+use parking_lot::Mutex;
+use rail::Rail;
 use resources::Resources;
-use sending::Burst;
-use wakeups::Wakeups;
+use stripe::Stripe;
+use stripes::{Dispatch, Stripes};
 
-use super::dimensions::{SLOT_BYTES, SPARE_SLOTS};
-use super::sys::{AsyncEvent, Chain, CompletionQueue, Device};
-use super::tracker::{Shortage, WorkTracker};
-use super::{Priority, QueuePairAddress, Route, VerbsError, VerbsOptions};
-use crate::congestion::{Path, Signals};
-use crate::link::{Geometry, Landing, Lending, Lent, Link, Loan, Sink, Usage};
-use crate::units::{ConnectionId, Lane};
+use super::dimensions::Dimensions;
+use super::sys::{Device, current_node};
+use super::{Devices, QueuePairAddress, Route, VerbsError, VerbsOptions, distinct_ports, memlock};
+use crate::congestion::Path;
+use crate::link::shm::blocks::Frozen;
+use crate::link::{Geometry, Landing, Lending, Lent, Link, Loan, Preparing, Sink, Usage};
+use crate::units::{ConnectionId, Lane, Rate};
 
-/// A send costs a doorbell and a completion, which this many small frames make negligible.
-const BATCH_FRAMES: u32 = 16;
+/// Progress is checked at each round of maintenance, but no more often than this.
+const CHECK_INTERVAL: Duration = Duration::from_millis(80);
 
-/// About 20 s of maintenance. A peer that posts no buffers is retried without end, and would
-/// otherwise keep its part of the shared send pool for ever.
-const STUCK_SENDER_CHECKS: u32 = 200;
+/// The threads that are destroying dropped links.
+static DROPPING: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
-/// All of a worker's connections on one RDMA device.
 pub(crate) struct VerbsLink {
-    // Fields drop in order: queue pairs before their buffers.
-    connections: Vec<Option<Connection>>,
-    windows: Windows,
-    wakeups: Wakeups,
-    resources: Resources,
-    device: Arc<Device>,
-
-    device_name: String,
-    path: Path,
-    ack_timeout: Duration,
-    priorities: [Priority; 2],
-    /// What it offers as [`QueuePairAddress::reads`].
-    reads: u8,
-
-    tracker: WorkTracker,
-    burst: Burst,
-    chain: Chain,
-    closing: Vec<Closing>,
-    /// Connections whose operations wait for room in their send queue.
-    blocked: Vec<ConnectionId>,
-    /// What has been taken from the device, or has happened in a call, and is yet to be delivered.
-    inbox: Inbox,
-    events: Vec<AsyncEvent>,
-    notices: Vec<Notice>,
-    /// Why the link can serve no connection any more.
-    broken: Option<String>,
-}
-
-enum Notice {
-    Writable(ConnectionId),
-    Failed(ConnectionId, String),
-    Released(ConnectionId),
+    rails: Vec<Rail>,
+    stripes: Stripes,
+    landings: Landings,
+    geometry: Geometry,
+    /// The NUMA node on which it was last maintained, if its rails are on several.
+    node: Option<u32>,
+    next_check: Instant,
 }
 
 impl VerbsLink {
-    /// Opens the route's device. Must be called within a tokio runtime.
-    pub(crate) fn open(route: &Route, options: &VerbsOptions) -> Result<Self, VerbsError> {
-        Self::on_device(Arc::new(Device::open(&route.device)?), route, options)
-    }
-
-    fn on_device(
-        device: Arc<Device>,
-        route: &Route,
+    /// Opens a link for connections whose paths take `routes`, on a worker that has filled
+    /// `earlier_links` for those. It blocks, and must be called within a tokio runtime.
+    pub(crate) fn open(
+        routes: &[Route],
         options: &VerbsOptions,
+        earlier_links: u32,
     ) -> Result<Self, VerbsError> {
-        let (resources, tracker) = Resources::open(&device, route.port, options)?;
-        let (windows, reads) = device.lending_limits(resources.dimensions.max_connections())?;
-        let can_lend = windows > 0 && options.attachment_cap() > 0;
-        let mut link = Self {
-            connections: Vec::new(),
-            windows: Windows::new(windows),
-            wakeups: Wakeups::new(&device, &resources.completions)?,
-            resources,
-            device,
-            device_name: route.device.clone(),
-            path: Path::of_port(route.rate, route.address.mtu),
-            ack_timeout: options.ack_timeout(),
-            priorities: options.priorities,
-            reads: if can_lend { reads.min(MAX_READS) } else { 0 },
-            tracker,
-            burst: Burst::default(),
-            chain: Chain::default(),
-            closing: Vec::new(),
-            blocked: Vec::new(),
-            inbox: Inbox::default(),
-            events: Vec::new(),
-            notices: Vec::new(),
-            broken: None,
+        Self::open_with(routes, options, earlier_links, |route| Device::open(&route.device))
+    }
+
+    fn open_with(
+        routes: &[Route],
+        options: &VerbsOptions,
+        earlier_links: u32,
+        open_device: impl Fn(&Route) -> Result<Device, VerbsError>,
+    ) -> Result<Self, VerbsError> {
+        Self::await_dropped();
+        let ports = distinct_ports(routes);
+        let rate =
+            Rate::from_bits_per_second(ports.iter().map(|it| it.rate.bits_per_second()).sum());
+        let share = options.share(memlock::limit());
+        let open_rail = |route: &&Route| {
+            let device = Arc::new(open_device(route)?);
+            let (abilities, paths) = (device.abilities()?, paths_through(route, routes) as u32);
+            // Any chunk may come by any port, so each is sized for the rate of all.
+            let dimensions = Dimensions::new(abilities.limits, rate, share, paths, earlier_links)
+                .fitted(share, memlock::room_to_open())?;
+            let parts = Resources::open((&device, abilities), route, dimensions, options)?;
+            Rail::new(device, parts, route, options)
         };
-        link.post_receives();
-        link.check_working()?;
-        Ok(link)
+        let rails: Vec<_> = ports.iter().map(open_rail).collect::<Result<_, _>>()?;
+        let path = Path::of_port(rate, routes[0].address.mtu);
+        Ok(Self {
+            geometry: rails[0].resources().dimensions.geometry(path),
+            rails,
+            stripes: Stripes::new(routes.len()),
+            landings: Landings::default(),
+            node: routes[0].node,
+            next_check: Instant::now(),
+        })
     }
 
-    /// Whether connections on `route` belong on this link. A link that has failed serves none,
-    /// so that a new one is opened in its place.
-    pub(crate) fn serves(&self, route: &Route) -> bool {
-        self.broken.is_none() && self.device_name == route.device
+    /// Waits until the links that have been dropped have given their memory back.
+    pub(super) fn await_dropped() {
+        static WAITING: Mutex<()> = Mutex::new(());
+        let _only_waiter = WAITING.lock();
+        let threads = std::mem::take(&mut *DROPPING.lock());
+        threads.into_iter().for_each(|thread| _ = thread.join());
     }
 
-    /// Makes a connection's queue pairs, and returns what the peer must know of them.
+    /// Whether it was opened for connections on `routes`. One that has failed is for none, so that a
+    /// new one is opened in its place.
+    pub(crate) fn is_for(&self, routes: &[Route]) -> bool {
+        !self.is_broken()
+            && routes.len() <= self.stripes.max_paths()
+            && routes.iter().all(|route| self.rail_of(route).is_some())
+            && self.rails.iter().all(|rail| paths_through(rail.route(), routes) > 0)
+    }
+
+    pub(crate) fn has_room_for(&self, routes: &[Route]) -> bool {
+        self.rails.iter().all(|it| it.resources().has_room_for(paths_through(it.route(), routes)))
+    }
+
+    /// Whether only the size of its queues, and not a lack of memory, could keep more peers out.
+    pub(crate) fn is_fully_grown(&self) -> bool {
+        self.rails.iter().any(|rail| rail.resources().receive_pool(Lane::Short).is_fully_grown())
+    }
+
+    /// The sizes on its first port, and whether attachments are read in place there.
+    pub(super) fn dimensions(&self) -> (Dimensions, bool) {
+        let resources = self.rails[0].resources();
+        (resources.dimensions, resources.windows.is_some())
+    }
+
+    fn rail_of(&self, route: &Route) -> Option<usize> {
+        self.rails.iter().position(|rail| rail.route().is_on_port_of(route))
+    }
+
+    /// Starts to make a path's queue pairs on each route. The result is what the peer must know of
+    /// them, and comes while the link is being polled.
     pub(crate) fn create(
         &mut self,
         id: ConnectionId,
-        route: &Route,
-    ) -> Result<QueuePairAddress, VerbsError> {
-        self.check_working()?;
-        if self.connection(id).is_some() {
-            return Err(VerbsError::OutOfOrder);
+        routes: &[Route],
+    ) -> Result<impl Future<Output = Result<Vec<QueuePairAddress>, VerbsError>> + use<>, VerbsError>
+    {
+        let rails: Option<Vec<_>> = routes.iter().map(|route| self.rail_of(route)).collect();
+        let rails = rails.ok_or(VerbsError::OutOfOrder)?;
+        let ids: Vec<_> = (0..routes.len()).map(|index| self.stripes.path_id(id, index)).collect();
+        if routes.len() > 1 {
+            self.stripes
+                .insert(id, Stripe::new(id, rails.iter().copied().zip(ids.iter().copied())));
         }
-        let queue_bytes = self.resources.next_connection_bytes(&self.tracker);
-        if queue_bytes > 0 {
-            self.resources.allowance.reserve(queue_bytes)?;
+        let mut replies = Vec::new();
+        for (index, rail) in self.rails.iter_mut().enumerate() {
+            let own = (0..routes.len()).filter(|&path| rails[path] == index);
+            replies.push(rail.create(own.map(|path| (ids[path], routes[path].clone())).collect())?);
         }
-        self.add_connection(id, route)
-            .inspect_err(|_| self.resources.allowance.reservation.shrink(queue_bytes))
+        Ok(async move {
+            let mut made = Vec::new();
+            for reply in replies {
+                made.push(outcome(reply).await?.into_iter());
+            }
+            Ok(rails.into_iter().filter_map(|rail| made[rail].next()).collect())
+        })
     }
 
-    fn add_connection(
+    /// Starts to join each path to the peer's. The result comes when one has been, or none can be. The
+    /// end that `is_last` to join finds out which paths work.
+    pub(crate) fn join(
         &mut self,
         id: ConnectionId,
-        route: &Route,
-    ) -> Result<QueuePairAddress, VerbsError> {
-        let pairs = self.resources.new_queue_pairs(route.port)?;
-        let (connection, address) = Connection::new(pairs, route, self.reads);
-        self.tracker.open(id, address.numbers)?;
-        if self.connections.len() <= id.index() {
-            self.connections.resize_with(id.index() + 1, || None);
+        peers: &[QueuePairAddress],
+        is_last: bool,
+    ) -> Result<impl Future<Output = Result<(), VerbsError>> + use<>, VerbsError> {
+        let paths = self.paths(id);
+        if paths.len() != peers.len() {
+            return Err(VerbsError::MalformedAddress("it has another number of paths"));
         }
-        self.connections[id.index()] = Some(connection);
-        Ok(address)
-    }
-
-    pub(crate) fn begin_joining(
-        &mut self,
-        id: ConnectionId,
-        peer: &QueuePairAddress,
-    ) -> Result<Joining, VerbsError> {
-        let connection = self.awaiting_peer(id)?;
-        Ok(connection.begin_joining(peer, self.ack_timeout, self.priorities, self.reads))
-    }
-
-    pub(crate) fn end_joining(
-        &mut self,
-        id: ConnectionId,
-        joined: Joined,
-    ) -> Result<(), VerbsError> {
-        self.awaiting_peer(id)?;
-        self.connections[id.index()].iter_mut().for_each(|it| it.end_joining(&joined));
-        if self.tracker.connect(id, joined.mtu, joined.peer_psns) {
-            self.notify(Notice::Writable(id));
+        let mut replies = Vec::new();
+        for ((rail, path), peer) in paths.into_iter().zip(peers) {
+            replies.push(Box::pin(outcome(self.rails[rail].join(path, peer.clone())?)));
         }
-        Ok(())
+        self.stripes.get(id).filter(|_| is_last).inspect(|it| it.ask_for_proof(&mut self.rails));
+        Ok(async { select_ok(replies).await.map(drop) })
     }
 
-    #[cfg(test)]
-    pub(crate) fn connect(
-        &mut self,
-        id: ConnectionId,
-        peer: &QueuePairAddress,
-    ) -> Result<(), VerbsError> {
-        let joined = self.begin_joining(id, peer)?.run()?;
-        self.end_joining(id, joined)
+    /// How many paths of a striped connection work now, and how many have at best.
+    pub(crate) fn live_paths(&self, id: ConnectionId) -> Option<(usize, usize)> {
+        self.stripes.get(id).map(Stripe::live_paths)
     }
 
-    fn awaiting_peer(&self, id: ConnectionId) -> Result<&Connection, VerbsError> {
-        self.check_working()?;
-        self.connection(id).filter(|_| self.tracker.awaits_peer(id)).ok_or(VerbsError::OutOfOrder)
+    /// The rail of each of a connection's paths, and its identifier there.
+    fn paths(&self, id: ConnectionId) -> Vec<(usize, ConnectionId)> {
+        match self.stripes.get(id) {
+            Some(stripe) => stripe.paths().iter().map(|path| (path.rail, path.id)).collect(),
+            None => vec![(0, self.stripes.path_id(id, 0))],
+        }
     }
 
-    fn check_working(&self) -> Result<(), VerbsError> {
-        self.broken.clone().map_or(Ok(()), |cause| Err(VerbsError::Broken(cause)))
+    #[inline]
+    fn carrier(&mut self, id: ConnectionId) -> Carrier<'_> {
+        let path = self.stripes.path_id(id, 0);
+        match self.stripes.get_mut(id) {
+            Some(stripe) => Carrier::Striped(stripe, &mut self.rails),
+            None => Carrier::Plain(&mut self.rails[0], path),
+        }
     }
+
+    fn prepare_landing(&mut self, id: ConnectionId, size: usize, purpose: Purpose) -> Preparing {
+        self.landings.prepare(&mut self.rails, (id, self.stripes.path_id(id, 0)), size, purpose)
+    }
+}
+
+/// What carries one connection.
+enum Carrier<'a> {
+    Plain(&'a mut Rail, ConnectionId),
+    Striped(&'a mut Stripe, &'a mut [Rail]),
+}
+
+fn paths_through(port: &Route, routes: &[Route]) -> usize {
+    routes.iter().filter(|route| route.is_on_port_of(port)).count()
+}
+
+async fn outcome<T>(reply: Reply<T>) -> Result<T, VerbsError> {
+    reply.await.unwrap_or_else(|_| Err(VerbsError::Broken("it has been closed".into())))
 }
 
 impl Link for VerbsLink {
     fn geometry(&self) -> Geometry {
-        Geometry {
-            path: self.path,
-            signals: Signals::LIVE,
-            bulk_slot_bytes: SLOT_BYTES[Lane::Bulk.index()] as u32,
-            connection_slots: self.resources.dimensions.connection_slots(),
-            batch_frames: BATCH_FRAMES,
-            is_byte_stream: false,
-            is_relayed: false,
-        }
+        self.geometry
     }
 
+    /// A packet may come by any port, so each must have a slot for it.
     fn provision(&mut self, lane: Lane, slots: u32) -> u32 {
-        loop {
-            let pool = self.resources.receive_pool(lane);
-            let provided = pool.slots().saturating_sub(SPARE_SLOTS[lane.index()]);
-            if provided >= slots || !self.resources.grow_receive_pool(lane) {
-                return provided;
-            }
-            self.tracker.grow_receive_pool(lane, self.resources.receive_pool(lane).slots());
-            self.post_receives();
+        self.rails.iter_mut().map(|rail| rail.provision(lane, slots)).min().unwrap_or(0)
+    }
+
+    fn is_provisioning(&self, lane: Lane) -> bool {
+        self.rails.iter().any(|rail| rail.resources().receive_pool(lane).is_growing())
+    }
+
+    fn expect(&mut self, id: ConnectionId, packets: [u32; 2]) {
+        if let Carrier::Plain(rail, path) = self.carrier(id) {
+            rail.expect(path, packets);
         }
     }
 
     fn can_send(&mut self, id: ConnectionId, lane: Lane) -> bool {
-        loop {
-            match self.tracker.room(id, lane) {
-                Ok(()) => return true,
-                Err(Shortage::Buffer) if self.resources.grow_send_pool(lane) => {
-                    self.tracker.grow_send_pool(lane, self.resources.send_pool(lane).slots());
-                    if self.tracker.has_turns() {
-                        self.wakeups.wake();
-                    }
-                }
-                Err(_) => {
-                    self.tracker.refuse(id, lane);
-                    return false;
-                }
-            }
+        let node = self.node;
+        match self.carrier(id) {
+            Carrier::Plain(rail, path) => rail.can_send(path, lane),
+            Carrier::Striped(stripe, rails) => stripe.can_send(rails, lane, node),
         }
     }
 
     fn send(&mut self, id: ConnectionId, lane: Lane, head: &[u8], body: &[u8]) {
-        if !self.burst.is_for(id) {
-            self.post_burst();
-        }
-        let Some(Some(connection)) = self.connections.get(id.index()) else { return };
-        let (pair, pool) = (connection.pair(lane), self.resources.send_pool(lane));
-        if !self.burst.stage(id, lane, [head, body], pair, pool, &mut self.tracker) {
-            self.fail(id, format!("a packet was sent on the {lane} lane without room"));
+        match self.carrier(id) {
+            Carrier::Plain(rail, path) => rail.send(path, lane, [head, body], None),
+            Carrier::Striped(stripe, rails) => stripe.send(rails, lane, [head, body]),
         }
     }
 
     fn flush(&mut self, _: ConnectionId) {
-        self.post_burst();
+        self.rails.iter_mut().for_each(Rail::flush);
     }
 
     fn receive(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut busy = self.deliver_batch(sink);
-        if busy {
-            self.resume_operations();
-        }
-        if !self.events.is_empty() {
-            self.handle_events();
-        }
-        if !self.closing.is_empty() {
-            self.advance_closing(Instant::now(), sink);
-        }
-        busy |= self.tracker.has_turns() || !self.notices.is_empty();
-        if busy {
-            self.tracker.call_waiters(|connection| sink.writable(connection));
-            self.deliver_notices(sink);
-        }
-        busy
+        let Self { rails, stripes, .. } = self;
+        let mut dispatch = Dispatch { stripes, sink, has_one_clock: rails.len() == 1 };
+        let is_busy =
+            rails.iter_mut().fold(false, |is_busy, rail| is_busy | rail.receive(&mut dispatch));
+        is_busy | self.stripes.attend(&mut self.rails, self.node, sink)
     }
 
     fn poll_sleep(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if !self.has_news() && self.broken.is_none() {
-            let looked = (self.wakeups.arm(cx, &mut self.events))
-                .and_then(|()| self.inbox.poll(&self.resources.completions));
-            self.break_on_error(looked);
-        }
-        if self.has_news() {
-            return Poll::Ready(());
-        }
-        self.wakeups.remember(cx.waker());
-        Poll::Pending
-    }
-
-    fn maintain(&mut self, sink: &mut dyn Sink) {
-        let read = self.device.take_events(&mut self.events);
-        self.break_on_error(read);
-        for id in self.tracker.stuck_senders(STUCK_SENDER_CHECKS) {
-            self.fail(id, "the peer has taken none of the packets that it gave quota for".into());
-        }
-        self.receive(sink);
-        self.recover_swallowed_slots();
-        self.resume_operations();
-        self.resources.maintain();
-    }
-
-    /// Starts a close that loses no shared slot, and reuses no buffer too soon.
-    fn close(&mut self, id: ConnectionId) {
-        if self.closing.iter().any(|closing| closing.id == id) {
-            return;
-        }
-        self.post_burst();
-        self.notices.retain(|notice| {
-            let (Notice::Writable(it) | Notice::Failed(it, _) | Notice::Released(it)) = notice;
-            *it != id
-        });
-        let Some(Some(connection)) = self.connections.get(id.index()) else {
-            return self.notify(Notice::Released(id));
-        };
-        let (now, working) = (Instant::now(), self.tracker.close(id));
-        let mut closing = Closing::new(id, now);
-        closing.advance(connection, !working || self.tracker.has_sent_all(id), now);
-        self.closing.push(closing);
+        let is_armed = self.rails.iter_mut().all(|rail| rail.poll_sleep(cx).is_pending());
+        if is_armed { Poll::Pending } else { Poll::Ready(()) }
     }
 
     fn may_have_news(&mut self) -> bool {
-        self.poll_device();
-        self.has_news()
+        self.rails.iter_mut().any(Rail::may_have_news)
+    }
+
+    fn maintain(&mut self, sink: &mut dyn Sink) {
+        self.receive(sink);
+        let now = Instant::now();
+        self.rails.iter_mut().for_each(|rail| rail.maintain(now));
+        if now >= self.next_check {
+            self.next_check = now + CHECK_INTERVAL;
+            self.stripes.check(&mut self.rails);
+            self.landings.maintain(&self.rails);
+        }
+        if self.rails.iter().any(|rail| rail.route().node != self.rails[0].route().node) {
+            self.node = current_node();
+        }
+        self.receive(sink);
+    }
+
+    fn close(&mut self, id: ConnectionId) {
+        if !self.stripes.close(id, &mut self.rails) {
+            self.rails[0].close(self.stripes.path_id(id, 0));
+        }
     }
 
     fn is_broken(&self) -> bool {
-        self.broken.is_some()
+        self.rails.iter().any(|rail| rail.check_working().is_err())
     }
 
     fn lending(&mut self) -> Option<&mut dyn Lending> {
@@ -331,284 +323,82 @@ impl Link for VerbsLink {
     }
 
     fn usage(&self) -> Usage {
+        let sum = |count: fn(&Rail) -> u64| self.rails.iter().map(count).sum();
         Usage {
-            queue_pairs: 2 * u64::from(self.tracker.connections()),
-            pinned_bytes: self.resources.allowance.reservation.bytes(),
+            queue_pairs: sum(|rail| 2 * u64::from(rail.tracker().connections())),
+            pinned_bytes: sum(|rail| rail.resources().allowance.reservation.bytes()),
         }
     }
 }
 
 impl Lending for VerbsLink {
     fn read_bytes(&mut self, id: ConnectionId) -> u32 {
-        if self.connection(id).is_some_and(Connection::can_read) { READ_BYTES } else { 0 }
+        let mut paths = self.paths(id).into_iter();
+        let can_read = paths
+            .all(|(rail, path)| self.rails[rail].connection(path).is_none_or(|it| it.can_read()));
+        let has_windows = self.rails.iter().all(|rail| rail.resources().windows.is_some());
+        if can_read && has_windows { self.dimensions().0.read_bytes() } else { 0 }
     }
 
     fn lend(&mut self, id: ConnectionId, bytes: &[u8]) -> Lent {
-        let Some(Some(connection)) = self.connections.get_mut(id.index()) else {
-            return Lent::Refused;
-        };
-        connection.lend(bytes, &mut self.windows, &mut self.resources)
+        let Some(block) = Frozen::holding(bytes) else { return Lent::Refused };
+        match self.carrier(id) {
+            Carrier::Striped(stripe, rails) => stripe.lend(rails, &block),
+            Carrier::Plain(rail, path) => match rail.prepare_loan(path, &block, 1) {
+                Poll::Pending => Lent::Busy,
+                Poll::Ready(registration) => (registration
+                    .and_then(|it| rail.lend(path, it, block)))
+                .map_or(Lent::Refused, Lent::Soon),
+            },
+        }
     }
 
     fn reclaim(&mut self, id: ConnectionId, loan: Loan) {
-        self.enqueue(id, Operation::Invalidate(loan));
+        match self.carrier(id) {
+            Carrier::Plain(rail, path) => rail.enqueue(path, Operation::Invalidate(loan)),
+            Carrier::Striped(stripe, rails) => stripe.reclaim(rails, loan),
+        }
     }
 
-    fn prepare(
-        &mut self,
-        _: ConnectionId,
-        size: usize,
-        can_wait: bool,
-    ) -> Option<Box<dyn Landing>> {
-        Some(Box::new(VerbsLanding::new(&mut self.resources, size, can_wait)?))
+    fn prepare(&mut self, id: ConnectionId, size: usize, can_wait: bool) -> Preparing {
+        self.prepare_landing(id, size, Purpose::Attachment { can_wait })
     }
 
     fn lends_messages(&self) -> bool {
-        self.resources.allowance.registry.takes_messages()
+        self.rails.iter().all(|rail| rail.registry().takes_messages())
     }
 
-    fn prepare_for_message(&mut self, size: usize) -> Option<Box<dyn Landing>> {
-        Some(Box::new(VerbsLanding::for_message(&mut self.resources, size)?))
+    fn prepare_for_message(&mut self, id: ConnectionId, size: usize) -> Preparing {
+        self.prepare_landing(id, size, Purpose::Message)
     }
 
     fn read(&mut self, id: ConnectionId, loan: Loan, range: Range<usize>, landing: &dyn Landing) {
-        let into = VerbsLanding::hold(landing, &range);
-        self.enqueue(id, Operation::Read { loan, range, into });
+        let landing = VerbsLanding::of(landing, &range);
+        match self.carrier(id) {
+            Carrier::Plain(rail, path) => {
+                rail.enqueue(path, Operation::Read { loan, range, into: landing.hold(0) });
+            }
+            Carrier::Striped(stripe, rails) => stripe.read(rails, loan, range, landing.clone()),
+        }
     }
 
     fn start(&mut self, id: ConnectionId) {
-        // Sends that are staged have their places in the queue already.
-        self.post_burst();
-        let Some(Some(connection)) = self.connections.get_mut(id.index()) else { return };
-        let on_full = || self.blocked.extend((!self.blocked.contains(&id)).then_some(id));
-        if let Err(error) = connection.start(id, &mut self.tracker, on_full) {
-            self.fail(id, error.to_string());
+        match self.carrier(id) {
+            Carrier::Plain(rail, path) => rail.start(path),
+            Carrier::Striped(stripe, rails) => stripe.start(rails),
         }
     }
 }
 
-impl VerbsLink {
-    fn has_news(&self) -> bool {
-        !(self.inbox.is_empty() && self.events.is_empty() && self.notices.is_empty())
-            || self.tracker.has_turns()
-    }
-
-    /// Delivers a batch of completions, posts their slots again, and returns whether there were any.
-    /// It ends with the first chunk that follows a short packet, so that a call is answered soon.
-    fn deliver_batch(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut delivered = 0;
-        // More may have come since a batch that is already here was taken.
-        if self.inbox.has_batch() {
-            Lane::BOTH.into_iter().for_each(|lane| sink.left_behind(lane));
-        }
-        loop {
-            let (count, has_short_packets) = self.deliver_all_but_chunks(sink);
-            delivered += count + usize::from(self.inbox.has_chunks() && self.deliver_chunk(sink));
-            if has_short_packets
-                || !self.inbox.has_chunks()
-                || delivered >= 2 * CompletionQueue::BATCH
-            {
-                break;
-            }
-        }
-        if self.inbox.has_chunks() {
-            sink.left_behind(Lane::Bulk);
-        }
-        if delivered > 0 {
-            self.post_receives();
-        }
-        delivered > 0
-    }
-
-    /// Polls the device once, and delivers all but the chunks. Returns how many completions it had,
-    /// and whether any was a short packet.
-    fn deliver_all_but_chunks(&mut self, sink: &mut dyn Sink) -> (usize, bool) {
-        self.poll_device();
-        let (inbox, mut delivery) = self.delivery(sink);
-        inbox.deliver_all_but_chunks(&mut delivery)
-    }
-
-    fn deliver_chunk(&mut self, sink: &mut dyn Sink) -> bool {
-        let (inbox, mut delivery) = self.delivery(sink);
-        inbox.deliver_chunk(&mut delivery)
-    }
-
-    #[inline]
-    fn delivery<'a>(&'a mut self, sink: &'a mut dyn Sink) -> (&'a mut Inbox, Delivery<'a>) {
-        let Self { inbox, tracker, resources, connections, windows, .. } = self;
-        (inbox, Delivery { tracker, resources, connections, windows, sink })
-    }
-
-    #[inline]
-    fn poll_device(&mut self) {
-        let polled = self.inbox.poll(&self.resources.completions);
-        self.break_on_error(polled);
-    }
-
-    fn post_receives(&mut self) {
-        for lane in Lane::BOTH {
-            let posted = self.resources.post_receives(lane, &mut self.tracker, &mut self.chain);
-            self.break_on_error(posted);
-        }
-    }
-
-    fn post_burst(&mut self) {
-        let Some(id) = self.burst.end() else { return };
-        for lane in Lane::BOTH {
-            let Some(connection) = &self.connections[id.index()] else { return };
-            let (pair, pool) = (connection.pair(lane), self.resources.send_pool(lane));
-            let posted = self.burst.post(id, lane, pair, pool, &mut self.tracker, &mut self.chain);
-            posted.unwrap_or_else(|error| self.fail(id, error.to_string()));
-        }
-    }
-
-    /// Posts what has been waiting for completions to make room.
-    #[inline]
-    fn resume_operations(&mut self) {
-        if !self.blocked.is_empty() {
-            mem::take(&mut self.blocked).into_iter().for_each(|id| self.start(id));
-        }
-    }
-
-    fn enqueue(&mut self, id: ConnectionId, operation: Operation) {
-        if let Some(Some(connection)) = self.connections.get_mut(id.index()) {
-            connection.enqueue(operation);
-        }
-    }
-
-    fn advance_closing(&mut self, now: Instant, sink: &mut dyn Sink) {
-        let over = self.closing.extract_if(.., |closing| {
-            let connection = self.connections[closing.id.index()].as_ref();
-            let is_idle = self.tracker.has_sent_all(closing.id);
-            connection.is_none_or(|connection| closing.advance(connection, is_idle, now))
-        });
-        let finished: Vec<_> = over.map(|closing| closing.id).collect();
-        if !finished.is_empty() {
-            self.destroy(&finished, sink);
-        }
-    }
-
-    fn destroy(&mut self, finished: &[ConnectionId], sink: &mut dyn Sink) {
-        // mlx5 discards a queue pair's unpolled completions as it is destroyed.
-        self.deliver_backlog(sink);
-        let mut destroyed = Vec::with_capacity(finished.len());
-        for &id in finished {
-            if let Some(connection) = self.connections[id.index()].take() {
-                destroyed.push((id, Lane::BOTH.map(|lane| connection.pair(lane).expected_psn())));
-            }
-        }
-        // Other drivers keep them. None may be left when the number or identifier is used again.
-        self.deliver_backlog(sink);
-
-        for (id, expected_psns) in destroyed {
-            self.tracker.forget(id, expected_psns);
-            let queue_bytes = self.resources.next_connection_bytes(&self.tracker);
-            self.resources.allowance.reservation.shrink(queue_bytes);
-            self.notices.push(Notice::Released(id));
-        }
-        if self.tracker.connections() == 0 {
-            self.resources.replace_depleted_queues(&mut self.tracker);
-            self.post_receives();
-        }
-    }
-
-    /// Delivers every completion that was queued before the call, however fast others follow.
-    fn deliver_backlog(&mut self, sink: &mut dyn Sink) {
-        // The extra round is for a batch that `poll_sleep` has already taken.
-        let rounds =
-            (self.resources.dimensions.completions as usize).div_ceil(CompletionQueue::BATCH) + 1;
-        for _ in 0..rounds {
-            let fresh = !self.inbox.has_batch();
-            if self.deliver_all_but_chunks(sink).0 < CompletionQueue::BATCH && fresh {
-                break;
-            }
-        }
-        while self.deliver_chunk(sink) {}
-        self.post_receives();
-    }
-
-    /// Posts again the slots that destroyed queue pairs took and never completed.
-    fn recover_swallowed_slots(&mut self) {
-        for lane in Lane::BOTH {
-            self.tracker
-                .audit(lane, |id| self.connections[id.index()].as_ref()?.pair(lane).expected_psn());
-        }
-        self.post_receives();
-    }
-
-    fn deliver_notices(&mut self, sink: &mut dyn Sink) {
-        for notice in self.notices.drain(..) {
-            match notice {
-                Notice::Writable(connection) => sink.writable(connection),
-                Notice::Failed(connection, cause) => sink.failed(connection, cause),
-                Notice::Released(connection) => sink.released(connection),
-            }
-        }
-    }
-
-    fn handle_events(&mut self) {
-        for event in mem::take(&mut self.events) {
-            match event {
-                AsyncEvent::QueuePairFailed { number, cause } => {
-                    if let Some((id, lane)) = self.tracker.owner(number) {
-                        self.fail(id, format!("on the {lane} lane, {cause}"));
-                    }
-                }
-                AsyncEvent::LastReceive { number } => {
-                    if let Some((id, lane)) = self.tracker.owner(number)
-                        && let Some(connection) = &mut self.connections[id.index()]
-                    {
-                        connection.on_drained(lane);
-                        // On an idle connection, this can be the only sign of the error state.
-                        self.fail(id, format!("on the {lane} lane, the queue pair failed"));
-                    }
-                }
-                AsyncEvent::PortDown { port } => {
-                    let cause = format!("port {port} of {} went down", self.device_name);
-                    self.fail_where(&cause, |connection| connection.port() == port);
-                }
-                AsyncEvent::Fatal { cause } => self.break_down(cause),
-            }
-        }
-    }
-
-    fn connection(&self, id: ConnectionId) -> Option<&Connection> {
-        self.connections.get(id.index())?.as_ref()
-    }
-
-    fn notify(&mut self, notice: Notice) {
-        self.notices.push(notice);
-        self.wakeups.wake();
-    }
-
-    fn fail(&mut self, id: ConnectionId, cause: String) {
-        if self.tracker.fail(id) {
-            self.notify(Notice::Failed(id, cause));
-        }
-    }
-
-    fn fail_where(&mut self, cause: &str, affected: impl Fn(&Connection) -> bool) {
-        for id in (0..self.connections.len()).map(ConnectionId::new) {
-            if self.connection(id).is_some_and(&affected) {
-                self.fail(id, cause.to_owned());
-            }
-        }
-    }
-
-    /// Takes the result of a call on something that all connections share.
-    fn break_on_error(&mut self, result: Result<(), VerbsError>) {
-        if let Err(error) = result {
-            self.break_down(&error.to_string());
-        }
-    }
-
-    #[cold]
-    fn break_down(&mut self, cause: &str) {
-        if self.broken.is_none() {
-            let cause = format!("{}: {cause}", self.device_name);
-            tracing::error!(cause, "the RDMA link has failed");
-            self.fail_where(&cause, |_| true);
-            self.broken = Some(cause);
-        }
+/// Destroying a link is many slow calls, and may come after its runtime has shut down. So it gets a
+/// thread of its own, or failing that is done here.
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        Devices::forget();
+        let parts = (std::mem::take(&mut self.stripes), std::mem::take(&mut self.rails));
+        let thread = thread::Builder::new().name("weir-close".into()).spawn(|| drop(parts));
+        let mut dropping = DROPPING.lock();
+        dropping.retain(|thread| !thread.is_finished());
+        dropping.extend(thread.ok());
     }
 }

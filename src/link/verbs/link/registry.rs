@@ -5,7 +5,9 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::task::Poll;
 
+use super::chores::{Chore, Chores};
 use crate::link::shm::blocks::Pages;
 use crate::link::verbs::memlock::{self, Reservation};
 use crate::link::verbs::sys::{Domain, Registration};
@@ -17,22 +19,29 @@ const IDLE_ROUNDS: u32 = 20;
 const MIN_BYTES_FOR_MESSAGES: u64 = 16 << 20;
 
 struct Entry {
-    registration: Arc<Registration>,
+    /// None while it is being made.
+    registration: Option<Arc<Registration>>,
+    bytes: u64,
     /// Orders the entries by their latest use.
     use_number: u64,
     idle_rounds: u32,
+    /// Whoever has asked for it has yet to come back for it.
+    is_awaited: bool,
 }
 
 impl Entry {
     /// Loans, landings and reads each hold their registration.
     fn is_idle(&self) -> bool {
-        Arc::strong_count(&self.registration) == 1
+        self.registration.as_ref().is_some_and(|it| Arc::strong_count(it) == 1)
     }
 }
 
 pub(super) struct Registry {
     /// By [`Pages::id`].
     entries: HashMap<u64, Entry>,
+    registering: Vec<(u64, Chore<Option<Registration>>)>,
+    /// The device has refused one since the last round of maintenance.
+    has_failed: bool,
     uses: u64,
     unregistered_bytes: u64,
     cap_bytes: u64,
@@ -43,8 +52,9 @@ pub(super) struct Registry {
 impl Registry {
     pub(super) fn new(cap_bytes: u64) -> Self {
         let cap_bytes = cap_bytes.min(memlock::limit());
-        let entries = HashMap::new();
-        Self { entries, uses: 0, unregistered_bytes: cap_bytes, cap_bytes, is_full: false }
+        let (entries, registering, has_failed, uses, is_full) = Default::default();
+        let unregistered_bytes = cap_bytes;
+        Self { entries, registering, has_failed, uses, unregistered_bytes, cap_bytes, is_full }
     }
 
     pub(super) fn could_hold(&self, bytes: usize) -> bool {
@@ -59,59 +69,87 @@ impl Registry {
         self.entries.contains_key(&pages.id())
     }
 
-    /// Registers the pages unless they are, in the place of idle ones if it `may_evict`.
+    pub(super) fn is_registering(&self, pages: &Pages) -> bool {
+        self.registering.iter().any(|(id, _)| *id == pages.id())
+    }
+
+    /// The pages' registration. If they have none it is started, in the place of idle ones if it
+    /// `may_evict`, and is pending until [`Self::finish`].
     pub(super) fn acquire(
         &mut self,
-        domain: &Arc<Domain>,
-        reservation: &mut Reservation,
+        (domain, reservation, chores): (&Arc<Domain>, &mut Reservation, &Chores),
         pages: &Arc<Pages>,
         may_evict: bool,
-    ) -> Option<Arc<Registration>> {
+    ) -> Poll<Option<Arc<Registration>>> {
         self.uses += 1;
         if let Some(entry) = self.entries.get_mut(&pages.id()) {
-            (entry.use_number, entry.idle_rounds) = (self.uses, 0);
-            return Some(entry.registration.clone());
+            let Some(registration) = &entry.registration else { return Poll::Pending };
+            (entry.use_number, entry.idle_rounds, entry.is_awaited) = (self.uses, 0, false);
+            return Poll::Ready(Some(registration.clone()));
         }
         let bytes = pages.bytes() as u64;
-        while bytes > self.unregistered_bytes || reservation.grow(bytes).is_err() {
-            if !(may_evict && self.could_hold(pages.bytes()) && self.evict_one(reservation)) {
+        let may_evict = may_evict && !self.has_failed && self.could_hold(pages.bytes());
+        while self.has_failed || bytes > self.unregistered_bytes || reservation.grow(bytes).is_err()
+        {
+            if !(may_evict && self.evict_one(reservation, chores)) {
                 self.is_full = true;
-                return None;
+                return Poll::Ready(None);
             }
         }
-        let registration = Registration::new(domain, pages).inspect_err(|error| {
-            tracing::debug!(%error, "an attachment cannot be registered");
-            reservation.shrink(bytes);
-            self.is_full = true;
-        });
-        let registration = Arc::new(registration.ok()?);
         self.unregistered_bytes -= bytes;
+        let (id, use_number) = (pages.id(), self.uses);
         let entry =
-            Entry { registration: registration.clone(), use_number: self.uses, idle_rounds: 0 };
-        self.entries.insert(pages.id(), entry);
-        Some(registration)
+            Entry { registration: None, bytes, use_number, idle_rounds: 0, is_awaited: true };
+        self.entries.insert(id, entry);
+        let (domain, pages) = (domain.clone(), pages.clone());
+        let register = move || {
+            let registration = Registration::new(&domain, &pages);
+            registration
+                .inspect_err(|error| tracing::debug!(%error, "cannot register a block"))
+                .ok()
+        };
+        self.registering.push((id, chores.start_pinning(register)));
+        Poll::Pending
+    }
+
+    /// Takes in the registrations that have been made or refused. Returns whether there were any.
+    pub(super) fn finish(&mut self, reservation: &mut Reservation, chores: &Chores) -> bool {
+        let before = self.registering.len();
+        for (id, chore) in std::mem::take(&mut self.registering) {
+            match (chore.take(), self.entries.get_mut(&id)) {
+                (None, _) => self.registering.push((id, chore)),
+                (Some(Some(made)), Some(entry)) => entry.registration = Some(made.into()),
+                (Some(_), _) => {
+                    self.remove(id, reservation, chores);
+                    (self.has_failed, self.is_full) = (true, true);
+                }
+            }
+        }
+        self.registering.len() < before
     }
 
     /// Deregisters the block that has been idle for longest. Returns whether there was one.
-    pub(super) fn evict_one(&mut self, reservation: &mut Reservation) -> bool {
-        let idle = self.entries.iter().filter(|(_, entry)| entry.is_idle());
+    pub(super) fn evict_one(&mut self, reservation: &mut Reservation, chores: &Chores) -> bool {
+        let idle = self.entries.iter().filter(|(_, entry)| entry.is_idle() && !entry.is_awaited);
         let oldest = idle.min_by_key(|(_, entry)| entry.use_number).map(|(&id, _)| id);
-        oldest.inspect(|&id| self.remove(id, reservation)).is_some()
+        oldest.inspect(|&id| self.remove(id, reservation, chores)).is_some()
     }
 
-    pub(super) fn maintain(&mut self, reservation: &mut Reservation) {
+    pub(super) fn maintain(&mut self, reservation: &mut Reservation, chores: &Chores) {
         // Another link may have freed memory.
-        self.is_full = false;
+        (self.has_failed, self.is_full) = (false, false);
         let mut expired = Vec::new();
         for (&id, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.is_idle()) {
+            entry.is_awaited &= entry.idle_rounds == 0;
             entry.idle_rounds += 1;
             expired.extend((entry.idle_rounds > IDLE_ROUNDS).then_some(id));
         }
-        expired.into_iter().for_each(|id| self.remove(id, reservation));
+        expired.into_iter().for_each(|id| self.remove(id, reservation, chores));
     }
 
-    fn remove(&mut self, id: u64, reservation: &mut Reservation) {
-        if let Some(bytes) = self.entries.remove(&id).map(|entry| entry.registration.bytes()) {
+    fn remove(&mut self, id: u64, reservation: &mut Reservation, chores: &Chores) {
+        if let Some(Entry { registration, bytes, .. }) = self.entries.remove(&id) {
+            chores.discard(registration);
             reservation.shrink(bytes);
             self.unregistered_bytes += bytes;
             self.is_full = false;

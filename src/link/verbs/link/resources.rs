@@ -1,91 +1,100 @@
-//! The queues, buffers and memory budget that all of a link's connections share.
+//! The queues, buffers and memory budget that all of one port's connections share.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::pool::{Allowance, Pool};
+use super::chores::Chores;
+use super::factory::{Factory, per_lane};
+use super::loans::Windows;
+use super::pool::{Allowance, Pool, PoolMemory};
 use super::registry::Registry;
-use crate::link::verbs::dimensions::{Dimensions, PREPAID_CONNECTIONS, SLOT_BYTES};
+use crate::link::shm::blocks::Pages;
+use crate::link::verbs::dimensions::{
+    Dimensions, MAX_READS, PREPAID_CONNECTIONS, SLOT_BYTES, SPARE_SLOTS,
+};
 use crate::link::verbs::memlock::{self, Reservation};
 use crate::link::verbs::sys::{
-    Chain, CompletionQueue, Device, Domain, QueuePair, SharedReceiveQueue,
+    Abilities, Chain, CompletionQueue, Device, Domain, QueuePair, Receives, Registration, Segment,
 };
 use crate::link::verbs::tracker::{Work, WorkTracker};
-use crate::link::verbs::{VerbsError, VerbsOptions};
-use crate::units::Lane;
-
-/// The most that fits in a 256-byte send queue entry on mlx5.
-const INLINE_BYTES: u32 = 220;
-
-/// No query gives a device's limit on inline data, so these are tried when it refuses the above.
-const SMALLER_INLINE_BYTES: [u32; 3] = [96, 48, 0];
+use crate::link::verbs::{Route, VerbsError, VerbsOptions};
+use crate::units::{ConnectionId, Lane};
 
 /// How often a pool that could not grow may try again. Another link may have freed memory.
 const GROWTH_RETRY: Duration = Duration::from_secs(1);
 
 pub(super) struct Resources {
     // Fields drop in order: queues before their buffers, and buffers before their budget.
-    receive_queues: [Arc<SharedReceiveQueue>; 2],
+    /// None if it lends nothing.
+    pub(super) windows: Option<Windows>,
+    pub(super) factory: Factory,
     receive_pools: [Pool; 2],
     send_pools: [Pool; 2],
-    pub(super) completions: Arc<CompletionQueue>,
-    pub(super) domain: Arc<Domain>,
     pub(super) allowance: Allowance,
     pub(super) dimensions: Dimensions,
+    pub(super) chores: Chores,
+    /// How many reads it offers each peer to have under way.
+    pub(super) reads: u8,
+    /// The paths whose queue pairs exist, or are being made or destroyed.
+    paths: u32,
     next_growth_retry: Instant,
 }
 
 impl Resources {
-    /// Also returns a tracker that knows of the first buffers.
+    /// Also returns a tracker that knows of the first buffers. Blocks.
     pub(super) fn open(
-        device: &Arc<Device>,
-        port: u8,
+        (device, abilities): (&Arc<Device>, Abilities),
+        route: &Route,
+        dimensions: Dimensions,
         options: &VerbsOptions,
     ) -> Result<(Self, WorkTracker), VerbsError> {
-        let limits = device.limits()?;
-        let cap = options.pinned_cap();
-        let dimensions = Dimensions::within(cap, memlock::limit(), limits)?;
-        let usual =
-            Dimensions::within(VerbsOptions::default().pinned_cap(), memlock::limit(), limits)?;
-        let allowance = Allowance {
+        let mut allowance = Allowance {
             registry: Registry::new(options.attachment_cap()),
             unregistered_bytes: dimensions.cap_bytes - dimensions.first_steps_bytes(),
-            reservation: Reservation::open(dimensions.opening_bytes(), usual.opening_bytes())?,
+            reservation: Reservation::open(dimensions.opening_bytes())?,
         };
-
-        let explain = |error| memlock::explain(error, dimensions.opening_bytes());
-        let domain = Arc::new(Domain::new(device)?);
-        let plain = || CompletionQueue::new(device, dimensions.completions).map_err(explain);
-        let stamping = CompletionQueue::with_timestamps(device, dimensions.completions);
-        let completions = Arc::new(stamping.map_or_else(plain, Ok)?);
-        let mut this = Self {
-            receive_queues: per_lane(|lane| {
-                let depth = dimensions.receive[lane.index()].max_slots;
-                SharedReceiveQueue::new(&domain, depth).map(Arc::new).map_err(explain)
-            })?,
-            receive_pools: per_lane(|it| Pool::new(&domain, dimensions.receive[it.index()], true))?,
-            send_pools: per_lane(|it| Pool::new(&domain, dimensions.send[it.index()], false))?,
-            completions,
-            domain,
-            allowance,
-            dimensions,
-            next_growth_retry: Instant::now(),
-        };
+        let (domain, chores) = (Arc::new(Domain::new(device)?), Chores::new());
+        let factory = |queue| Factory::new(&domain, queue, dimensions, abilities.has_inline_sends);
+        let plain = || CompletionQueue::new(device, dimensions.completions).and_then(factory);
         // An mlx5 whose clock keeps only the time of day makes such a queue, but no queue pair for it.
-        if this.completions.has_timestamps() && this.new_queue_pairs(port).is_err() {
-            this.completions = Arc::new(plain()?);
-        }
+        let stamping = CompletionQueue::with_timestamps(device, dimensions.completions);
+        let factory = (stamping.and_then(|queue| factory(queue).ok()).map_or_else(plain, Ok))
+            .map_err(|error| memlock::explain(error, dimensions.opening_bytes()))?;
+
+        let pool = |for_receiving, shape| {
+            Pool::new(PoolMemory { domain: domain.clone(), for_receiving, node: route.node }, shape)
+        };
+        let mut receive_pools = per_lane(|lane| pool(true, dimensions.receive[lane.index()]))?;
+        let mut send_pools = per_lane(|lane| pool(false, dimensions.send[lane.index()]))?;
         if options.pins_at_start {
             // Short receive slots, which set the number of peers, take whatever the rest leave.
-            for pool in this.send_pools.iter_mut().chain(this.receive_pools.iter_mut().rev()) {
-                while pool.grow(&mut this.allowance) {}
-            }
+            let pools = send_pools.iter_mut().chain(receive_pools.iter_mut().rev());
+            pools.for_each(|pool| pool.grow_fully(&mut allowance, &chores));
         }
-        let mut tracker = WorkTracker::new(dimensions.send_depth, dimensions.max_connections());
+        let has_shared_queues = dimensions.device.shared_queue_depth.is_some();
+        let completions = dimensions.shared_completions();
+        let mut tracker = WorkTracker::new(dimensions.send_depth, completions, has_shared_queues);
         for lane in Lane::BOTH {
-            tracker.grow_receive_pool(lane, this.receive_pool(lane).slots());
-            tracker.grow_send_pool(lane, this.send_pool(lane).slots());
+            tracker.grow_receive_pool(lane, receive_pools[lane.index()].slots());
+            tracker.grow_send_pool(lane, send_pools[lane.index()].slots());
         }
+
+        let reads = abilities.reads(dimensions.max_paths).min(MAX_READS.into()) as u8;
+        let lends = reads > 0 && options.attachment_cap() > 0;
+        let windows = lends.then(|| Windows::new(&domain, abilities.windows)).flatten();
+        let this = Self {
+            reads: if windows.is_some() { reads } else { 0 },
+            windows,
+            factory,
+            receive_pools,
+            send_pools,
+            allowance,
+            dimensions,
+            chores,
+            paths: 0,
+            next_growth_retry: Instant::now(),
+        };
         Ok((this, tracker))
     }
 
@@ -97,71 +106,131 @@ impl Resources {
         &self.send_pools[lane.index()]
     }
 
-    pub(super) fn grow_receive_pool(&mut self, lane: Lane) -> bool {
-        self.receive_pools[lane.index()].grow(&mut self.allowance)
+    /// Returns the receive slots that may be promised, and starts to register more if it has fewer
+    /// than `slots`.
+    pub(super) fn provision(&mut self, lane: Lane, slots: u32) -> u32 {
+        let (pool, spare) = (&mut self.receive_pools[lane.index()], SPARE_SLOTS[lane.index()]);
+        if pool.slots() < slots.saturating_add(spare) {
+            pool.begin_growth(slots.saturating_add(spare), &mut self.allowance, &self.chores);
+        }
+        pool.slots().saturating_sub(spare)
     }
 
-    pub(super) fn grow_send_pool(&mut self, lane: Lane) -> bool {
-        self.send_pools[lane.index()].grow(&mut self.allowance)
+    pub(super) fn grow_send_pool(&mut self, lane: Lane) {
+        let pool = &mut self.send_pools[lane.index()];
+        pool.begin_growth(pool.slots() + 1, &mut self.allowance, &self.chores);
     }
 
+    pub(super) fn register(
+        &mut self,
+        pages: &Arc<Pages>,
+        may_evict: bool,
+    ) -> Poll<Option<Arc<Registration>>> {
+        let Allowance { registry, reservation, .. } = &mut self.allowance;
+        registry.acquire((&self.factory.domain, reservation, &self.chores), pages, may_evict)
+    }
+
+    /// Takes in the memory that has been registered. Returns whether any was for loans.
+    pub(super) fn finish_chores(&mut self, tracker: &mut WorkTracker) -> bool {
+        for lane in Lane::BOTH {
+            if self.receive_pools[lane.index()].end_growth(&mut self.allowance) {
+                tracker.grow_receive_pool(lane, self.receive_pool(lane).slots());
+            }
+            if self.send_pools[lane.index()].end_growth(&mut self.allowance) {
+                tracker.grow_send_pool(lane, self.send_pool(lane).slots());
+            }
+        }
+        let Allowance { registry, reservation, .. } = &mut self.allowance;
+        registry.finish(reservation, &self.chores)
+            | self.windows.as_mut().is_some_and(Windows::finish)
+    }
+
+    /// Gives the shared queues every slot that they lack.
+    #[inline]
     pub(super) fn post_receives(
         &self,
-        lane: Lane,
         tracker: &mut WorkTracker,
         chain: &mut Chain,
     ) -> Result<(), VerbsError> {
-        let pool = self.receive_pool(lane);
-        let buffers = tracker.post_receives(lane).map(|slot| {
-            (Work::Receive { lane, slot }, pool.segment(slot, SLOT_BYTES[lane.index()]))
-        });
-        // SAFETY: a slot is read only after the tracker has seen it complete.
-        unsafe { self.receive_queues[lane.index()].post(chain, buffers) }
-    }
-
-    /// An audit needs traffic, and without connections there is none. But a queue that nothing
-    /// uses can simply be replaced, which brings back every slot.
-    pub(super) fn replace_depleted_queues(&mut self, tracker: &mut WorkTracker) {
         for lane in Lane::BOTH {
-            let depth = self.dimensions.receive[lane.index()].max_slots;
-            if tracker.swallowed(lane) > 0
-                && let Ok(queue) = SharedReceiveQueue::new(&self.domain, depth)
-            {
-                self.receive_queues[lane.index()] = Arc::new(queue);
-                tracker.reclaim_all(lane);
+            if let Receives::Shared(queue) = &self.factory.receives[lane.index()] {
+                let buffers =
+                    tracker.post_receives(lane).map(|slot| self.receive_buffer(lane, slot));
+                // SAFETY: a slot is read only after the tracker has seen it complete.
+                unsafe { queue.post(chain, buffers) }?;
             }
         }
+        Ok(())
     }
 
-    /// What one more connection's queues add to the link's reservation.
-    pub(super) fn next_connection_bytes(&self, tracker: &WorkTracker) -> u64 {
-        let prepaid = tracker.connections() < PREPAID_CONNECTIONS;
-        if prepaid { 0 } else { self.dimensions.connection_bytes() }
+    /// Gives a queue pair's own queue a slot for each packet that its peer may send.
+    pub(super) fn post_expected(
+        &self,
+        (id, lane, pair): (ConnectionId, Lane, &QueuePair),
+        tracker: &mut WorkTracker,
+        chain: &mut Chain,
+    ) -> Result<(), VerbsError> {
+        let buffers = tracker.post_expected(id, lane).map(|slot| self.receive_buffer(lane, slot));
+        // SAFETY: the tracker keeps a slot until it completes, or its queue pair has been destroyed.
+        unsafe { pair.post_receives(chain, buffers) }
     }
 
-    pub(super) fn new_queue_pairs(&self, port: u8) -> Result<[QueuePair; 2], VerbsError> {
-        per_lane(|lane| {
-            let receives = &self.receive_queues[lane.index()];
-            let depth = self.dimensions.send_depth[lane.index()];
-            let create = |inline| QueuePair::new(&self.completions, receives, port, depth, inline);
-            match lane {
-                Lane::Short => (SMALLER_INLINE_BYTES.into_iter())
-                    .fold(create(INLINE_BYTES), |pair, inline| pair.or_else(|_| create(inline))),
-                Lane::Bulk => create(0),
-            }
-        })
+    #[inline]
+    fn receive_buffer(&self, lane: Lane, slot: u32) -> (Work, Segment) {
+        (
+            Work::Receive { lane, slot },
+            self.receive_pool(lane).segment(slot, SLOT_BYTES[lane.index()]),
+        )
     }
 
-    pub(super) fn maintain(&mut self) {
-        self.allowance.registry.maintain(&mut self.allowance.reservation);
-        let now = Instant::now();
+    /// Takes new shared queues and all the slots of the old, unless a connection has come meanwhile.
+    pub(super) fn replace_queues(&mut self, mut queues: [Receives; 2], tracker: &mut WorkTracker) {
+        if self.paths == 0 {
+            std::mem::swap(&mut self.factory.receives, &mut queues);
+            tracker.reclaim_all();
+        }
+        self.chores.discard(queues);
+    }
+
+    pub(super) fn paths(&self) -> u32 {
+        self.paths
+    }
+
+    pub(super) fn has_room_for(&self, paths: usize) -> bool {
+        self.paths + paths as u32 <= self.dimensions.max_paths
+    }
+
+    /// Takes room in the completion queue for more paths, and the budget for their queue pairs.
+    pub(super) fn add_paths(&mut self, count: usize) -> Result<(), VerbsError> {
+        if !self.has_room_for(count) {
+            return Err(VerbsError::TooManyConnections { limit: self.dimensions.max_paths });
+        }
+        let paths = self.paths + count as u32;
+        let bytes = self.queue_bytes(paths) - self.queue_bytes(self.paths);
+        if bytes > 0 {
+            self.allowance.reserve(bytes, &self.chores)?;
+        }
+        self.paths = paths;
+        Ok(())
+    }
+
+    pub(super) fn remove_paths(&mut self, count: usize) {
+        let paths = self.paths - count as u32;
+        self.allowance.reservation.shrink(self.queue_bytes(self.paths) - self.queue_bytes(paths));
+        self.paths = paths;
+    }
+
+    /// What this many paths add to the opening reservation.
+    fn queue_bytes(&self, paths: u32) -> u64 {
+        u64::from(paths.saturating_sub(PREPAID_CONNECTIONS)) * self.dimensions.path_bytes()
+    }
+
+    pub(super) fn maintain(&mut self, now: Instant) {
+        self.allowance.registry.maintain(&mut self.allowance.reservation, &self.chores);
         if now >= self.next_growth_retry {
             self.next_growth_retry = now + GROWTH_RETRY;
             self.receive_pools.iter_mut().chain(&mut self.send_pools).for_each(Pool::allow_growth);
+            self.windows.iter_mut().for_each(Windows::allow_growth);
         }
     }
-}
-
-fn per_lane<T>(mut make: impl FnMut(Lane) -> Result<T, VerbsError>) -> Result<[T; 2], VerbsError> {
-    Ok([make(Lane::Short)?, make(Lane::Bulk)?])
 }

@@ -1,11 +1,11 @@
 //! Gathers a connection's sends, and posts them as one chain for each lane.
 
-use std::slice;
+use std::{ptr, slice};
 
 use super::pool::Pool;
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::sys::{Chain, QueuePair, Segment, SendRequest};
-use crate::link::verbs::tracker::{Work, WorkTracker};
+use crate::link::verbs::tracker::{Kept, SendKind, Work, WorkTracker};
 use crate::units::{ConnectionId, Lane};
 
 /// A run of buffered sends asks for a completion this often, so that its first buffers come back
@@ -25,12 +25,14 @@ struct Staged {
     sequence: u64,
     length: usize,
     source: Source,
+    immediate: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
 enum Source {
     Inline { offset: usize },
     Buffer { slot: u32 },
+    Nothing,
 }
 
 impl Burst {
@@ -43,20 +45,23 @@ impl Burst {
         self.connection.take()
     }
 
-    /// Returns whether there was room.
+    /// Returns whether there was room. A packet with a `number` is kept until the peer has it.
     #[inline]
     pub(super) fn stage(
         &mut self,
-        id: ConnectionId,
-        lane: Lane,
+        (id, lane): (ConnectionId, Lane),
         [head, body]: [&[u8]; 2],
+        number: Option<u32>,
         pair: &QueuePair,
         pool: &Pool,
         tracker: &mut WorkTracker,
     ) -> bool {
         let length = head.len() + body.len();
-        let inline = length <= pair.inline_bytes();
-        let Some((sequence, buffer)) = tracker.begin_send(id, lane, inline) else { return false };
+        let kind = match number {
+            None if length <= pair.inline_bytes() => SendKind::Unbuffered,
+            _ => SendKind::Buffered(number.map(|number| Kept { number, length: length as u32 })),
+        };
+        let Some((sequence, buffer)) = tracker.begin_send(id, lane, kind) else { return false };
         if self.connection.replace(id).is_none() {
             self.inline_bytes.clear();
         }
@@ -77,7 +82,23 @@ impl Burst {
                 Source::Buffer { slot }
             }
         };
-        self.sends[lane.index()].push(Staged { sequence, length, source });
+        self.sends[lane.index()].push(Staged { sequence, length, source, immediate: number });
+        true
+    }
+
+    /// The same for an empty packet, which always asks for a completion.
+    pub(super) fn stage_empty(
+        &mut self,
+        (id, lane): (ConnectionId, Lane),
+        immediate: Option<u32>,
+        tracker: &mut WorkTracker,
+    ) -> bool {
+        let Some((sequence, _)) = tracker.begin_send(id, lane, SendKind::Empty) else {
+            return false;
+        };
+        self.connection = Some(id);
+        let staged = Staged { sequence, length: 0, source: Source::Nothing, immediate };
+        self.sends[lane.index()].push(staged);
         true
     }
 
@@ -95,11 +116,12 @@ impl Burst {
             return Ok(());
         }
         // Buffers come back only with a completion, and there may never be a later send.
-        let last_buffered = sends.iter().rposition(|it| matches!(it.source, Source::Buffer { .. }));
+        let last_buffered =
+            sends.iter().rposition(|it| !matches!(it.source, Source::Inline { .. }));
         let mut unsignalled_bytes = 0;
 
         let requests = sends.drain(..).enumerate().map(|(index, staged)| {
-            let Staged { sequence, length, source } = staged;
+            let Staged { sequence, length, source, immediate } = staged;
             unsignalled_bytes += length;
             let required = Some(index) == last_buffered || unsignalled_bytes >= BYTES_PER_SIGNAL;
             let signalled = tracker.signal(id, lane, sequence, required);
@@ -112,9 +134,10 @@ impl Burst {
                     let start = self.inline_bytes[offset..].as_ptr().cast_mut();
                     Segment { start, length: length as u32, key: 0 }
                 }
+                Source::Nothing => Segment { start: ptr::null_mut(), length: 0, key: 0 },
             };
-            let inline = matches!(source, Source::Inline { .. });
-            SendRequest { work: Work::Send { sequence }, segment, inline, signalled }
+            let inline = (1..=pair.inline_bytes()).contains(&length);
+            SendRequest { work: Work::Send { sequence }, segment, immediate, inline, signalled }
         });
         // SAFETY: the inline bytes outlive the call. The tracker keeps each buffer until its send
         // or a later one has completed, or the queue pair has been destroyed.

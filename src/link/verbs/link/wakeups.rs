@@ -1,9 +1,9 @@
-//! Wakes a sleeping link, through tokio's reactor.
+//! Wakes a sleeping link for its device's news, through tokio's reactor.
 
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -17,7 +17,6 @@ pub(super) struct Wakeups {
     /// A notification has been asked for and not yet read. If it has been raised, the reactor is
     /// about to say so; either way there is no need to ask again.
     armed: bool,
-    sleeper: Option<Waker>,
 }
 
 impl Wakeups {
@@ -36,7 +35,6 @@ impl Wakeups {
             completions: completions.map_err(|error| reactor_error(error.into()))?,
             device: device.map_err(|error| reactor_error(error.into()))?,
             armed: false,
-            sleeper: None,
         })
     }
 
@@ -57,20 +55,6 @@ impl Wakeups {
             self.armed = true;
         }
         Ok(())
-    }
-
-    pub(super) fn remember(&mut self, waker: &Waker) {
-        match &mut self.sleeper {
-            Some(sleeper) => sleeper.clone_from(waker),
-            None => self.sleeper = Some(waker.clone()),
-        }
-    }
-
-    /// Wakes the link for something that the device will not announce.
-    pub(super) fn wake(&mut self) {
-        if let Some(sleeper) = self.sleeper.take() {
-            sleeper.wake();
-        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::timestamps::DeviceClock;
 use super::{Device, Handle, check, check_destroyed, check_event, operation, set_nonblocking};
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::bindings::*;
-use crate::link::verbs::tracker::{Completion, Fault, Work};
+use crate::link::verbs::tracker::Completion;
 
 /// Its descriptor becomes readable at the first completion after [`CompletionQueue::arm`].
 pub(crate) struct CompletionQueue {
@@ -30,20 +30,16 @@ impl CompletionQueue {
         Some(Self { handle, channel, clock: Some(clock) })
     }
 
-    pub(crate) fn has_timestamps(&self) -> bool {
-        self.clock.is_some()
-    }
-
     pub(crate) fn new(device: &Arc<Device>, entries: u32) -> Result<Self, VerbsError> {
         let channel = Channel::new(device)?;
-        // SAFETY: the context and the channel are alive, and every device has vector zero.
+        // SAFETY: the context and the channel are alive, and the vector is one of the device's.
         let queue = unsafe {
             (device.library.ibv_create_cq)(
                 device.context.get(),
                 entries as i32,
                 ptr::null_mut(),
                 channel.handle.get(),
-                0,
+                device.next_vector() as i32,
             )
         };
         Ok(Self { handle: Handle::new("ibv_create_cq", queue)?, channel, clock: None })
@@ -66,16 +62,14 @@ impl CompletionQueue {
 
         completions.extend(entries[..count].iter().map(|entry| {
             let entry = entry.as_ptr();
-            // SAFETY: the driver sets the identifier, status and queue pair of every entry that
-            // it returns, and the length of every successful receive. Nothing else is read.
+            // SAFETY: the driver sets the identifier, status and queue pair of every entry that it
+            // returns, the length and flags of every successful receive, and the immediate data
+            // that those announce. Nothing else is read.
             unsafe {
-                let work = Work::from_id((*entry).wr_id);
-                let outcome = match ((*entry).status, work) {
-                    (IBV_WC_SUCCESS, Work::Receive { .. }) => Ok((*entry).byte_len),
-                    (IBV_WC_SUCCESS, _) => Ok(0),
-                    (status, _) => Err(Fault::Status(status)),
-                };
-                Completion { work, queue_pair: (*entry).qp_num, outcome, timestamp: None }
+                Completion::new((*entry).wr_id, (*entry).status, (*entry).qp_num, || {
+                    let has_immediate = (*entry).wc_flags & IBV_WC_WITH_IMM != 0;
+                    ((*entry).byte_len, has_immediate.then(|| (*entry).__bindgen_anon_1.imm_data))
+                })
             }
         }));
         Ok(())

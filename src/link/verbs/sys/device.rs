@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::{io, mem};
 
 use super::library::Library;
@@ -9,10 +10,16 @@ use super::{Handle, check, check_destroyed, check_event, set_nonblocking};
 use crate::error::check_spare_descriptors;
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::bindings::*;
-use crate::link::verbs::dimensions::DeviceLimits;
+use crate::link::verbs::dimensions::{DeviceLimits, QueueMemory};
+use crate::units::Rate;
 
 /// Soft-RoCE has no vendor, and has said so in two ways over the years.
 const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
+const BROADCOM: u32 = 0x14e4;
+/// MANA's driver grants any amount of inline data, and then ignores the flag that asks for it.
+const MICROSOFT: u32 = 0x1414;
+/// The most entries that fit in one query of the GID tables.
+const MAX_GID_ENTRIES: usize = 2047;
 /// More than libibverbs has open at once while it finds devices and loads their drivers.
 const DESCRIPTORS_TO_LIST: usize = 4;
 const DEVICE_FOLDER: &str = "/dev/infiniband";
@@ -73,10 +80,9 @@ impl ListedDevice<'_> {
         name.to_string_lossy().into_owned()
     }
 
-    /// Whether it speaks InfiniBand's transport, as RoCE does and iWARP does not.
-    pub(super) fn has_infiniband_transport(&self) -> bool {
+    pub(super) fn transport(&self) -> ibv_transport_type {
         // SAFETY: the list keeps the device alive.
-        unsafe { (*self.device).transport_type == IBV_TRANSPORT_IB }
+        unsafe { (*self.device).transport_type }
     }
 
     pub(super) fn open(&self) -> Result<Device, VerbsError> {
@@ -98,13 +104,58 @@ pub(crate) enum AsyncEvent {
     LastReceive {
         number: u32,
     },
-    PortDown {
+    Port {
         port: u8,
+        is_active: bool,
     },
+    /// A port's addresses or partitions have changed.
+    Changed,
     /// Something that all connections share has failed.
     Fatal {
         cause: &'static str,
     },
+}
+
+/// What a device says that it can do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Abilities {
+    pub(in crate::link::verbs) limits: DeviceLimits,
+    pub(crate) has_inline_sends: bool,
+    /// Its type 2 memory windows. Broadcom's claims some that its driver cannot make.
+    pub(crate) windows: u32,
+    /// The reads that one queue pair can have under way in either direction.
+    reads: u32,
+    /// The same for all together. Broadcom's and Intel's do not say.
+    all_reads: Option<u32>,
+}
+
+impl Abilities {
+    pub(super) fn of(it: &ibv_device_attr) -> Self {
+        let count = |number: i32| number.max(0) as u32;
+        let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        Self {
+            limits: DeviceLimits {
+                queue_pairs: count(it.max_qp),
+                queue_depth: count(it.max_qp_wr),
+                shared_queue_depth: (it.max_srq >= 2).then_some(count(it.max_srq_wr)),
+                completions: count(it.max_cqe),
+                queues: match it.vendor_id {
+                    BROADCOM => QueueMemory::Broadcom,
+                    other if SOFTWARE_VENDORS.contains(&other) => QueueMemory::Unpinned,
+                    _ => QueueMemory::Usual,
+                },
+            },
+            has_inline_sends: it.vendor_id != MICROSOFT,
+            windows: if it.device_cap_flags & type_2 == 0 { 0 } else { count(it.max_mw) },
+            reads: count(it.max_qp_rd_atom.min(it.max_qp_init_rd_atom)),
+            all_reads: (it.max_res_rd_atom > 0).then_some(count(it.max_res_rd_atom)),
+        }
+    }
+
+    /// The reads that each of `pairs` queue pairs can have under way.
+    pub(crate) fn reads(&self, pairs: u32) -> u32 {
+        self.reads.min(self.all_reads.map_or(u32::MAX, |all| (all / pairs.max(1)).max(1)))
+    }
 }
 
 /// A context on a device. Its descriptor is readable when it has asynchronous events, which go to
@@ -151,7 +202,8 @@ impl Device {
     /// The entries in use, of all ports. `capacity` is the sum of their tables' lengths.
     pub(super) fn gids(&self, capacity: usize) -> Result<Vec<ibv_gid_entry>, VerbsError> {
         // SAFETY: the structure is plain data.
-        let mut entries = vec![unsafe { mem::zeroed::<ibv_gid_entry>() }; capacity.max(1)];
+        let mut entries =
+            vec![unsafe { mem::zeroed::<ibv_gid_entry>() }; capacity.clamp(1, MAX_GID_ENTRIES)];
         // SAFETY: the context is open, and the array has the stated length and entry size.
         let count = unsafe {
             (self.library._ibv_query_gid_table)(
@@ -167,25 +219,41 @@ impl Device {
         Ok(entries)
     }
 
-    pub(crate) fn limits(&self) -> Result<DeviceLimits, VerbsError> {
-        let attributes = self.attributes()?;
-        Ok(DeviceLimits {
-            send_depth: attributes.max_qp_wr as u32,
-            shared_receive_depth: attributes.max_srq_wr as u32,
-            completions: attributes.max_cqe as u32,
-            pins_queues: !SOFTWARE_VENDORS.contains(&attributes.vendor_id),
-        })
+    /// The keys of a port's partitions, of which `count` fit in its table.
+    pub(super) fn partition_keys(&self, port: u8, count: u16) -> Vec<u16> {
+        let key = |index: u16| {
+            let (query, mut key) = (self.library.ibv_query_pkey, 0);
+            // SAFETY: the context is open, and the result is valid for a write.
+            let code = unsafe { query(self.context.get(), port, index.into(), &mut key) };
+            if code == 0 { u16::from_be(key) } else { 0 }
+        };
+        (0..count).map(key).collect()
     }
 
-    /// How many type 2 windows it has, and how many reads each of `pairs` queue pairs can have under
-    /// way in either direction.
-    pub(crate) fn lending_limits(&self, pairs: u32) -> Result<(u32, u8), VerbsError> {
-        let it = self.attributes()?;
-        let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-        let windows = if it.device_cap_flags & type_2 == 0 { 0 } else { it.max_mw.max(0) };
-        let share = it.max_res_rd_atom / pairs.clamp(1, i32::MAX as u32) as i32;
-        let reads = it.max_qp_rd_atom.min(it.max_qp_init_rd_atom).min(share).clamp(0, 255);
-        Ok((windows as u32, reads as u8))
+    /// What a port really carries, with all the members of a bond, if the library can tell.
+    pub(super) fn port_speed(&self, port: u8) -> Option<Rate> {
+        let mut hundred_megabits = 0;
+        // SAFETY: the context is open, and the result is valid for a write.
+        let code = unsafe {
+            self.library.ibv_query_port_speed?(
+                self.context.get(),
+                port.into(),
+                &mut hundred_megabits,
+            )
+        };
+        (code == 0 && hundred_megabits > 0).then(|| Rate::from_gbps(hundred_megabits as f64 / 10.0))
+    }
+
+    /// The interrupt for a new completion queue. Queues and processes take the device's in turn.
+    pub(super) fn next_vector(&self) -> u32 {
+        static QUEUES: AtomicU32 = AtomicU32::new(0);
+        // SAFETY: the context is open.
+        let vectors = unsafe { (*self.context.get()).num_comp_vectors }.max(1) as u32;
+        QUEUES.fetch_add(1, Ordering::Relaxed).wrapping_add(std::process::id()) % vectors
+    }
+
+    pub(crate) fn abilities(&self) -> Result<Abilities, VerbsError> {
+        self.attributes().map(|it| Abilities::of(&it))
     }
 
     /// Reads and acknowledges every event that is waiting.
@@ -218,11 +286,16 @@ unsafe fn decode(event: &ibv_async_event) -> Option<AsyncEvent> {
         IBV_EVENT_QP_REQ_ERR => failed("the peer made an invalid request"),
         IBV_EVENT_QP_ACCESS_ERR => failed("the peer tried to access memory"),
         IBV_EVENT_QP_LAST_WQE_REACHED => AsyncEvent::LastReceive { number: number() },
-        IBV_EVENT_PORT_ERR => {
+        IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE => {
             // SAFETY: the element of a port's event is its number.
             let port = unsafe { event.element.port_num };
-            AsyncEvent::PortDown { port: port as u8 }
+            let is_active = event.event_type == IBV_EVENT_PORT_ACTIVE;
+            AsyncEvent::Port { port: port as u8, is_active }
         }
+        IBV_EVENT_GID_CHANGE
+        | IBV_EVENT_LID_CHANGE
+        | IBV_EVENT_PKEY_CHANGE
+        | IBV_EVENT_CLIENT_REREGISTER => AsyncEvent::Changed,
         IBV_EVENT_CQ_ERR => AsyncEvent::Fatal { cause: "the completion queue failed" },
         IBV_EVENT_SRQ_ERR => AsyncEvent::Fatal { cause: "a shared receive queue failed" },
         IBV_EVENT_DEVICE_FATAL => AsyncEvent::Fatal { cause: "the device failed" },

@@ -14,6 +14,9 @@ macro_rules! functions {
         #[derive(Debug)]
         pub(super) struct Library {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            /// Only recent releases have it.
+            pub(super) ibv_query_port_speed:
+                Option<unsafe extern "C" fn(*mut ibv_context, u32, *mut u64) -> c_int>,
             _loaded: libloading::Library,
         }
 
@@ -27,6 +30,7 @@ macro_rules! functions {
                     let loaded = libloading::Library::new(file_name)?;
                     Ok(Self {
                         $($name: *loaded.get(concat!(stringify!($name), "\0").as_bytes())?,)*
+                        ibv_query_port_speed: loaded.get(b"ibv_query_port_speed\0").ok().map(|it| *it),
                         _loaded: loaded,
                     })
                 }
@@ -46,13 +50,14 @@ functions! {
     // structure, which has every field that is read here.
     fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     fn _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+    fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
     fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
     fn ibv_ack_async_event(*mut ibv_async_event);
 
     fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
-    // The header's macro of this name goes elsewhere only for optional access flags.
-    fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+    // This is where the header's `ibv_reg_mr` goes when it has optional access flags.
+    fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
     fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
 
     fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
@@ -67,7 +72,6 @@ functions! {
     fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
     fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
-    fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
 }
 

@@ -7,9 +7,11 @@ mod completion;
 mod device;
 mod library;
 mod memory;
+mod numa;
 mod one_sided;
 mod queue_pair;
 mod survey;
+mod sysfs;
 mod timestamps;
 
 use std::ffi::c_int;
@@ -17,11 +19,15 @@ use std::io;
 use std::ptr::NonNull;
 
 pub(super) use completion::CompletionQueue;
-pub(super) use device::{AsyncEvent, Device};
+pub(super) use device::{Abilities, AsyncEvent, Device};
 pub(super) use memory::{Domain, Region, Segment};
+pub(super) use numa::current_node;
 pub(super) use one_sided::{OneSided, Registration, Window};
-pub(super) use queue_pair::{Chain, Pairing, QueuePair, SendRequest, SharedReceiveQueue};
+pub(super) use queue_pair::{
+    Chain, Pairing, QueuePair, RETRIES, Receives, SendRequest, SharedReceiveQueue,
+};
 pub(super) use survey::{DeviceInfo, GidEntry, PortInfo, survey};
+pub(super) use sysfs::read_sysfs;
 #[cfg(test)]
 pub(super) use timestamps::lent_clock;
 

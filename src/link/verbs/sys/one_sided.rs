@@ -20,17 +20,10 @@ pub(crate) struct Registration {
 
 impl Registration {
     pub(crate) fn new(domain: &Arc<Domain>, pages: &Arc<Pages>) -> Result<Self, VerbsError> {
-        let access = (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND) as i32;
-        let register = domain.device.library.ibv_reg_mr;
-        // SAFETY: the domain is alive, and the pages stay mapped until they are deregistered.
-        let region =
-            unsafe { register(domain.handle.get(), pages.start().cast(), pages.bytes(), access) };
-        let handle = Handle::new("ibv_reg_mr", region)?;
+        let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND;
+        // SAFETY: it holds the pages until they are deregistered.
+        let handle = unsafe { domain.register(pages.start().cast(), pages.bytes(), access) }?;
         Ok(Self { handle, domain: domain.clone(), pages: pages.clone() })
-    }
-
-    pub(crate) fn bytes(&self) -> u64 {
-        self.pages.bytes() as u64
     }
 
     #[cfg(test)]
@@ -123,7 +116,7 @@ impl OneSided<'_> {
                 request.opcode = IBV_WR_BIND_MW;
                 request.__bindgen_anon_2.bind_mw = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
                     mw: window.handle.get(),
-                    rkey: loan.key,
+                    rkey: loan.key(),
                     bind_info,
                 };
             }
@@ -136,7 +129,7 @@ impl OneSided<'_> {
                 (request.opcode, request.num_sge) = (IBV_WR_RDMA_READ, 1);
                 request.wr.rdma = ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
                     remote_addr: loan.address.wrapping_add(range.start as u64),
-                    rkey: loan.key,
+                    rkey: loan.key(),
                 };
             }
         }
@@ -147,7 +140,7 @@ impl OneSided<'_> {
         if let Self::Bind { window, loan, .. } = self {
             // Drivers name a window by its current key, and leave that to us for type 2.
             // SAFETY: the window is alive, and the link's lock keeps others from it.
-            unsafe { (*window.handle.get()).rkey = loan.key };
+            unsafe { (*window.handle.get()).rkey = loan.key() };
         }
     }
 }

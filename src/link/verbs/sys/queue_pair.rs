@@ -1,5 +1,6 @@
-//! Reliable connected queue pairs, and the receive queues that they share.
+//! Reliable connected queue pairs, and their receive queues.
 
+use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, ptr};
@@ -9,7 +10,7 @@ use smallvec::SmallVec;
 use super::{
     CompletionQueue, Device, Domain, Handle, OneSided, Segment, check, check_destroyed, operation,
 };
-use crate::link::verbs::address::{MASK_24_BITS, PortAddress};
+use crate::link::verbs::address::PortAddress;
 use crate::link::verbs::bindings::*;
 use crate::link::verbs::route::Route;
 use crate::link::verbs::tracker::Work;
@@ -17,7 +18,7 @@ use crate::link::verbs::{Priority, VerbsError};
 
 const HOP_LIMIT: u8 = 64;
 /// The field allows seven, but Soft-RoCE takes that as without end and never fails a dead peer.
-const RETRIES: u8 = 6;
+pub(crate) const RETRIES: u8 = 6;
 /// Seven means without end. A peer that overdraws the shared queue must not fail the others.
 const RNR_RETRIES: u8 = 7;
 /// The code for 0.12 ms.
@@ -33,6 +34,32 @@ pub(crate) struct Chain {
 
 // SAFETY: the pointers in it are rewritten before each post, and never followed after it.
 unsafe impl Send for Chain {}
+
+impl Chain {
+    /// Links the buffers into a list, and gives that to `post` unless it is empty.
+    #[inline]
+    fn post_receives(
+        &mut self,
+        call: &'static str,
+        buffers: impl Iterator<Item = (Work, Segment)>,
+        post: impl FnOnce(*mut ibv_recv_wr, &mut *mut ibv_recv_wr) -> c_int,
+    ) -> Result<(), VerbsError> {
+        self.segments.clear();
+        self.receives.clear();
+        for (work, segment) in buffers {
+            let (next, sg_list) = (ptr::null_mut(), ptr::null_mut());
+            self.segments.push(scatter_entry(segment));
+            self.receives.push(ibv_recv_wr { wr_id: work.id(), next, sg_list, num_sge: 1 });
+        }
+        let mut first = ptr::null_mut();
+        for (request, segment) in self.receives.iter_mut().zip(&mut self.segments).rev() {
+            request.sg_list = segment;
+            request.next = first;
+            first = request;
+        }
+        if first.is_null() { Ok(()) } else { check(call, post(first, &mut ptr::null_mut())) }
+    }
+}
 
 fn scatter_entry(segment: Segment) -> ibv_sge {
     let addr = segment.start.expose_provenance() as u64;
@@ -66,24 +93,10 @@ impl SharedReceiveQueue {
     ) -> Result<(), VerbsError> {
         const CALL: &str = "ibv_post_srq_recv";
         let post = operation(CALL, self.domain.device.operations().post_srq_recv)?;
-        chain.segments.clear();
-        chain.receives.clear();
-        for (work, segment) in buffers {
-            let (next, sg_list) = (ptr::null_mut(), ptr::null_mut());
-            chain.segments.push(scatter_entry(segment));
-            chain.receives.push(ibv_recv_wr { wr_id: work.id(), next, sg_list, num_sge: 1 });
-        }
-        let mut first = ptr::null_mut();
-        for (request, segment) in chain.receives.iter_mut().zip(&mut chain.segments).rev() {
-            request.sg_list = segment;
-            request.next = first;
-            first = request;
-        }
-        if first.is_null() {
-            return Ok(());
-        }
         // SAFETY: the queue is alive, the list is valid, and the caller lends the buffers.
-        check(CALL, unsafe { post(self.handle.get(), first, &mut ptr::null_mut()) })
+        chain.post_receives(CALL, buffers, |first, bad| unsafe {
+            post(self.handle.get(), first, bad)
+        })
     }
 }
 
@@ -98,7 +111,9 @@ impl Drop for SharedReceiveQueue {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SendRequest {
     pub(crate) work: Work,
+    /// It may be empty.
     pub(crate) segment: Segment,
+    pub(crate) immediate: Option<u32>,
     pub(crate) inline: bool,
     pub(crate) signalled: bool,
 }
@@ -118,54 +133,69 @@ pub(crate) struct Pairing<'a> {
     pub(crate) reads: u8,
 }
 
+/// Where a queue pair takes its receive slots from.
+#[derive(Clone)]
+pub(crate) enum Receives {
+    Shared(Arc<SharedReceiveQueue>),
+    /// A queue of its own, of this depth.
+    Own(u32),
+}
+
 pub(crate) struct QueuePair {
     handle: Handle<ibv_qp>,
     inline_bytes: u32,
-    receives: Arc<SharedReceiveQueue>,
-    _completions: Arc<CompletionQueue>,
+    domain: Arc<Domain>,
+    _queues: (Arc<CompletionQueue>, Receives),
 }
 
 impl QueuePair {
-    /// Makes a queue pair on `port` that gives its peer no access to memory.
     pub(crate) fn new(
+        domain: &Arc<Domain>,
         completions: &Arc<CompletionQueue>,
-        receives: &Arc<SharedReceiveQueue>,
-        port: u8,
+        receives: &Receives,
         send_depth: u32,
         inline_bytes: u32,
     ) -> Result<Self, VerbsError> {
+        let (srq, max_recv_wr) = match receives {
+            Receives::Shared(queue) => (queue.handle.get(), 0),
+            Receives::Own(depth) => (ptr::null_mut(), *depth),
+        };
         let mut request = ibv_qp_init_attr {
             qp_context: ptr::null_mut(),
             send_cq: completions.handle.get(),
             recv_cq: completions.handle.get(),
-            srq: receives.handle.get(),
+            srq,
             cap: ibv_qp_cap {
                 max_send_wr: send_depth,
-                max_recv_wr: 0,
+                max_recv_wr,
                 max_send_sge: 1,
-                max_recv_sge: 0,
+                max_recv_sge: max_recv_wr.min(1),
                 max_inline_data: inline_bytes,
             },
             qp_type: IBV_QPT_RC,
             sq_sig_all: 0,
         };
-        let domain = &receives.domain;
         // SAFETY: the domain and both queues are alive, and the queue pair keeps them so.
         let pair =
             unsafe { (domain.device.library.ibv_create_qp)(domain.handle.get(), &mut request) };
-        let pair = Self {
+        Ok(Self {
             handle: Handle::new("ibv_create_qp", pair)?,
-            inline_bytes: request.cap.max_inline_data,
-            receives: receives.clone(),
-            _completions: completions.clone(),
-        };
+            inline_bytes: if inline_bytes == 0 { 0 } else { request.cap.max_inline_data },
+            domain: domain.clone(),
+            _queues: (completions.clone(), receives.clone()),
+        })
+    }
+
+    /// Puts it on a route's port and in its partition, with no access to memory for its peer.
+    pub(crate) fn initialise(&self, route: &Route) -> Result<(), VerbsError> {
         let fields = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-        pair.enter(IBV_QPS_INIT, fields, |it| it.port_num = port)?;
-        Ok(pair)
+        self.enter(IBV_QPS_INIT, fields, |it| {
+            (it.port_num, it.pkey_index) = (route.port, route.partition_index);
+        })
     }
 
     fn device(&self) -> &Device {
-        &self.receives.domain.device
+        &self.domain.device
     }
 
     pub(crate) fn number(&self) -> u32 {
@@ -234,21 +264,28 @@ impl QueuePair {
         // SAFETY: the structure is plain data.
         let mut attributes = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
         fill(&mut attributes);
-        let modify = self.receives.domain.device.library.ibv_modify_qp;
+        let modify = self.device().library.ibv_modify_qp;
         let fields = (fields | IBV_QP_STATE) as i32;
         // SAFETY: the queue pair is alive.
         check("ibv_modify_qp", unsafe { modify(self.handle.get(), &mut attributes, fields) })
     }
 
-    /// The sequence number of the next packet that it would accept, if the device tells.
-    pub(crate) fn expected_psn(&self) -> Option<u32> {
-        let query = self.receives.domain.device.library.ibv_query_qp;
-        // SAFETY: both structures are plain data, and the queue pair is alive.
-        unsafe {
-            let (mut now, mut initial) = (mem::zeroed(), mem::zeroed());
-            let code = query(self.handle.get(), &mut now, IBV_QP_RQ_PSN as i32, &mut initial);
-            (code == 0).then_some(now.rq_psn & MASK_24_BITS)
-        }
+    /// Posts buffers to its own receive queue with one call.
+    ///
+    /// # Safety
+    ///
+    /// The device may write to each segment until it completes or the queue pair is destroyed.
+    pub(crate) unsafe fn post_receives(
+        &self,
+        chain: &mut Chain,
+        buffers: impl Iterator<Item = (Work, Segment)>,
+    ) -> Result<(), VerbsError> {
+        const CALL: &str = "ibv_post_recv";
+        let post = operation(CALL, self.device().operations().post_recv)?;
+        // SAFETY: the queue pair is alive, the list is valid, and the caller lends the buffers.
+        chain.post_receives(CALL, buffers, |first, bad| unsafe {
+            post(self.handle.get(), first, bad)
+        })
     }
 
     /// Posts sends with one call, and so with one doorbell.
@@ -263,7 +300,7 @@ impl QueuePair {
         sends: impl Iterator<Item = SendRequest>,
     ) -> Result<(), VerbsError> {
         const CALL: &str = "ibv_post_send";
-        let post = operation(CALL, self.receives.domain.device.operations().post_send)?;
+        let post = operation(CALL, self.device().operations().post_send)?;
         let flag = |wanted, flag| if wanted { flag } else { 0 };
         chain.segments.clear();
         chain.sends.clear();
@@ -271,8 +308,12 @@ impl QueuePair {
             chain.segments.push(scatter_entry(send.segment));
             chain.sends.push(ibv_send_wr {
                 wr_id: send.work.id(),
-                num_sge: 1,
-                opcode: IBV_WR_SEND,
+                // To an mlx5, an entry of no length means one of 2 GiB.
+                num_sge: (send.segment.length > 0).into(),
+                opcode: send.immediate.map_or(IBV_WR_SEND, |_| IBV_WR_SEND_WITH_IMM),
+                __bindgen_anon_1: ibv_send_wr__bindgen_ty_1 {
+                    imm_data: send.immediate.unwrap_or(0).to_be(),
+                },
                 send_flags: flag(send.inline, IBV_SEND_INLINE)
                     | flag(send.signalled, IBV_SEND_SIGNALED),
                 // SAFETY: the structure is plain data.
@@ -323,7 +364,7 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        let destroy = self.receives.domain.device.library.ibv_destroy_qp;
+        let destroy = self.device().library.ibv_destroy_qp;
         // SAFETY: the queue pair is alive, and its events were acknowledged as they were read.
         check_destroyed("ibv_destroy_qp", unsafe { destroy(self.handle.get()) });
     }

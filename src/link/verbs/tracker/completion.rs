@@ -53,16 +53,43 @@ pub(crate) struct Completion {
     pub(crate) queue_pair: u32,
     /// On success, the length of a received packet.
     pub(crate) outcome: Result<u32, Fault>,
+    /// The immediate data of a received packet.
+    pub(crate) immediate: Option<u32>,
     /// When it was completed, in wrapping nanoseconds of the device's clock if that has one.
     pub(crate) timestamp: Option<u32>,
+}
+
+impl Completion {
+    /// `read_packet` gives the length and the immediate data, in the network's byte order. It is
+    /// called only for a successful receive, since no other entry has those.
+    #[inline]
+    pub(crate) fn new(
+        id: u64,
+        status: ibv_wc_status,
+        queue_pair: u32,
+        read_packet: impl FnOnce() -> (u32, Option<u32>),
+    ) -> Self {
+        let work = Work::from_id(id);
+        let (outcome, immediate) = match (status, work) {
+            (c::IBV_WC_SUCCESS, Work::Receive { .. }) => {
+                let (length, immediate) = read_packet();
+                (Ok(length), immediate.map(u32::from_be))
+            }
+            (c::IBV_WC_SUCCESS, _) => (Ok(0), None),
+            _ => (Err(Fault::Status(status)), None),
+        };
+        Self { work, queue_pair, outcome, immediate, timestamp: None }
+    }
 }
 
 /// Why a work request failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
     Status(ibv_wc_status),
-    /// The device took a packet that is empty, or claims more than its slot holds.
+    /// The device claims a packet of more than its slot holds.
     InvalidLength,
+    /// The peer has sent far more empty packets than its probes could need.
+    Flood,
 }
 
 impl fmt::Display for Fault {
@@ -71,6 +98,7 @@ impl fmt::Display for Fault {
             Self::InvalidLength | Self::Status(c::IBV_WC_LOC_LEN_ERR) => {
                 "the peer sent a packet of an invalid length"
             }
+            Self::Flood => "the peer keeps sending empty packets",
             Self::Status(c::IBV_WC_RETRY_EXC_ERR) => "the peer's device does not answer",
             Self::Status(c::IBV_WC_RNR_RETRY_EXC_ERR) => "the peer has no receive buffer",
             Self::Status(c::IBV_WC_WR_FLUSH_ERR) => "the queue pair is in the error state",

@@ -1,18 +1,16 @@
-//! Tracks the slots of a shared receive queue, and finds those that a dying queue pair swallowed.
+//! Tracks a lane's receive slots, and finds those that a dying queue pair swallowed.
 //!
-//! A queue pair takes a slot at a message's first packet and completes it at the last. Some
-//! drivers, if it is destroyed in between, never complete the slot. Nothing says which slot that
-//! was, and posting one that a live queue pair is still filling would mix two peers' messages.
-//! So a slot is taken back only on three pieces of evidence:
+//! A queue pair takes a slot of a shared queue at a message's first packet and completes it at the
+//! last. Some drivers, if it is destroyed in between, never complete the slot. Nothing says which
+//! slot that was, and posting one that a live queue pair is still filling would mix two peers'
+//! messages. So a slot is taken back only on three pieces of evidence, none of which a peer can fake:
 //!
-//! 1. A destroyed queue pair had accepted more packets than its completions account for.
+//! 1. A queue pair was destroyed before its device had said that it held no slot.
 //! 2. A slot that was posted later has completed. Slots are taken in order, so this one was taken.
-//! 3. Every remaining queue pair has since completed a later slot, or is between messages.
+//! 3. Every remaining queue pair has completed a later slot. A quiet one's peer is asked to fill one.
 
 use std::mem;
 use std::num::NonZeroU64;
-
-use crate::link::verbs::address::MASK_24_BITS;
 
 #[derive(Debug, Default)]
 pub(super) struct ReceiveSlots {
@@ -23,7 +21,7 @@ pub(super) struct ReceiveSlots {
     unposted: Vec<u32>,
     newest_completed: u64,
     newest_at_last_audit: u64,
-    swallowed: u32,
+    may_have_lost: bool,
 }
 
 impl ReceiveSlots {
@@ -32,13 +30,15 @@ impl ReceiveSlots {
         self.tickets.resize(total as usize, None);
     }
 
-    /// Gives the device every slot that it does not have.
-    pub(super) fn post(&mut self) -> std::vec::Drain<'_, u32> {
-        for &slot in &self.unposted {
+    /// Gives the device up to `most` of the slots that it does not have.
+    #[inline]
+    pub(super) fn post(&mut self, most: usize) -> std::vec::Drain<'_, u32> {
+        let first = self.unposted.len().saturating_sub(most);
+        for &slot in &self.unposted[first..] {
             self.last_ticket += 1;
             self.tickets[slot as usize] = NonZeroU64::new(self.last_ticket);
         }
-        self.unposted.drain(..)
+        self.unposted.drain(first..)
     }
 
     /// Takes a slot back from the device, and returns its ticket if the device had it.
@@ -53,27 +53,30 @@ impl ReceiveSlots {
         self.newest_completed
     }
 
-    pub(super) fn swallowed(&self) -> u32 {
-        self.swallowed
+    pub(super) fn may_have_lost(&self) -> bool {
+        self.may_have_lost
     }
 
-    pub(super) fn note_swallowed(&mut self) {
-        self.swallowed = self.swallowed.saturating_add(1);
+    pub(super) fn note_doubt(&mut self) {
+        self.may_have_lost = true;
+    }
+
+    /// The tickets of the device's slots that were posted before `mark`.
+    pub(super) fn posted_before(&self, mark: u64) -> impl Iterator<Item = u64> {
+        self.tickets.iter().flatten().map(|ticket| ticket.get()).filter(move |&it| it < mark)
     }
 
     /// Returns a ticket below which some slot is overdue, if any is missing. Such a slot was
     /// already overtaken at the previous audit, so it is not one that is just being taken.
     pub(super) fn overdue_before(&mut self) -> Option<u64> {
         let mark = mem::replace(&mut self.newest_at_last_audit, self.newest_completed);
-        let mut tickets = self.tickets.iter().flatten();
-        (self.swallowed > 0 && tickets.any(|ticket| ticket.get() < mark)).then_some(mark)
+        (self.may_have_lost && self.posted_before(mark).next().is_some()).then_some(mark)
     }
 
     /// Takes back swallowed slots, given that no queue pair has any with a ticket below `mark`.
     pub(super) fn reclaim_before(&mut self, mark: u64) {
         for (slot, ticket) in (0..).zip(&mut self.tickets) {
-            if self.swallowed > 0 && ticket.take_if(|ticket| ticket.get() < mark).is_some() {
-                self.swallowed -= 1;
+            if ticket.take_if(|ticket| ticket.get() < mark).is_some() {
                 self.unposted.push(slot);
             }
         }
@@ -84,39 +87,5 @@ impl ReceiveSlots {
         let total = self.tickets.len() as u32;
         *self = Self::default();
         self.grow_to(total);
-    }
-}
-
-/// What one queue pair has received, as far as its completions show.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Arrivals {
-    mtu: u32,
-    /// The sequence number of the first packet that no completion accounts for.
-    next_psn: u32,
-    /// The queue pair has no slot with a ticket below this.
-    pub(super) clear_before: u64,
-    /// A receive has failed, and so the device has handed back the slot that was being filled.
-    flushed: bool,
-}
-
-impl Arrivals {
-    pub(super) fn new(mtu: u32, first_psn: u32, clear_before: u64) -> Self {
-        Self { mtu, next_psn: first_psn, clear_before, flushed: false }
-    }
-
-    /// Records a completion, with its length if it succeeded.
-    pub(super) fn record(&mut self, ticket: u64, length: Option<u32>) {
-        self.clear_before = ticket;
-        match length {
-            Some(length) => {
-                self.next_psn = (self.next_psn + length.div_ceil(self.mtu).max(1)) & MASK_24_BITS;
-            }
-            None => self.flushed = true,
-        }
-    }
-
-    /// Whether a queue pair that expects the packet `expected_psn` may have a slot.
-    pub(super) fn may_hold_slot(&self, expected_psn: Option<u32>) -> bool {
-        !self.flushed && expected_psn != Some(self.next_psn)
     }
 }

@@ -107,7 +107,8 @@ impl Trunk {
             connection_slots: [128, 31],
             batch_frames: 16,
             is_byte_stream: false,
-            is_relayed: false,
+            posts_by_connection: false,
+            max_standing_bytes: u64::MAX,
         };
         let mut protocol =
             Protocol::new(geometry, Limits::default(), controller(congestion::DEFAULT));

@@ -1,24 +1,21 @@
 //! Peers that die, stall or misbehave, and closing.
 
 use super::*;
-use crate::link::verbs::VerbsError;
 use crate::link::verbs::dimensions::SLOT_BYTES;
-use crate::link::verbs::sys::{Region, Segment, SendRequest};
+use crate::link::verbs::link::stripes::Dispatch;
+use crate::link::verbs::sys::{Chain, Region, Segment, SendRequest};
 use crate::link::verbs::tracker::Work;
-
-fn impatient() -> VerbsOptions {
-    VerbsOptions { ack_timeout: Some(Duration::from_millis(8)), ..Default::default() }
-}
 
 /// Sends `length` bytes from a region of `registered`, as no honest link would.
 fn send_raw(end: &mut End, id: ConnectionId, lane: Lane, registered: usize, length: u32) {
-    let region = Region::new(&end.link.resources.domain, registered, false).unwrap();
+    let region =
+        Region::new(&end.rail().resources().factory.domain, registered, false, None).unwrap();
     let segment = Segment { length, ..region.segment(0, 0) };
     let work = Work::Send { sequence: 0 };
-    let request = SendRequest { work, segment, inline: false, signalled: true };
-    let pair = end.link.connections[id.index()].as_ref().unwrap().pair(lane);
+    let request = SendRequest { work, segment, immediate: None, inline: false, signalled: true };
+    let pair = end.rail().connection(id).unwrap().pair(lane);
     // SAFETY: the region outlives the wait for the send's failure, and the device checks bounds.
-    unsafe { pair.post(&mut end.link.chain, [request].into_iter()) }.unwrap();
+    unsafe { pair.post(&mut Chain::default(), [request].into_iter()) }.unwrap();
     end.drive_until(|end| end.log.failed.iter().any(|(failed, _)| *failed == id));
     end.log.failed.clear();
 }
@@ -31,8 +28,9 @@ fn die_in_the_middle_of_a_packet(end: &mut End, id: ConnectionId) {
 
 /// Skips the error state, in which Soft-RoCE would usually hand back a half-filled slot.
 fn destroy_abruptly(end: &mut End, id: ConnectionId) {
-    end.link.tracker.close(id);
-    end.link.destroy(&[id], &mut end.log);
+    end.link.close(id);
+    let VerbsLink { rails, stripes, .. } = &mut end.link;
+    rails[0].destroy(vec![id], &mut Dispatch { stripes, sink: &mut end.log, has_one_clock: true });
     end.drive_until(|end| end.log.released.pop() == Some(id));
 }
 
@@ -54,12 +52,14 @@ async fn a_connection_is_released_once_however_far_it_got() {
     promptly(end.sleep_until(|log| log.released == [SECOND])).await;
 
     let mut address = end.create(FIRST);
-    address.port.gid = "2001:db8::1".parse().unwrap();
-    let refusal = end.link.connect(FIRST, &address).unwrap_err().to_string();
-    assert!(refusal.contains("2001:db8::1") && refusal.contains(&end.route.address.to_string()));
+    address[0].port.gid = "2001:db8::1".parse().unwrap();
+    let refusal = end.connect(FIRST, &address, false).unwrap_err().to_string();
+    assert!(
+        refusal.contains("2001:db8::1") && refusal.contains(&end.routes[0].address.to_string())
+    );
     end.link.close(FIRST);
     end.link.close(FIRST);
-    end.drive_until(|end| end.link.closing.is_empty());
+    end.drive_until(|end| end.link.usage().queue_pairs == 0);
     assert_eq!(end.log.released, [SECOND, FIRST]);
 }
 
@@ -102,13 +102,51 @@ async fn slots_come_back_from_peers_that_die_in_the_middle_of_a_packet() {
             right.close(SECOND);
         } else {
             destroy_abruptly(&mut right, SECOND);
-            assert_eq!(right.link.tracker.swallowed(Lane::Bulk), 1);
         }
         left.send(FIRST, Lane::Bulk, b"overtakes");
+        while right.log.packets.is_empty() {
+            right.link.receive(&mut right.log);
+        }
+        assert!(round % 2 == 0 || right.rail().tracker().overtaken(Lane::Bulk) == 1);
         assert_eq!(right.next_packet(), (FIRST, Lane::Bulk, b"overtakes".to_vec()));
-        right.drive_until(|end| end.link.tracker.swallowed(Lane::Bulk) == 0);
+        right.drive_until(|end| end.rail().tracker().overtaken(Lane::Bulk) == 0);
     }
     assert_slots_are_posted(&mut left, &mut right, FIRST, Lane::Bulk);
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: see scripts/softroce"]
+async fn a_slot_comes_back_beside_a_peer_that_says_nothing() {
+    const THIRD: ConnectionId = ConnectionId::new(2);
+    let (mut left, mut right) = joined();
+    [SECOND, THIRD].into_iter().for_each(|id| join(&mut left, &mut right, id));
+    die_in_the_middle_of_a_packet(&mut left, SECOND);
+    destroy_abruptly(&mut right, SECOND);
+    left.send(FIRST, Lane::Bulk, b"overtakes");
+    right.next_packet();
+    right.drive_until(|end| {
+        left.link.receive(&mut left.log);
+        end.rail().tracker().overtaken(Lane::Bulk) == 0
+    });
+    assert!(left.log.packets.is_empty() && right.log.packets.is_empty());
+    assert_slots_are_posted(&mut left, &mut right, THIRD, Lane::Bulk);
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: see scripts/softroce"]
+async fn a_lost_last_packet_does_not_wait_for_the_acknowledgement_timeout() {
+    let patient = VerbsOptions { ack_timeout: Some(100 * PATIENCE), ..Default::default() };
+    let (mut left, mut right) = (End::with(&patient), End::new());
+    let (left_address, right_address) = (left.create(FIRST), right.create(FIRST));
+    left.connect(FIRST, &right_address, false).unwrap();
+    // A queue pair that is not joined drops what comes.
+    Lane::BOTH.into_iter().for_each(|lane| left.send(FIRST, lane, b"lost"));
+    std::thread::sleep(Duration::from_millis(50));
+    right.connect(FIRST, &left_address, true).unwrap();
+    left.drive_until(|_| {
+        right.link.receive(&mut right.log);
+        right.log.packets.len() == 2
+    });
 }
 
 #[tokio::test]
@@ -151,38 +189,30 @@ async fn every_queue_pair_can_fail_at_once_and_excess_connections_are_refused() 
     };
     let (mut end, mut deaf) = (End::with(&options), End::new());
     let never_connected = deaf.create(FIRST);
-    let ids = (0..end.link.resources.dimensions.max_connections() as usize).map(ConnectionId::new);
+    let ids = (0..end.rail().resources().dimensions.max_paths as usize).map(ConnectionId::new);
     for id in ids.clone() {
         end.create(id);
-        end.link.connect(id, &never_connected).unwrap();
+        end.connect(id, &never_connected, false).unwrap();
         for lane in Lane::BOTH {
             while end.try_send(id, lane, b"never answered") {}
         }
     }
     let usage = end.link.usage();
-    let refusal = end.link.create(ConnectionId::new(ids.len()), &end.route);
+    let refusal = end.link.create(ConnectionId::new(ids.len()), &end.routes).map(drop);
     assert!(matches!(refusal, Err(VerbsError::TooManyConnections { .. })));
     assert_eq!(end.link.usage(), usage);
 
-    end.link
-        .connections
-        .iter()
-        .flatten()
-        .flat_map(|it| Lane::BOTH.map(|lane| it.pair(lane)))
-        .for_each(|it| it.halt().unwrap());
-    end.drive_until(|end| ids.clone().all(|id| end.link.tracker.has_sent_all(id)));
+    for id in ids.clone() {
+        let connection = end.rail().connection(id).unwrap();
+        Lane::BOTH.into_iter().for_each(|lane| connection.pair(lane).halt().unwrap());
+    }
+    end.drive_until(|end| ids.clone().all(|id| end.rail().tracker().has_sent_all(id)));
     assert_eq!(end.log.failed.len(), ids.len());
     ids.clone().for_each(|id| end.link.close(id));
     end.drive_until(|end| end.log.released.len() == ids.len());
 
     join(&mut end, &mut deaf, SECOND);
     assert_slots_are_posted(&mut deaf, &mut end, SECOND, Lane::Short);
-}
-
-/// Runs a command of iproute2 in the guest.
-fn run(command: &str) {
-    let status = std::process::Command::new("sh").args(["-ec", command]).status().unwrap();
-    assert!(status.success(), "{command}");
 }
 
 /// A Soft-RoCE device on an interface of its own, which a test can break without harm.
@@ -199,7 +229,8 @@ impl SpareDevice {
     }
 
     fn options() -> VerbsOptions {
-        VerbsOptions { device: Some("weir_spare".into()), ..Default::default() }
+        let (device, ack_timeout) = (Some("weir_spare".into()), Some(Duration::from_millis(134)));
+        VerbsOptions { device, ack_timeout, ..Default::default() }
     }
 }
 
@@ -211,19 +242,30 @@ impl Drop for SpareDevice {
 
 #[tokio::test]
 #[ignore = "needs an RDMA device: see scripts/softroce"]
-async fn a_port_going_down_is_noticed_both_asleep_and_spinning() {
-    let usual_route = route(&VerbsOptions::default());
+async fn a_port_that_stays_down_is_noticed_and_one_that_flaps_fails_nothing() {
+    let usual_route = route(&VerbsOptions::default()).unwrap();
     let _device = SpareDevice::add();
-    let [mut asleep, mut spinning] = [(); 2].map(|()| End::with(&SpareDevice::options()));
-    assert!(!asleep.link.serves(&usual_route));
+    let patient = VerbsOptions { ack_timeout: None, ..SpareDevice::options() };
+    let [mut asleep, mut spinning] = [(); 2].map(|()| End::with(&patient));
+    assert!(!asleep.link.is_for(&[usual_route]));
     join(&mut asleep, &mut spinning, FIRST);
 
-    let cut = async { run("ip link set weir-spare down") };
-    promptly(async { tokio::join!(asleep.sleep_until(|log| !log.failed.is_empty()), cut) }).await;
-    spinning.drive_until(|end| !end.log.failed.is_empty());
-    for end in [asleep, spinning] {
-        assert_eq!(end.log.failed, [(FIRST, "port 1 of weir_spare went down".to_owned())]);
+    for (carrier, is_down) in [("off", true), ("on", false)] {
+        run(&format!("ip link set weir-spare carrier {carrier}"));
+        spinning.drive_until(|end| end.rail().is_down() == is_down);
+        while asleep.rail().is_down() != is_down {
+            promptly(poll_fn(|cx| asleep.link.poll_sleep(cx))).await;
+            asleep.link.receive(&mut asleep.log);
+        }
     }
-    let refusal = Route::select(&SpareDevice::options(), Ipv4Addr::LOCALHOST.into());
-    assert!(matches!(refusal, Err(VerbsError::PortDown { .. })));
+    asleep.send(FIRST, Lane::Short, b"still here");
+    assert_eq!(spinning.next_packet().2, b"still here");
+    assert!(asleep.log.failed.is_empty() && spinning.log.failed.is_empty());
+
+    let mut end = End::with(&SpareDevice::options());
+    join(&mut end, &mut spinning, SECOND);
+    run("ip link set weir-spare down");
+    end.drive_until(|end| !end.log.failed.is_empty());
+    assert_eq!(end.log.failed, [(SECOND, "weir_spare port 1 went down".to_owned())]);
+    assert!(matches!(route(&SpareDevice::options()), Err(VerbsError::PortDown { .. })));
 }

@@ -1,5 +1,7 @@
 //! What a peer can read, and what it cannot.
 
+use std::task::Poll;
+
 use bytes::Bytes;
 
 use super::*;
@@ -10,15 +12,30 @@ const SIZE: usize = 40_000;
 /// What a landing holds before a read. No pattern has it.
 const UNREAD: u8 = 0xff;
 
-fn frozen(seed: usize, length: usize) -> Bytes {
+pub(super) fn frozen(seed: usize, length: usize) -> Bytes {
     let mut block = Block::new(length, Audience::NOBODY).unwrap();
     block.as_mut_slice().copy_from_slice(&pattern(seed, length));
     block.freeze()
 }
 
 impl End {
-    fn lend(&mut self, id: ConnectionId, bytes: &[u8]) -> Loan {
-        let Lent::Soon(loan) = self.link.lend(id, bytes) else { panic!("it was not lent") };
+    pub(super) fn prepare(&mut self, size: usize, can_wait: bool) -> Option<Box<dyn Landing>> {
+        let mut outcome = Poll::Pending;
+        self.drive_until(|end| {
+            outcome = end.link.prepare(FIRST, size, can_wait);
+            outcome.is_ready()
+        });
+        let Poll::Ready(landing) = outcome else { unreachable!() };
+        landing
+    }
+
+    pub(super) fn lend(&mut self, id: ConnectionId, bytes: &[u8]) -> Loan {
+        let mut outcome = Lent::Busy;
+        self.drive_until(|end| {
+            outcome = end.link.lend(id, bytes);
+            outcome != Lent::Busy
+        });
+        let Lent::Soon(loan) = outcome else { panic!("it was not lent") };
         self.link.start(id);
         self.drive_until(|end| end.log.lent.contains(&loan));
         self.log.lent.clear();
@@ -26,7 +43,7 @@ impl End {
     }
 
     fn reclaim(&mut self, id: ConnectionId, loan: Loan) {
-        let bindings = |end: &Self| end.link.connection(id).unwrap().bindings().len();
+        let bindings = |end: &Self| end.rail().connection(id).unwrap().bindings().len();
         let before = bindings(self);
         self.link.reclaim(id, loan);
         self.link.start(id);
@@ -35,13 +52,13 @@ impl End {
 
     /// Starts to read into a landing that is full of [`UNREAD`].
     fn start_reading(&mut self, id: ConnectionId, loan: Loan, length: usize) -> Box<dyn Landing> {
-        drop(self.link.prepare(id, length, false));
-        let is_registered = |pages: &_| self.link.resources.allowance.registry.has(pages);
+        drop(self.prepare(length, false));
+        let is_registered = |pages: &_| self.rail().registry().has(pages);
         let spare = std::iter::from_fn(|| Block::spare(length, Audience::NOBODY, is_registered));
         for mut block in spare.collect::<Vec<_>>() {
             block.as_mut_slice().fill(UNREAD);
         }
-        let landing = self.link.prepare(id, length, false).unwrap();
+        let landing = self.prepare(length, false).unwrap();
         self.link.read(id, loan, 0..length, &*landing);
         self.link.start(id);
         landing
@@ -85,18 +102,19 @@ async fn a_key_that_was_never_lent_reads_nothing() {
     let (mut lender, mut reader) = joined();
     let bytes = frozen(2, SIZE);
     let loan = lender.lend(FIRST, &bytes);
-    let region_key = lender.link.connection(FIRST).unwrap().bindings()[0].registration.remote_key();
+    let region_key =
+        lender.rail().connection(FIRST).unwrap().bindings()[0].registration.remote_key();
     // Another connection's window, and the key of the memory behind it.
-    for key in [loan.key, region_key] {
+    for key in [loan.key(), region_key] {
         join(&mut lender, &mut reader, SECOND);
-        reader.assert_reads_nothing(SECOND, Loan { key, ..loan }, SIZE);
+        reader.assert_reads_nothing(SECOND, Loan::new(key, loan.address), SIZE);
         lender.close(SECOND);
     }
     // Its own window by another tag, from before its start, and beyond its end.
     for (tag, shift, length) in [(1, 0, SIZE), (0, 1, SIZE), (0, 0, 2 * SIZE)] {
         join(&mut lender, &mut reader, SECOND);
         let own = lender.lend(SECOND, &bytes);
-        let wrong = Loan { key: own.key ^ tag, address: own.address - shift };
+        let wrong = Loan::new(own.key() ^ tag, own.address - shift);
         reader.assert_reads_nothing(SECOND, wrong, length);
         lender.close(SECOND);
     }
@@ -114,7 +132,11 @@ async fn a_key_that_is_no_longer_lent_reads_nothing() {
         assert_eq!(reader.read(FIRST, loan, SIZE), bytes);
         lender.reclaim(FIRST, loan);
         if is_lent_again {
-            assert_eq!(lender.lend(FIRST, &bytes).key >> 8, loan.key >> 8, "it is the same window");
+            assert_eq!(
+                lender.lend(FIRST, &bytes).key() >> 8,
+                loan.key() >> 8,
+                "it is the same window"
+            );
         }
         reader.assert_reads_nothing(FIRST, loan, SIZE);
         lender.close(FIRST);
@@ -164,11 +186,24 @@ async fn memory_that_the_device_may_touch_is_not_reused() {
 
 #[tokio::test]
 #[ignore = "needs an RDMA device: see scripts/softroce"]
+async fn a_peer_that_has_read_leaves_no_slot_in_doubt() {
+    let (mut lender, mut reader) = joined();
+    let bytes = frozen(6, SIZE);
+    join(&mut lender, &mut reader, SECOND);
+    let loan = lender.lend(SECOND, &bytes);
+    assert_eq!(reader.read(SECOND, loan, SIZE), bytes);
+    lender.close(SECOND);
+    assert_slots_are_posted(&mut reader, &mut lender, FIRST, Lane::Bulk);
+    assert_eq!(lender.rail().tracker().overtaken(Lane::Bulk), 0);
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: see scripts/softroce"]
 async fn more_reads_than_the_send_queue_holds_take_turns_with_chunks() {
     let (mut lender, mut reader) = joined();
     let bytes = frozen(5, SIZE);
     let loan = lender.lend(FIRST, &bytes);
-    let landing = reader.link.prepare(FIRST, SIZE, false).unwrap();
+    let landing = reader.prepare(SIZE, false).unwrap();
     assert!(reader.link.can_send(FIRST, Lane::Bulk));
     reader.link.send(FIRST, Lane::Bulk, &[1], &[]);
     for start in (0..SIZE).step_by(500) {
@@ -186,12 +221,12 @@ async fn more_reads_than_the_send_queue_holds_take_turns_with_chunks() {
 async fn idle_attachments_give_way_to_others_and_to_the_pools() {
     let mut end = End::new();
     let opening = end.link.usage().pinned_bytes;
-    let landings: Vec<_> = std::iter::from_fn(|| end.link.prepare(FIRST, 1 << 20, false)).collect();
+    let landings: Vec<_> = std::iter::from_fn(|| end.prepare(1 << 20, false)).collect();
     assert_eq!(landings.len(), 3, "what 8 MiB leave beside four links");
     let kept: Vec<_> = landings.into_iter().map(|landing| landing.finish().unwrap()).collect();
-    assert!(end.link.prepare(FIRST, 1 << 20, true).is_none());
-    assert!(end.link.prepare(FIRST, 1 << 20, false).is_some());
+    assert!(end.prepare(1 << 20, true).is_none());
+    assert!(end.prepare(1 << 20, false).is_some());
     assert_eq!(end.link.usage().pinned_bytes, opening + (3 << 20));
-    assert!(end.link.provision(Lane::Short, 600) >= 600);
+    assert!(end.provision(Lane::Short, 600) >= 600);
     drop(kept);
 }

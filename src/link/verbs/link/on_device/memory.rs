@@ -3,6 +3,7 @@
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
+use crate::link::verbs::dimensions::USUAL_CAP_BYTES;
 use crate::link::verbs::sys::Region;
 
 /// What the kernel says that this process has pinned.
@@ -19,14 +20,14 @@ async fn four_greedy_links_fit_in_eight_mebibytes() {
     for _ in 0..4 {
         let mut end = End::new();
         assert!(
-            Region::new(&end.link.resources.domain, 9 << 20, true).is_err(),
+            Region::new(&end.rail().resources().factory.domain, 9 << 20, true, None).is_err(),
             "memlock must bind"
         );
         for lane in [Lane::Bulk, Lane::Short] {
-            let slots = end.link.provision(lane, u32::MAX);
+            let slots = end.provision(lane, u32::MAX);
             assert_eq!(end.link.provision(lane, 0), slots);
         }
-        assert!(end.link.usage().pinned_bytes <= VerbsOptions::default().pinned_cap());
+        assert!(end.link.usage().pinned_bytes <= USUAL_CAP_BYTES);
         ends.push(end);
     }
     assert_eq!(ends.iter().map(|end| end.link.usage().pinned_bytes).sum::<u64>(), pinned_bytes());
@@ -37,6 +38,7 @@ async fn four_greedy_links_fit_in_eight_mebibytes() {
         assert_slots_are_posted(last, grown, FIRST, lane);
     }
     drop(ends);
+    VerbsLink::await_dropped();
     assert_eq!(pinned_bytes(), 0);
 }
 
@@ -47,7 +49,8 @@ async fn a_low_limit_shrinks_a_link_and_a_lower_one_is_explained() {
     let usual = getrlimit(Resource::Memlock);
     let [low, too_low] = [512 << 10, 64 << 10].map(|bytes| {
         setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), ..usual }).unwrap();
-        let outcome = VerbsLink::open(&route(&options), &options).map(|link| link.usage());
+        let outcome =
+            VerbsLink::open(&[route(&options).unwrap()], &options, 0).map(|link| link.usage());
         setrlimit(Resource::Memlock, usual).unwrap();
         outcome
     });
@@ -63,7 +66,7 @@ async fn a_low_limit_shrinks_a_link_and_a_lower_one_is_explained() {
 async fn two_hundred_and_fifty_connections_work_with_the_defaults() {
     let (mut clients, mut server) = (End::new(), End::new());
     let ids = (0..250).map(ConnectionId::new);
-    assert!(server.link.provision(Lane::Short, 750) >= 750);
+    assert!(server.provision(Lane::Short, 750) >= 750);
     for id in ids.clone() {
         join(&mut clients, &mut server, id);
         clients.send(id, Lane::Short, &pattern(id.index(), 300));

@@ -5,14 +5,21 @@
 mod failure;
 mod loans;
 mod memory;
+mod stripes;
 mod traffic;
 
 use std::future::poll_fn;
 use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
+
 use super::VerbsLink;
-use crate::link::verbs::{QueuePairAddress, Route, VerbsOptions};
+use super::rail::Rail;
+use crate::link::verbs::{
+    Devices, Locality, QueuePairAddress, Route, VerbsError, VerbsOptions, decode_all, encode_all,
+};
 use crate::link::{Link, Loan, Sink};
 use crate::units::{ConnectionId, Lane};
 
@@ -66,7 +73,8 @@ impl Sink for Log {
 
 struct End {
     link: VerbsLink,
-    route: Route,
+    /// One for each path of its connections.
+    routes: Vec<Route>,
     log: Log,
 }
 
@@ -76,13 +84,54 @@ impl End {
     }
 
     fn with(options: &VerbsOptions) -> Self {
-        let route = route(options);
-        Self { link: VerbsLink::open(&route, options).unwrap(), route, log: Log::default() }
+        Self::on(vec![route(options).unwrap()], options)
     }
 
-    fn create(&mut self, id: ConnectionId) -> QueuePairAddress {
-        let address = self.link.create(id, &self.route).unwrap();
-        QueuePairAddress::decode(&address.encode()).unwrap()
+    fn on(routes: Vec<Route>, options: &VerbsOptions) -> Self {
+        Self { link: VerbsLink::open(&routes, options, 0).unwrap(), routes, log: Log::default() }
+    }
+
+    fn rail(&self) -> &Rail {
+        &self.link.rails[0]
+    }
+
+    /// Drives the link until one of its steps has ended.
+    fn finish<T>(&mut self, step: impl Future<Output = T>) -> T {
+        let (mut step, mut outcome) = (pin!(step), None);
+        self.drive_until(|_| {
+            outcome = step.as_mut().now_or_never();
+            outcome.is_some()
+        });
+        outcome.unwrap()
+    }
+
+    fn create(&mut self, id: ConnectionId) -> Vec<QueuePairAddress> {
+        let creating = self.link.create(id, &self.routes).unwrap();
+        decode_all(&encode_all(&self.finish(creating).unwrap())).unwrap()
+    }
+
+    fn connect(
+        &mut self,
+        id: ConnectionId,
+        peer: &[QueuePairAddress],
+        is_last: bool,
+    ) -> Result<(), VerbsError> {
+        let joining = self.link.join(id, peer, is_last)?;
+        let outcome = self.finish(joining);
+        let paths = self.link.paths(id);
+        self.drive_until(|end| {
+            paths.iter().all(|&(rail, path)| !end.link.rails[rail].tracker().awaits_peer(path))
+        });
+        outcome
+    }
+
+    /// Returns the receive slots that it has when it has registered `slots`, or all that it can.
+    fn provision(&mut self, lane: Lane, slots: u32) -> u32 {
+        self.drive_until(|end| {
+            end.link.provision(lane, slots);
+            !end.link.is_provisioning(lane)
+        });
+        self.link.provision(lane, 0)
     }
 
     /// Sends one packet at once, if there is room.
@@ -132,14 +181,20 @@ impl End {
     }
 }
 
-fn route(options: &VerbsOptions) -> Route {
-    Route::select(options, Ipv4Addr::LOCALHOST.into()).expect("these tests need an RDMA device")
+fn route(options: &VerbsOptions) -> Result<Route, VerbsError> {
+    Devices::forget();
+    let here = Locality::here(Ipv4Addr::LOCALHOST.into());
+    Route::propose(&Devices::survey()?, options, here).map(|mut routes| routes.remove(0))
 }
 
 fn join(left: &mut End, right: &mut End, id: ConnectionId) {
     let (left_address, right_address) = (left.create(id), right.create(id));
-    left.link.connect(id, &right_address).unwrap();
-    right.link.connect(id, &left_address).unwrap();
+    left.connect(id, &right_address, false).unwrap();
+    right.connect(id, &left_address, true).unwrap();
+}
+
+fn impatient() -> VerbsOptions {
+    VerbsOptions { ack_timeout: Some(Duration::from_millis(8)), ..Default::default() }
 }
 
 fn joined() -> (End, End) {
@@ -154,10 +209,10 @@ fn pattern(seed: usize, length: usize) -> Vec<u8> {
 
 /// Shows that `receiver` has all the slots that it claims, by filling them while it is not polled.
 fn assert_slots_are_posted(sender: &mut End, receiver: &mut End, id: ConnectionId, lane: Lane) {
-    let pool = receiver.link.resources.receive_pool(lane);
+    let pool = receiver.rail().resources().receive_pool(lane);
     let packets: Vec<_> = (0..pool.slots() as usize).map(|seed| pattern(seed, 1000)).collect();
     packets.iter().for_each(|packet| sender.send(id, lane, packet));
-    sender.drive_until(|end| end.link.tracker.has_sent_all(id));
+    sender.drive_until(|end| end.rail().tracker().has_sent_all(id));
     for packet in packets {
         assert_eq!(receiver.next_packet(), (id, lane, packet));
     }
@@ -170,4 +225,10 @@ async fn promptly<T>(work: impl Future<Output = T>) -> T {
         () = tokio::time::sleep(PATIENCE) => panic!("a wake-up was lost"),
         output = work => output,
     }
+}
+
+/// Runs a command of iproute2 in the guest.
+fn run(command: &str) {
+    let status = std::process::Command::new("sh").args(["-ec", command]).status().unwrap();
+    assert!(status.success(), "{command}");
 }

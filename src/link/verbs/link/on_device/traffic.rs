@@ -1,6 +1,6 @@
 //! Packets, back-pressure and sleep, while all is well.
 
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 
 use super::*;
 use crate::link::verbs::dimensions::SLOT_BYTES;
@@ -11,7 +11,7 @@ use crate::link::verbs::sys::{Device, lent_clock};
 async fn packets_on_each_side_of_every_threshold_arrive_intact() {
     let (mut left, mut right) = joined();
     for lane in Lane::BOTH {
-        let inline = left.link.connection(FIRST).unwrap().pair(lane).inline_bytes();
+        let inline = left.rail().connection(FIRST).unwrap().pair(lane).inline_bytes();
         let slot = SLOT_BYTES[lane.index()];
         for length in [1, inline.max(1), inline + 1, 4095, 4096, 4097, slot - 1, slot] {
             left.send(FIRST, lane, &pattern(length, length));
@@ -33,24 +33,23 @@ async fn ends_with_different_mtus_use_the_smaller() {
         narrow.send(FIRST, Lane::Bulk, &packet);
         assert_eq!(wide.next_packet().2, packet);
     }
-    // Each end has counted the other's packets correctly, and so knows that it lost no slot.
-    for end in [&mut narrow, &mut wide] {
-        end.create(SECOND);
-        end.close(FIRST);
-        assert_eq!(end.link.tracker.swallowed(Lane::Bulk), 0);
-    }
 }
 
 #[tokio::test]
 #[ignore = "needs an RDMA device: see scripts/softroce"]
 async fn a_lone_small_send_raises_no_completion() {
     let (mut left, mut right) = joined();
-    left.send(FIRST, Lane::Short, &[1; 64]);
-    right.next_packet();
-    right.send(FIRST, Lane::Short, &[2; 64]);
-    left.next_packet();
+    // Maintenance would ask after a send that seems to be stalled, so there is none.
+    let pass = |from: &mut End, to: &mut End| {
+        assert!(from.try_send(FIRST, Lane::Short, &[1; 64]));
+        while to.log.packets.is_empty() {
+            to.link.receive(&mut to.log);
+        }
+    };
+    pass(&mut left, &mut right);
+    pass(&mut right, &mut left);
     assert!(!left.link.receive(&mut left.log));
-    assert!(!left.link.tracker.has_sent_all(FIRST));
+    assert!(!left.rail().tracker().has_sent_all(FIRST));
 }
 
 #[tokio::test]
@@ -82,12 +81,12 @@ fn no_wake_up_is_lost_between_polling_arming_and_sleeping() {
     const ROUNDS: usize = 2000;
     let (to_right, from_left) = mpsc::channel();
     let (to_left, from_right) = mpsc::channel();
-    let play = |tell: mpsc::Sender<_>, hear: mpsc::Receiver<_>, serves: bool| {
+    let play = |tell: mpsc::Sender<_>, hear: mpsc::Receiver<Vec<_>>, serves: bool| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
             let mut end = End::new();
             tell.send(end.create(FIRST)).unwrap();
-            end.link.connect(FIRST, &hear.recv().unwrap()).unwrap();
+            end.connect(FIRST, &hear.recv().unwrap(), false).unwrap();
             for round in 0..ROUNDS {
                 let turn = round + usize::from(!serves);
                 promptly(end.sleep_until(|log| log.packets.len() >= turn)).await;
@@ -127,7 +126,7 @@ async fn a_short_packet_passes_the_chunks_that_wait_to_be_copied() {
     for lane in [Lane::Bulk, Lane::Bulk, Lane::Bulk, Lane::Short] {
         left.send(FIRST, lane, &pattern(0, 1000));
     }
-    left.drive_until(|end| end.link.tracker.has_sent_all(FIRST));
+    left.drive_until(|end| end.rail().tracker().has_sent_all(FIRST));
     right.link.receive(&mut right.log);
     assert_eq!(right.log.packets.iter().map(|it| it.1).collect::<Vec<_>>(), Lane::BOTH);
     promptly(right.sleep_until(|log| log.packets.len() == 4)).await;
@@ -137,17 +136,16 @@ async fn a_short_packet_passes_the_chunks_that_wait_to_be_copied() {
 #[ignore = "needs an RDMA device: see scripts/softroce"]
 async fn a_device_with_a_clock_stamps_each_packet_and_still_reports_failures() {
     const PACKETS: usize = 50;
-    let (options, mut left) = (VerbsOptions::default(), End::new());
-    let route = route(&options);
-    let device = Arc::new(Device::open(&route.device).unwrap());
-    lent_clock::install(&device);
-    let link = VerbsLink::on_device(device, &route, &options).unwrap();
-    let mut right = End { link, route, log: Log::default() };
+    let (options, mut left) = (impatient(), End::new());
+    let routes = left.routes.clone();
+    let with_clock = |route: &Route| Device::open(&route.device).inspect(lent_clock::install);
+    let link = VerbsLink::open_with(&routes, &options, 0, with_clock).unwrap();
+    let mut right = End { link, routes, log: Log::default() };
     join(&mut left, &mut right, FIRST);
 
     // They are more than one poll takes.
     (0..PACKETS).for_each(|seed| left.send(FIRST, Lane::Short, &pattern(seed, 300 + seed)));
-    left.drive_until(|end| end.link.tracker.has_sent_all(FIRST));
+    left.drive_until(|end| end.rail().tracker().has_sent_all(FIRST));
     promptly(right.sleep_until(|log| log.packets.len() == PACKETS)).await;
     for (seed, &nanos) in right.log.timestamps.clone().iter().enumerate() {
         assert_eq!(right.next_packet().2, pattern(seed, 300 + seed));

@@ -9,7 +9,7 @@ use std::{io, mem, ptr};
 use super::{Device, Handle};
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::bindings::*;
-use crate::link::verbs::tracker::{Completion, Fault, Work};
+use crate::link::verbs::tracker::Completion;
 
 type Entry<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;
 
@@ -49,9 +49,11 @@ struct ibv_cq_ex {
     end_poll: Entry<()>,
     _read_opcode_and_vendor_err: [*mut c_void; 2],
     read_byte_len: Entry<u32>,
-    _read_imm_data: *mut c_void,
+    read_imm_data: Entry<u32>,
     read_qp_num: Entry<u32>,
-    _read_source_and_flags: [*mut c_void; 5],
+    _read_src_qp: *mut c_void,
+    read_wc_flags: Entry<c_uint>,
+    _read_source: [*mut c_void; 3],
     read_completion_ts: Entry<u64>,
 }
 
@@ -98,12 +100,16 @@ impl DeviceClock {
         channel: *mut ibv_comp_channel,
     ) -> Option<(Handle<ibv_cq>, Self)> {
         let clock = Self::of(device)?;
-        let flags =
-            IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_QP_NUM | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+        let flags = IBV_WC_EX_WITH_BYTE_LEN
+            | IBV_WC_EX_WITH_IMM
+            | IBV_WC_EX_WITH_QP_NUM
+            | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
         // SAFETY: the context is open and the channel is alive. The attributes are plain data.
         let queue = unsafe {
             let (cqe, wc_flags) = (entries, c_uint::into(flags));
-            let mut attributes = ibv_cq_init_attr_ex { cqe, channel, wc_flags, ..mem::zeroed() };
+            let comp_vector = device.next_vector();
+            let mut attributes =
+                ibv_cq_init_attr_ex { cqe, channel, comp_vector, wc_flags, ..mem::zeroed() };
             (*extension(device)?).create_cq_ex?(device.context.get(), &mut attributes)
         };
         Some((Handle::new("ibv_create_cq_ex", queue.cast()).ok()?, clock))
@@ -131,13 +137,16 @@ impl DeviceClock {
         let entries = unsafe {
             let ibv_cq_ex { start_poll, next_poll, end_poll, .. } = *queue;
             let ibv_cq_ex { read_byte_len, read_qp_num, read_completion_ts, .. } = *queue;
+            let ibv_cq_ex { read_wc_flags, read_imm_data, .. } = *queue;
             (
                 start_poll.zip(next_poll).zip(end_poll),
                 read_byte_len.zip(read_qp_num).zip(read_completion_ts),
+                read_wc_flags.zip(read_imm_data),
             )
         };
-        let (((start, next), end), ((length, queue_pair), timestamp)) =
-            super::operation(CALL, entries.0.zip(entries.1))?;
+        let ((start, next), end) = super::operation(CALL, entries.0)?;
+        let ((length, queue_pair), timestamp) = super::operation(CALL, entries.1)?;
+        let (flags, immediate) = super::operation(CALL, entries.2)?;
 
         // SAFETY: a poll that has started is always ended, and no other. An entry is read only after
         // a call has moved to one. A failed entry has only its identifier, status and queue pair.
@@ -145,19 +154,15 @@ impl DeviceClock {
             let mut code = start(queue, &mut ibv_poll_cq_attr { comp_mask: 0 });
             let (has_started, limit) = (code == 0, completions.len() + most);
             while code == 0 {
-                let work = Work::from_id((*queue).wr_id);
-                let outcome = match ((*queue).status, work) {
-                    (IBV_WC_SUCCESS, Work::Receive { .. }) => Ok(length(queue)),
-                    (IBV_WC_SUCCESS, _) => Ok(0),
-                    (status, _) => Err(Fault::Status(status)),
-                };
-                let timestamp = outcome.is_ok().then(|| self.nanos(timestamp(queue)));
-                completions.push(Completion {
-                    work,
-                    queue_pair: queue_pair(queue),
-                    outcome,
-                    timestamp,
-                });
+                let entry =
+                    Completion::new((*queue).wr_id, (*queue).status, queue_pair(queue), || {
+                        (
+                            length(queue),
+                            (flags(queue) & IBV_WC_WITH_IMM != 0).then(|| immediate(queue)),
+                        )
+                    });
+                let timestamp = entry.outcome.is_ok().then(|| self.nanos(timestamp(queue)));
+                completions.push(Completion { timestamp, ..entry });
                 if completions.len() >= limit {
                     break;
                 }

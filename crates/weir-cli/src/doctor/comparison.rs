@@ -1,0 +1,117 @@
+//! Measures Weir and perftest in turn, each in processes of its own.
+
+use std::ffi::OsString;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use tokio::task::spawn_blocking;
+use weir_rpc::RdmaPort;
+
+use super::Arguments;
+use super::listener::Remote;
+use super::path::Target;
+use super::perftest::{BANDWIDTH, LATENCY, Perftest, RATE, Running, SECONDS};
+use super::report::{Check, Comparison, Status};
+
+struct Load {
+    name: &'static str,
+    unit: &'static str,
+    /// Those of `weir bench`.
+    arguments: &'static str,
+    /// Weir's figure, from its calls a second.
+    figure: fn(f64) -> f64,
+    perftest: Perftest,
+}
+
+static LOADS: [Load; 3] = [
+    Load {
+        name: "Mean round trip of 64 B",
+        unit: "µs",
+        arguments: "--size=64",
+        figure: |rate| 1e6 / rate,
+        perftest: LATENCY,
+    },
+    Load {
+        name: "Calls of 64 B beside one-way sends",
+        unit: "a second",
+        arguments: "--size=64 --in-flight=128",
+        figure: |rate| rate,
+        perftest: RATE,
+    },
+    Load {
+        name: "Attachments of 1 MiB beside reads",
+        unit: "Gbit/s",
+        arguments: "--attach=1048576",
+        figure: |rate| rate * f64::from(1 << 20) * 8e-9,
+        perftest: BANDWIDTH,
+    },
+];
+
+/// Also returns a check for each program that has failed.
+pub(super) async fn run(
+    target: &Target,
+    remote: &Remote,
+    port: &RdmaPort,
+    arguments: &Arguments,
+) -> (Vec<Comparison>, Vec<Check>) {
+    let (mut comparisons, mut failures) = (Vec::new(), Vec::new());
+    for load in &LOADS {
+        let (mut weir, mut perftest) = (Ok(Vec::new()), Ok(Vec::new()));
+        for _ in 0..arguments.rounds {
+            weir = add(weir, bench(load, &target.address, arguments.tls.to_arguments())).await;
+            perftest = add(perftest, raw_verbs(&load.perftest, remote, port)).await;
+        }
+        let mut settle = |outcome: anyhow::Result<Vec<f64>>, name, remedy, status| {
+            outcome.unwrap_or_else(|error| {
+                failures
+                    .push(Check::new(name, format!("{error:#}")).problem(remedy).at_most(status));
+                Vec::new()
+            })
+        };
+        let remedy = "install perftest on both hosts, and let its TCP port 18515 through";
+        comparisons.push(Comparison {
+            load: load.name,
+            unit: load.unit,
+            weir: settle(weir, "bench", super::trials::REMEDY, Status::Problem),
+            program: load.perftest.program,
+            perftest: settle(perftest, "perftest", remedy, Status::Warning),
+        });
+    }
+    (comparisons, failures)
+}
+
+/// A program that has failed is not run again.
+async fn add(
+    figures: anyhow::Result<Vec<f64>>,
+    next: impl Future<Output = anyhow::Result<f64>>,
+) -> anyhow::Result<Vec<f64>> {
+    let mut figures = figures?;
+    figures.push(next.await?);
+    Ok(figures)
+}
+
+async fn bench(load: &Load, address: &str, tls: Vec<OsString>) -> anyhow::Result<f64> {
+    #[derive(serde::Deserialize)]
+    struct Run {
+        calls_per_s: f64,
+        errors: u64,
+    }
+
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["bench", "--link=rdma", "--json", &format!("--duration={SECONDS}s")]);
+    command.args(load.arguments.split(' ')).args(tls).args(["--", address]);
+    let output = spawn_blocking(|| Running::start(command)?.finish()).await??;
+    let run: Run = serde_json::from_str(&output).context("its result cannot be read")?;
+    ensure!(run.errors == 0, "{} calls have failed", run.errors);
+    Ok((load.figure)(run.calls_per_s))
+}
+
+async fn raw_verbs(
+    perftest: &'static Perftest,
+    remote: &Remote,
+    port: &RdmaPort,
+) -> anyhow::Result<f64> {
+    remote.start(perftest).await?;
+    let (port, server) = (port.clone(), remote.address);
+    spawn_blocking(move || perftest.measure(&port, server)).await?
+}

@@ -1,0 +1,115 @@
+//! Does slow verbs calls on tokio's blocking threads, so that a worker's lock never waits for one.
+//!
+//! Making, changing or destroying anything on a NIC is a firmware command, which can take
+//! milliseconds. The link starts a chore, goes on, and takes the result when it is told of news.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
+
+use futures::task::AtomicWaker;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+/// The result of a chore, once there is one.
+pub(super) struct Chore<T>(Arc<Mutex<Option<T>>>);
+
+impl<T> Chore<T> {
+    pub(super) fn take(&self) -> Option<T> {
+        self.0.lock().take()
+    }
+}
+
+pub(super) struct Chores {
+    runtime: Handle,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    has_news: AtomicBool,
+    sleeper: AtomicWaker,
+    discarded: Mutex<Vec<Box<dyn Send>>>,
+    /// Is held while those are dropped.
+    dropping: Mutex<()>,
+}
+
+impl Chores {
+    /// Must be called within a tokio runtime.
+    pub(super) fn new() -> Self {
+        Self { runtime: Handle::current(), shared: Arc::default() }
+    }
+
+    pub(super) fn start<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Chore<T> {
+        let (result, shared) = (Arc::new(Mutex::new(None)), self.shared.clone());
+        let chore = Chore(result.clone());
+        self.runtime.spawn_blocking(move || {
+            let outcome = work();
+            *result.lock() = Some(outcome);
+            shared.announce();
+        });
+        chore
+    }
+
+    /// The same for work that pins memory. The budget may count on what has been discarded, so that
+    /// goes first.
+    pub(super) fn start_pinning<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Chore<T> {
+        let shared = self.shared.clone();
+        self.start(move || {
+            shared.drop_discarded();
+            work()
+        })
+    }
+
+    /// Drops something whose destructor is slow.
+    pub(super) fn discard(&self, object: impl Send + 'static) {
+        let mut discarded = self.shared.discarded.lock();
+        discarded.push(Box::new(object));
+        if discarded.len() == 1 {
+            drop(discarded);
+            let shared = self.shared.clone();
+            self.runtime.spawn_blocking(move || shared.drop_discarded());
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_news(&self) -> bool {
+        self.shared.has_news.load(Ordering::Relaxed)
+    }
+
+    /// Whether any chore has finished since this was last asked.
+    #[inline]
+    pub(super) fn take_news(&self) -> bool {
+        self.has_news() && self.shared.has_news.swap(false, Ordering::Acquire)
+    }
+
+    /// Has `waker` woken by the next news.
+    pub(super) fn remember(&self, waker: &Waker) {
+        self.shared.sleeper.register(waker);
+    }
+
+    /// Has the link look at its work, as if a chore had finished.
+    pub(super) fn announce(&self) {
+        self.shared.announce();
+    }
+}
+
+impl Shared {
+    fn announce(&self) {
+        self.has_news.store(true, Ordering::Release);
+        self.sleeper.wake();
+    }
+
+    fn drop_discarded(&self) {
+        let _dropping = self.dropping.lock();
+        let discarded = mem::take(&mut *self.discarded.lock());
+        drop(discarded);
+    }
+}

@@ -1,0 +1,115 @@
+//! Two guests with two cables between them. The second device is `rxe1`, on `bond1`.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::sleep;
+
+use super::*;
+use crate::attachments::{assert_reflects, buffer};
+
+const OUTAGE: Duration = Duration::from_secs(5);
+
+/// A call of each kind that the link carries in its own way, all at once.
+async fn assert_calls_work(client: &Client) {
+    let sizes = [8, 200 * KIB, 3 * KIB, 8];
+    let stream = async {
+        let replies = client.exchange(futures::stream::iter(sizes.map(echo))).await.unwrap();
+        replies.into_inner().assert_rest(&sizes).await;
+    };
+    let calls = join_all(sizes.map(|size| client.assert_echoes(size)));
+    tokio::join!(calls, stream, assert_reflects(client, buffer(600 * KIB)));
+}
+
+/// Keeps calls going from before `trouble` begins until after it has ended.
+async fn assert_calls_outlast(client: &Client, trouble: impl Future<Output = ()>) {
+    let is_over = std::cell::Cell::new(false);
+    let calls = async {
+        while !is_over.get() {
+            assert_calls_work(client).await;
+        }
+    };
+    tokio::join!(calls, async {
+        sleep(Duration::from_millis(50)).await;
+        trouble.await;
+        is_over.set(true);
+    });
+}
+
+fn pull_second_cable() -> Undo<impl FnMut()> {
+    shell("ip link set eth1 down");
+    Undo(|| drop(shell("ip link set eth1 up")))
+}
+
+async fn until_queue_pairs(channel: &Channel, count: u64) {
+    until(async || channel.stats().queue_pairs, |&it| it == count).await;
+}
+
+#[test]
+#[ignore = "needs an RDMA device: see scripts/softroce"]
+fn calls_are_striped_over_both_and_outlive_either() {
+    in_guest(async {
+        let server = ServerProcess::start(LinkKind::Rdma).await;
+        let channel = Channel::builder(server.address()).connect().await.unwrap();
+        assert_mentions(channel.link(), &["rdma", "striped over 2 paths"]);
+        let client = Client::new(Path::Native, channel.clone());
+        let assert_both_carry = async || {
+            let sent = || ["rxe0", "rxe1"].map(|device| counter(device, "sent_pkts"));
+            let before = sent();
+            assert_calls_work(&client).await;
+            let [first, second] = [0, 1].map(|index| sent()[index] - before[index]);
+            assert!(first.min(second) > first.max(second) / 8, "{first} packets and {second}");
+        };
+        assert_both_carry().await;
+
+        // The first cable has the short lane, and goes silent. The second's port goes down.
+        assert_calls_outlast(&client, async {
+            let _cut = block_roce_on("eth0");
+            until_queue_pairs(&channel, 2).await;
+            assert_calls_work(&client).await;
+        })
+        .await;
+        until_queue_pairs(&channel, 4).await;
+        until(async || channel.stats(), |it| (it.connections, it.queue_pairs) == (1, 4)).await;
+        assert_both_carry().await;
+        assert_calls_outlast(&client, async {
+            let _pulled = pull_second_cable();
+            until_queue_pairs(&channel, 2).await;
+        })
+        .await;
+        let stats = channel.stats();
+        assert_eq!((stats.failovers, stats.retries), (0, 0));
+        assert_eq!(channel.link().kind(), Some(LinkKind::Rdma));
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: see scripts/softroce"]
+fn neither_an_outage_nor_a_flap_of_five_seconds_fails_a_call() {
+    in_guest(async {
+        let server = ServerProcess::start(LinkKind::Rdma).await;
+        let mut ends = Vec::new();
+        for device in ["rxe0", "rxe1"] {
+            let endpoint = LocalEndpoint::builder().rdma_device(device).build().unwrap();
+            let channel = Channel::builder(server.address()).endpoint(endpoint).connect().await;
+            let channel = channel.unwrap();
+            assert_eq!(channel.stats().queue_pairs, 2);
+            ends.push((Client::new(Path::Native, channel.clone()), channel));
+        }
+        let outage = async {
+            let _cut = block_roce_on("eth0");
+            sleep(OUTAGE).await;
+        };
+        let flap = async {
+            let _pulled = pull_second_cable();
+            sleep(OUTAGE).await;
+        };
+        tokio::join!(
+            assert_calls_outlast(&ends[0].0, outage),
+            assert_calls_outlast(&ends[1].0, flap)
+        );
+        for (_, channel) in ends {
+            assert_eq!((channel.stats().failovers, channel.stats().retries), (0, 0));
+        }
+    });
+}
