@@ -404,7 +404,8 @@ impl Connection {
     pub(super) fn send_packet(&mut self, now: Time, last: Option<Frame<'_>>, wire: &mut dyn Wire) {
         let has_data = self.packet.has_items() || last.is_some();
         let packet = self.packet.frames();
-        let reports = self.reporter.has_news();
+        // A report would earn a new allowance, unless it comes with the return that ends a recall.
+        let reports = self.reporter.has_news() && (has_data || self.credits_to_spend.is_none());
         if reports {
             self.reporter.append_report(wire.departure(now), packet);
         }

@@ -67,6 +67,26 @@ fn it_says_which_links_reach_a_server() {
 }
 
 #[test]
+fn a_report_has_the_checks_of_both_hosts_or_says_what_to_start() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let file = folder.path().join("report.json");
+    let report_on = |server: &str| {
+        let mut server = weir(server).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let line = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let address = line.strip_prefix("listening on ").unwrap();
+        let (_, checks) = doctor(&format!("{address} --report {}", file.display()), &[]);
+        server.kill().and_then(|()| server.wait()).unwrap();
+        let saved: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+        assert_eq!(saved["checks"].as_array(), Some(&checks));
+        (checks, saved)
+    };
+    let (_, saved) = report_on("doctor --listen 127.0.0.1:0");
+    assert_has(saved["server_checks"].as_array().unwrap(), "settings", "ok", "WEIR_RDMA_DEVICE");
+    let (checks, _) = report_on("serve --listen 127.0.0.1:0");
+    assert_has(&checks, "report", "problem", "weir doctor --listen");
+}
+
+#[test]
 fn what_is_not_a_server_is_a_problem() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();

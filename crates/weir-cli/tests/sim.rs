@@ -387,6 +387,39 @@ fn a_host_spends_its_cost_on_each_packet_that_it_sends_or_receives() {
     assert!((time("copy = '32Gbps'") - time("") - 2.0).abs() < 0.1);
 }
 
+/// A star of 400 Gbit/s whose hosts have the settings of live links.
+fn at_four_hundred_gigabits(hosts: u32, delay: &str, more: &str) -> Value {
+    let text = format!(
+        "version = 1
+         topology.star.hosts = {hosts}
+         fabric = {{ host-rate = '400Gbps', delay = '{delay}', mtu = 4096 }}
+         rpc.one-class = true
+         rpc.estimate = {{ rate = '400Gbps', rtt = '10us' }}
+         {more}"
+    );
+    runs(from_toml(&text, "--mode rpc --cc shaped-quota")).remove(0)
+}
+
+#[test]
+fn with_enough_memlock_one_connection_fills_four_hundred_gigabits_at_fifty_microseconds() {
+    let goodput = |memlock: &str, count: u32| {
+        let calls = format!("[[burst]]\nfrom = 1\nto = 0\nsize = '8MB'\ncount = {count}");
+        let run =
+            at_four_hundred_gigabits(2, "12.5us", &format!("rpc.memlock = '{memlock}'\n{calls}"));
+        run.pointer(GOODPUT).unwrap().as_f64().unwrap()
+    };
+    assert!(goodput("64MiB", 400) > 375.0);
+    assert!((35.0..45.0).contains(&goodput("8MiB", 10)), "256 KiB in each round trip");
+}
+
+#[test]
+fn one_endpoint_takes_ten_thousand_peers() {
+    let calls = "[[burst]]\nfrom = '1-10000'\nto = 0\nsize = '20KB'\njitter = '1ms'";
+    let run = at_four_hundred_gigabits(10_001, "1us", calls);
+    assert!(run["flows"] == 10_000 && run["failure"].is_null() && run["drops"] == 0, "{run}");
+    assert!(run.pointer(GOODPUT).unwrap().as_f64().unwrap() > 350.0, "{run}");
+}
+
 const NIC_CACHE: &str = "version = 1\nmodel = 'nic-cache'\nhosts = [3, 5000]\nprocesses = 2\n";
 
 #[test]

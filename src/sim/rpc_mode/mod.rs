@@ -117,7 +117,8 @@ impl RpcHosts {
         })
     }
 
-    /// The worker that takes a host's next connection.
+    /// The worker that takes a host's next connection. One whose link is full opens another, which
+    /// is modelled as a worker of its own.
     fn next_worker(&mut self, fabric: &Fabric, node: NodeId) -> usize {
         let exact = fabric.path(self.topology.uplink(node), 0);
         let estimated = |(rate, base_rtt)| Path { base_rtt, ..Path::of_port(rate, exact.mtu) };
@@ -127,16 +128,21 @@ impl RpcHosts {
             workers: Vec::new(),
             connections: 0,
         });
-        if host.workers.len() < self.config.workers.max(1) {
-            let thread = Thread::new(self.config.host_cost);
-            let memlock = self.config.memlock.unwrap_or(u64::MAX);
-            let mut worker = Worker::new(path, memlock, self.controller.clone(), thread);
-            worker.protocol.share_port(host.port.clone());
-            host.workers.push(self.workers.len());
-            self.workers.push(worker);
-        }
+        let turn = host.connections % self.config.workers.max(1);
         host.connections += 1;
-        host.workers[(host.connections - 1) % host.workers.len()]
+        let earlier_links = match host.workers.get(turn).map(|&index| &self.workers[index]) {
+            None => 0,
+            Some(full) if full.ends.len() >= full.max_peers => full.earlier_links + 1,
+            Some(_) => return host.workers[turn],
+        };
+        let thread = Thread::new(self.config.host_cost);
+        let memory = (self.config.memlock.unwrap_or(u64::MAX), earlier_links);
+        let mut worker = Worker::new(path, memory, self.controller.clone(), thread);
+        worker.protocol.share_port(host.port.clone());
+        host.workers.resize(host.workers.len().max(turn + 1), 0);
+        host.workers[turn] = self.workers.len();
+        self.workers.push(worker);
+        host.workers[turn]
     }
 
     fn open_end(&mut self, fabric: &mut Fabric, node: NodeId, peer: NodeId, role: Role) -> EndId {

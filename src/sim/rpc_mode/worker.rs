@@ -55,6 +55,8 @@ pub(super) struct Worker {
     pub(super) protocol: Protocol,
     /// By lane, the most packets that one connection may have unacknowledged.
     pub(super) send_window: [u32; 2],
+    pub(super) max_peers: usize,
+    pub(super) earlier_links: u32,
     /// By connection.
     pub(super) ends: Vec<EndId>,
     /// By lane.
@@ -71,16 +73,18 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    /// Has the buffers and queues that the verbs link would have on a ConnectX under `memlock`.
+    /// Has the buffers and queues that a verbs link would have on a ConnectX under `memlock`, on a
+    /// worker that has filled `earlier_links`.
     pub(super) fn new(
         path: Path,
-        memlock: u64,
+        (memlock, earlier_links): (u64, u32),
         controller: Arc<dyn Controller>,
         thread: Thread,
     ) -> Self {
         let share = Share { memlock, cap: None };
-        let sizes = Dimensions::new(DeviceLimits::CONNECTX, path.line_rate, share, 1, 0);
-        let (mut geometry, mut bulk_slots) = (sizes.geometry(path), sizes.bulk_quota());
+        let sizes =
+            Dimensions::new(DeviceLimits::CONNECTX, path.line_rate, share, 1, earlier_links);
+        let (mut geometry, [short_slots, mut bulk_slots]) = (sizes.geometry(path), sizes.quota());
         let mut send_window = sizes.send_window();
         // An operator would add buffers on a path that is known to be long. One peer may use half of them.
         if path.exact {
@@ -90,12 +94,14 @@ impl Worker {
             send_window[1] = send_window[1].max(bulk_slots / 2);
         }
         let mut protocol = Protocol::new(geometry, Limits::default(), controller);
-        protocol.set_slots(Lane::Short, u32::MAX);
+        protocol.set_slots(Lane::Short, short_slots);
         protocol.set_slots(Lane::Bulk, bulk_slots);
         Self {
             thread,
             protocol,
             send_window,
+            max_peers: sizes.peers_within(u64::MAX) as usize,
+            earlier_links,
             batch: None,
             outbox: VecDeque::new(),
             ends: Vec::new(),

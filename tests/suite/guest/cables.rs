@@ -53,14 +53,14 @@ fn calls_are_striped_over_both_and_outlive_either() {
         let channel = Channel::builder(server.address()).connect().await.unwrap();
         assert_mentions(channel.link(), &["rdma", "striped over 2 paths"]);
         let client = Client::new(Path::Native, channel.clone());
-        let assert_both_carry = async || {
+        let packets_by_cable = async || {
             let sent = || ["rxe0", "rxe1"].map(|device| counter(device, "sent_pkts"));
             let before = sent();
             assert_calls_work(&client).await;
-            let [first, second] = [0, 1].map(|index| sent()[index] - before[index]);
-            assert!(first.min(second) > first.max(second) / 8, "{first} packets and {second}");
+            [0, 1].map(|index| sent()[index] - before[index])
         };
-        assert_both_carry().await;
+        let are_alike = |&[first, second]: &[u64; 2]| first.min(second) > first.max(second) / 4;
+        until(packets_by_cable, are_alike).await;
 
         // The first cable has the short lane, and goes silent. The second's port goes down.
         assert_calls_outlast(&client, async {
@@ -69,9 +69,8 @@ fn calls_are_striped_over_both_and_outlive_either() {
             assert_calls_work(&client).await;
         })
         .await;
-        until_queue_pairs(&channel, 4).await;
         until(async || channel.stats(), |it| (it.connections, it.queue_pairs) == (1, 4)).await;
-        assert_both_carry().await;
+        until(packets_by_cable, are_alike).await;
         assert_calls_outlast(&client, async {
             let _pulled = pull_second_cable();
             until_queue_pairs(&channel, 2).await;

@@ -54,7 +54,7 @@ mod each {
         in_guest(async {
             let promised: usize = finding("peers").split(' ').next().unwrap().parse().unwrap();
             println!("{promised} peers are promised");
-            assert!(promised >= 40);
+            assert!(promised >= 32);
             let settings = Settings { servers: promised + 20, ..Settings::default() };
             let server = ServerProcess::here(LinkKind::Rdma, settings).await;
             lift_memlock();

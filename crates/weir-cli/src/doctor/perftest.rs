@@ -31,11 +31,12 @@ pub(super) const LATENCY: Perftest =
 /// It prints millions of messages a second.
 pub(super) const RATE: Perftest =
     Perftest { program: "ib_send_bw", arguments: "--size=64 --output=message_rate", scale: 1e6 };
+/// It prints MiB a second.
 pub(super) const BANDWIDTH: Perftest = Perftest {
     program: "ib_read_bw",
     // Its usual 128 reads in flight would take a slow link far longer than the run.
-    arguments: "--size=1048576 --tx-depth=4 --output=bandwidth --report_gbits",
-    scale: 1.0,
+    arguments: "--size=1048576 --tx-depth=4 --output=bandwidth",
+    scale: (1 << 20) as f64 * 8e-9,
 };
 pub(super) const ALL: [Perftest; 3] = [LATENCY, RATE, BANDWIDTH];
 

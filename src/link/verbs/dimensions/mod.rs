@@ -241,10 +241,10 @@ impl Dimensions {
         }
     }
 
-    /// The most bulk slots that it can lend to all its peers.
+    /// The most slots that it can lend to all its peers.
     #[cfg(feature = "sim")]
-    pub(crate) fn bulk_quota(&self) -> u32 {
-        self.receive[1].max_slots - SPARE_SLOTS[1]
+    pub(crate) fn quota(&self) -> [u32; 2] {
+        [0, 1].map(|lane| self.receive[lane].max_slots - SPARE_SLOTS[lane])
     }
 
     /// The most packets that one connection can have unacknowledged. It gets half of a pool.
@@ -277,12 +277,14 @@ impl Dimensions {
     }
 
     /// How many peers fit if it may pin `bytes`, while its other pools stay at their first step.
-    pub(super) fn peers_within(&self, bytes: u64) -> u64 {
+    pub(crate) fn peers_within(&self, bytes: u64) -> u64 {
         let prepaid = u64::from(PREPAID_CONNECTIONS) * self.path_bytes();
-        let fixed = self.opening_bytes() - self.receive[0].step_bytes() - prepaid;
-        let by_memlock = bytes.saturating_sub(fixed) / self.peer_bytes();
-        let other_pools = self.first_steps_bytes() - self.receive[0].step_bytes();
-        let by_cap = self.cap_bytes.saturating_sub(other_pools) / LEAST_QUOTA_BYTES;
+        // The last step may not fit, and the protocol keeps some slots for the peers that are busy.
+        let slack = self.receive[0].step_bytes() / 2;
+        let by_memlock =
+            bytes.saturating_sub(self.opening_bytes() - prepaid + slack) / self.peer_bytes();
+        let by_cap =
+            self.cap_bytes.saturating_sub(self.first_steps_bytes() + slack) / LEAST_QUOTA_BYTES;
         by_memlock.min(by_cap).min(self.max_paths.into())
     }
 

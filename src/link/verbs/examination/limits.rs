@@ -57,13 +57,13 @@ fn peers(first: Dimensions, rate: Rate, share: Share) -> u64 {
 fn window(sizes: Dimensions, rate: Rate, options: &VerbsOptions) -> Finding {
     let fills = |sizes: &Dimensions| sizes.flight_bytes() >= rate.bytes_in(ROUND_TRIP);
     let gigabits = sizes.flight_bytes() as f64 * 8e-9 / ROUND_TRIP.as_secs_f64();
-    let (own, port) = (sizes.flight_bytes() >> 10, rate.bits_per_second() / 1e9);
+    let (own, port) = (sizes.flight_bytes() >> 10, (rate.bits_per_second() / 1e6).round() / 1e3);
     let finding = Finding::new(
         "window",
         format!(
-            "one connection has up to {own} KiB in flight: {:.0} of the port's {port:.0} Gbit/s at a \
+            "one connection has up to {own} KiB in flight: {} of the port's {port} Gbit/s at a \
              round trip of {ROUND_TRIP:?}",
-            gigabits.min(port)
+            gigabits.floor().min(port)
         ),
     );
     let by_default =

@@ -17,6 +17,9 @@ use crate::units::Rate;
 /// those of the first pair have: an IPv4 /16, or an IPv6 /48.
 const SAME_NETWORK_BITS: [u32; 2] = [96 + 16, 48];
 
+/// A server's GID that has this many in common with its client's is taken before its socket's own.
+const SAME_SUBNET_BITS: [u32; 2] = [96 + 24, 64];
+
 /// Where on its host a connection begins.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Locality {
@@ -205,8 +208,12 @@ fn choose(
         let is_mismatched = peer.is_some_and(|peer| route.address.mismatch(peer).is_some());
         let nearness = peer.map(|peer| Reverse(route.nearness(peer)));
         let rate = Reverse(route.rate.bits_per_second() as u64);
+        let subnet = SAME_SUBNET_BITS[usize::from(!route.address.is_ipv4())];
+        let is_beside_peer = route.address.fabric == Fabric::RoceV2
+            && peer.is_some_and(|peer| route.address.common_prefix(peer) >= subnet);
         (
             is_mismatched,
+            !is_beside_peer,
             fitness != Fitness::SocketAddress,
             nearness,
             fitness,

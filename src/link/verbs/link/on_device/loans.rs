@@ -20,13 +20,13 @@ pub(super) fn frozen(seed: usize, length: usize) -> Bytes {
 
 impl End {
     pub(super) fn prepare(&mut self, size: usize, can_wait: bool) -> Option<Box<dyn Landing>> {
-        let mut outcome = Poll::Pending;
-        self.drive_until(|end| {
-            outcome = end.link.prepare(FIRST, size, can_wait);
-            outcome.is_ready()
-        });
-        let Poll::Ready(landing) = outcome else { unreachable!() };
-        landing
+        // Without maintenance, each round of which ages the idle registrations.
+        loop {
+            match self.link.prepare(FIRST, size, can_wait) {
+                Poll::Ready(landing) => return landing,
+                Poll::Pending => _ = self.link.receive(&mut self.log),
+            }
+        }
     }
 
     pub(super) fn lend(&mut self, id: ConnectionId, bytes: &[u8]) -> Loan {

@@ -14,6 +14,7 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
+use tokio::task::coop::unconstrained;
 
 use super::VerbsLink;
 use super::rail::Rail;
@@ -97,7 +98,7 @@ impl End {
 
     /// Drives the link until one of its steps has ended.
     fn finish<T>(&mut self, step: impl Future<Output = T>) -> T {
-        let (mut step, mut outcome) = (pin!(step), None);
+        let (mut step, mut outcome) = (pin!(unconstrained(step)), None);
         self.drive_until(|_| {
             outcome = step.as_mut().now_or_never();
             outcome.is_some()

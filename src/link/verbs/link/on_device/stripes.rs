@@ -62,6 +62,7 @@ async fn packets_arrive_once_and_in_order_while_paths_fail_at_either_end() {
     assert!(left.log.failed.is_empty() && right.log.failed.is_empty());
 
     break_path(&left, 2);
+    left.send(FIRST, Lane::Bulk, b"too late");
     left.drive_until(|end| !end.log.failed.is_empty());
     left.close(FIRST);
     assert_eq!(left.link.usage().queue_pairs, 0);
