@@ -268,7 +268,7 @@ impl EndpointBuilder {
         self
     }
 
-    /// Sets how long the NIC waits for an acknowledgement before it sends again. The seventh wait in a
+    /// Sets how long the NIC waits for an acknowledgement before it sends again. The eighth wait in a
     /// row fails the connection. The default is 1.07 s.
     pub fn rdma_ack_timeout(mut self, timeout: Duration) -> Self {
         self.0.verbs.ack_timeout = Some(timeout);

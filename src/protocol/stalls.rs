@@ -19,8 +19,8 @@ pub(super) const STALLED_AFTER: Duration = Duration::from_millis(10);
 const STALLED_ROUND_TRIPS: u32 = 8;
 /// It has stopped when it has stayed so for this long.
 const STOPPED_AFTER: Duration = Duration::from_secs(1);
-/// On a fabric it may be behind a link that flaps, which a NIC rides out for about this long.
-const STOPPED_ON_A_FABRIC_AFTER: Duration = Duration::from_secs(7);
+/// On a fabric it may be behind a link that flaps, which a NIC rides out for nearly this long.
+const STOPPED_ON_A_FABRIC_AFTER: Duration = Duration::from_secs(9);
 
 /// What a stalled peer holds.
 #[derive(Clone, Copy, Debug)]

@@ -6,7 +6,7 @@ use super::dimensions::{Share, USUAL_CAP_BYTES};
 use super::{address, memlock};
 use crate::link::MAX_PATHS;
 
-/// Seven of these outlast an outage of 5 s. A loss is found sooner, by a probe.
+/// Seven retries this far apart outlast an outage of 5 s. A loss is found sooner, by a probe.
 const DEFAULT_ACK_TIMEOUT: Duration = Duration::from_millis(1073);
 /// Each port that a connection is striped over needs this much of the `memlock` limit.
 const MEMLOCK_PER_PORT: u64 = 4 << 20;
@@ -28,7 +28,7 @@ pub(crate) struct VerbsOptions {
     /// In bytes: a power of two from 256 to the port's active MTU, which is the default.
     pub(crate) mtu: Option<u32>,
     /// How long the device waits before it sends a packet again, rounded up to 4.096 µs times a
-    /// power of two. The seventh timeout in a row fails the connection.
+    /// power of two. The eighth timeout in a row fails the connection.
     pub(crate) ack_timeout: Option<Duration>,
     /// The cap on each port's registered buffers. By default it follows `memlock`.
     pub(crate) pinned_bytes: Option<u64>,

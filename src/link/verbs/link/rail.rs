@@ -23,9 +23,10 @@ use crate::link::verbs::{Devices, Priority, QueuePairAddress, Route, VerbsError,
 use crate::link::{ByConnection, Loan, MIN_SHORT_SLOTS};
 use crate::units::{ConnectionId, Lane};
 
-/// About 20 s of checks. A peer that posts no buffers is retried without end, and would otherwise
-/// keep its part of the shared send pool for ever.
-const STUCK_SENDER_CHECKS: u32 = 200;
+/// The time between two checks while there are calls.
+const CHECK_TIME: Duration = Duration::from_millis(100);
+/// A send is never given up sooner, since a slow link may be making progress within it.
+const MIN_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Rail {
     // Fields drop in order: queue pairs before their buffers.
@@ -389,9 +390,7 @@ impl Rail {
         let read = self.device.take_events(&mut self.events);
         self.break_on_error(read);
         self.handle_events();
-        // By now a connection with anything to send would have run out of retries.
-        let patience = self.ack_timeout.saturating_mul(u32::from(RETRIES) + 1);
-        if self.down_since.is_some_and(|since| now - since > patience) {
+        if self.down_since.is_some_and(|since| now - since > self.patience()) {
             self.fail_all(&format!("{} went down", self.route.port_name()));
         }
         for lane in Lane::BOTH {
@@ -403,18 +402,20 @@ impl Rail {
         self.resources.maintain(now);
     }
 
+    /// How long a device takes to run out of retries. One whose peer posts no buffers never does.
+    fn patience(&self) -> Duration {
+        self.ack_timeout.saturating_mul(u32::from(RETRIES) + 1).max(MIN_PATIENCE)
+    }
+
     /// Counts a periodic check, and returns the lanes on which no send has finished since the last.
     ///
     /// Each is probed, at ever longer intervals. A peer that lacks an earlier packet answers a later
     /// one by asking for that, which spares a lost last packet the whole acknowledgement timeout.
     pub(super) fn check_progress(&mut self) -> Vec<Stall> {
         let stalls = self.tracker.check_progress();
-        for &Stall { id, lane, checks, has_buffers } in &stalls {
-            if has_buffers && checks >= STUCK_SENDER_CHECKS {
-                self.fail(
-                    id,
-                    "the peer has taken none of the packets that it gave quota for".into(),
-                );
+        for &Stall { id, lane, checks } in &stalls {
+            if CHECK_TIME * checks > self.patience() {
+                self.fail(id, format!("on the {lane} lane, the peer's device does not answer"));
             } else if checks.is_power_of_two() {
                 self.send_empty(id, lane, None);
             }

@@ -17,8 +17,8 @@ use crate::link::verbs::tracker::Work;
 use crate::link::verbs::{Priority, VerbsError};
 
 const HOP_LIMIT: u8 = 64;
-/// The field allows seven, but Soft-RoCE takes that as without end and never fails a dead peer.
-pub(crate) const RETRIES: u8 = 6;
+/// The most that the field allows. Soft-RoCE takes it as without end, so the link keeps count too.
+pub(crate) const RETRIES: u8 = 7;
 /// Seven means without end. A peer that overdraws the shared queue must not fail the others.
 const RNR_RETRIES: u8 = 7;
 /// The code for 0.12 ms.

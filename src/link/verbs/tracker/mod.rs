@@ -367,8 +367,7 @@ impl WorkTracker {
             {
                 sends.check_progress();
                 let (id, checks) = (ConnectionId::new(index), sends.stalled_checks());
-                let has_buffers = sends.buffers() > 0;
-                stalls.extend((checks > 1).then_some(Stall { id, lane, checks, has_buffers }));
+                stalls.extend((checks > 1).then_some(Stall { id, lane, checks }));
             }
         }
         stalls
@@ -466,7 +465,6 @@ pub(super) struct Stall {
     pub(super) id: ConnectionId,
     pub(super) lane: Lane,
     pub(super) checks: u32,
-    pub(super) has_buffers: bool,
 }
 
 /// What a send lacks.

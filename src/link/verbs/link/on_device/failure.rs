@@ -74,7 +74,7 @@ async fn a_dead_peer_fails_its_own_connection_and_holds_up_no_other() {
     assert!(left.try_send(SECOND, Lane::Bulk, &[1; 5000]));
     assert_eq!(right.next_packet(), (SECOND, Lane::Bulk, vec![1; 5000]));
 
-    promptly(left.sleep_until(|log| !log.failed.is_empty())).await;
+    left.drive_until(|end| !end.log.failed.is_empty());
     assert_eq!(left.log.failed[0].0, FIRST);
     assert!(left.log.failed[0].1.contains("does not answer"), "{:?}", left.log.failed);
 }
