@@ -378,7 +378,7 @@ impl Lending for VerbsLink {
             Carrier::Plain(rail, path) => {
                 rail.enqueue(path, Operation::Read { loan, range, into: landing.hold(0) });
             }
-            Carrier::Striped(stripe, rails) => stripe.read(rails, loan, range, landing.clone()),
+            Carrier::Striped(stripe, rails) => stripe.read(rails, loan, range, landing),
         }
     }
 

@@ -1,7 +1,8 @@
 //! One connection over several paths, each of which is two queue pairs on one of the link's rails.
 //!
 //! Every packet carries its number on its lane, so the sender may pick any path, and the receiver
-//! restores the order. Short packets keep to one path, and chunks and reads take the emptiest.
+//! restores the order. Short packets keep to one path, and chunks and the parts of
+//! reads take the emptiest.
 //!
 //! A packet is kept until the peer's device has acknowledged it. When a path fails, what it had not
 //! finished goes by the others, so no call notices. A path that merely stalls is given up only while
@@ -26,6 +27,8 @@ use crate::units::{ConnectionId, Lane};
 const PATIENT_CHECKS: u32 = 12;
 /// The same if its port is down. It takes this long to see that the other does work.
 const PORT_DOWN_CHECKS: u32 = 3;
+/// Reads are divided at multiples of the largest MTU.
+const READ_GRAIN_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Status {
@@ -49,11 +52,13 @@ pub(super) struct Path {
     reads: VecDeque<u64>,
 }
 
-/// What it takes to start a read again.
+/// One path's part of a read, with what it takes to start that again.
 struct Read {
     loan: Loan,
     range: Range<usize>,
-    into: VerbsLanding,
+    /// None once it has finished.
+    into: Option<VerbsLanding>,
+    is_last_part: bool,
 }
 
 pub(super) struct Stripe {
@@ -69,9 +74,8 @@ pub(super) struct Stripe {
     chosen: [Option<usize>; 2],
     resends: [VecDeque<(u32, Vec<u8>)>; 2],
     order: [Reorder; 2],
-    /// From the oldest that has not been reported, which has the number `first_read`. One that has
-    /// finished is `None`.
-    reads: VecDeque<Option<Read>>,
+    /// From the oldest that has not been reported, which has the number `first_read`.
+    reads: VecDeque<Read>,
     first_read: u64,
     /// Loans, with the keys whose windows have yet to open.
     opening_loans: Vec<(Loan, [u32; MAX_PATHS])>,
@@ -231,24 +235,30 @@ impl Stripe {
         }
     }
 
+    /// Divides a read among the paths. A controller may have as few as two under way, and each path
+    /// needs a second behind its first if it is never to fall idle.
     pub(super) fn read(
         &mut self,
         rails: &mut [Rail],
         loan: Loan,
         range: Range<usize>,
-        into: VerbsLanding,
+        into: &VerbsLanding,
     ) {
-        self.reads.push_back(Some(Read { loan, range, into }));
-        self.issue_read(rails, self.first_read + self.reads.len() as u64 - 1);
+        let share = range.len().div_ceil(self.live().count().max(1));
+        let part_bytes = share.max(1).next_multiple_of(READ_GRAIN_BYTES);
+        for start in (range.start..range.end.max(range.start + 1)).step_by(part_bytes) {
+            let end = range.end.min(start + part_bytes);
+            let (into, is_last_part) = (Some(into.clone()), end == range.end);
+            self.reads.push_back(Read { loan, range: start..end, into, is_last_part });
+            self.issue_read(rails, self.first_read + self.reads.len() as u64 - 1);
+        }
     }
 
     /// A read that no path has a key for is left for the protocol to find overdue.
     fn issue_read(&mut self, rails: &mut [Rail], number: u64) {
         self.turn = (self.turn + 1) % self.paths.len();
-        let Some(Read { loan, range, into }) = &self.reads[(number - self.first_read) as usize]
-        else {
-            return;
-        };
+        let read = &self.reads[(number - self.first_read) as usize];
+        let Read { loan, range, into: Some(into), .. } = read else { return };
         // A path that the peer has lent on works, though no packet may have shown that yet.
         let keyed = self.paths.iter().enumerate().filter(|&(index, path)| {
             loan.keys[index] != 0 && matches!(path.status, Status::Live | Status::Unproven)
@@ -329,12 +339,14 @@ impl Stripe {
 
     fn on_fetched(&mut self, index: usize, sink: &mut dyn Sink) {
         if let Some(number) = self.paths[index].reads.pop_front() {
-            self.reads[(number - self.first_read) as usize] = None;
+            self.reads[(number - self.first_read) as usize].into = None;
         }
-        while self.reads.front().is_some_and(Option::is_none) {
+        while let Some(&Read { into: None, is_last_part, .. }) = self.reads.front() {
             self.reads.pop_front();
             self.first_read += 1;
-            sink.fetched(self.id);
+            if is_last_part {
+                sink.fetched(self.id);
+            }
         }
     }
 
