@@ -100,6 +100,7 @@ async fn bench(load: &Load, address: &str, tls: Vec<OsString>) -> anyhow::Result
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["bench", "--link=rdma", "--json", &format!("--duration={SECONDS}s")]);
     command.args(load.arguments.split(' ')).args(tls).args(["--", address]);
+    command.env("WEIR_MUX", "");
     let output = spawn_blocking(|| Running::start(command)?.finish()).await??;
     let run: Run = serde_json::from_str(&output).context("its result cannot be read")?;
     ensure!(run.errors == 0, "{} calls have failed", run.errors);

@@ -2,37 +2,44 @@
 
 use std::io::Write;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
-use tonic::{Request, Status};
+use tonic::{Request, Response, Status};
 use weir_rpc::codec::Raw;
-use weir_rpc::{Channel, LinkKind, Method, Server, native};
+use weir_rpc::{Attachments, Channel, LinkKind, Method, Server, native};
 
 use super::host::{self, Host};
 use super::path::Target;
 use super::perftest::{self, Perftest, Running};
 use super::report::Check;
 use crate::serve::{add_echo_services, stop_signal};
+use crate::text::printable;
 use crate::tls::Tls;
 
 /// Takes the address at which the client reaches this host, and returns its checks as JSON.
 static EXAMINE: Method = Method::from_static("/weir.doctor.Host/Examine");
 /// Takes that address and a program's name, and returns when its server is listening.
 static START: Method = Method::from_static("/weir.doctor.Host/Start");
+/// Sends a request's attachments back.
+pub(super) static REFLECT: Method = Method::from_static("/weir.doctor.Host/Reflect");
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// perftest's one server. The lock is held while a request is served, so that they take turns.
 type Turn = Arc<Mutex<Option<Running>>>;
 
 pub(super) async fn serve(address: &str, tls: &Tls) -> anyhow::Result<()> {
-    let (examining, starting) = (Turn::default(), Turn::default());
+    let turn = Turn::default();
+    let (examining, starting) = (turn.clone(), turn.clone());
+    tokio::spawn(end_forgotten_servers(turn));
     let service = native::Service::new("weir.doctor.Host")
         .raw("Examine", move |request| in_turn(examining.clone(), request, examine))
-        .raw("Start", move |request| in_turn(starting.clone(), request, start));
+        .raw("Start", move |request| in_turn(starting.clone(), request, start))
+        .unary::<Raw, _, _, _>("Reflect", reflect);
     let server = add_echo_services(tls.secure_server(Server::builder())?);
     let server = server.add_native_service(service).shutdown_timeout(Duration::ZERO);
     let (server, stop) = (server.bind(address).await?, stop_signal()?);
@@ -40,12 +47,29 @@ pub(super) async fn serve(address: &str, tls: &Tls) -> anyhow::Result<()> {
     Ok(server.serve_with_shutdown(stop).await?)
 }
 
+async fn reflect(request: Request<Bytes>) -> Result<Response<Bytes>, Status> {
+    let mut response = Response::new(Bytes::new());
+    if let Some(attachments) = request.extensions().get::<Attachments>() {
+        response.extensions_mut().insert(attachments.clone());
+    }
+    Ok(response)
+}
+
+/// A client may never come, and perftest would wait for ever.
+async fn end_forgotten_servers(turn: Turn) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        turn.lock().await.take_if(|running| running.is_overdue());
+    }
+}
+
 async fn in_turn(
     turn: Turn,
     request: Bytes,
     work: fn(&[u8], &mut Option<Running>) -> anyhow::Result<Vec<u8>>,
 ) -> Result<Bytes, Status> {
-    let work = move || work(&request, &mut turn.lock().unwrap_or_else(PoisonError::into_inner));
+    let mut running = turn.lock_owned().await;
+    let work = move || work(&request, &mut running);
     let outcome = spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into()));
     outcome.map(Bytes::from).map_err(|error| Status::failed_precondition(format!("{error:#}")))
 }
@@ -84,7 +108,9 @@ impl Remote {
         let channel: Channel = target.channel(LinkKind::Tcp).await?;
         let this = Self { client: native::Client::new(channel), address };
         let checks = this.call(&EXAMINE, serde_json::to_vec(&address)?).await?;
-        Ok((this, serde_json::from_slice(&checks).context("the server's checks cannot be read")?))
+        let checks: Vec<Check> =
+            serde_json::from_slice(&checks).context("the server's checks cannot be read")?;
+        Ok((this, checks.into_iter().map(Check::printable).collect()))
     }
 
     pub(super) async fn start(&self, perftest: &Perftest) -> anyhow::Result<()> {
@@ -95,6 +121,8 @@ impl Remote {
         let mut request = Request::new(Bytes::from(body));
         request.set_timeout(DEADLINE);
         let reply = self.client.unary::<Raw, _, Bytes>(method, request).await;
-        Ok(reply.map_err(|it| anyhow!("on the server's host: {}", it.message()))?.into_inner())
+        Ok(reply
+            .map_err(|it| anyhow!("on the server's host: {}", printable(it.message())))?
+            .into_inner())
     }
 }

@@ -94,7 +94,14 @@ async fn examine(arguments: &Arguments) -> anyhow::Result<Report> {
     let mut report = Report { checks, ..Report::default() };
     let Some(target) = target.filter(|_| can_connect) else { return Ok(report) };
     report.checks.extend(target.examine(port.is_some(), lack_of_rdma).await);
-    let Some([_, server]) = ends.filter(|_| arguments.report.is_some()) else { return Ok(report) };
+    if arguments.report.is_none() {
+        return Ok(report);
+    }
+    let Some([_, server]) = ends else {
+        let check = Check::new("report", "the server's name does not resolve, or has no route");
+        report.checks.push(check.problem("give its IP address"));
+        return Ok(report);
+    };
 
     report.checks.insert(0, host::versions());
     let remote = match Remote::meet(&target, server).await {

@@ -51,19 +51,12 @@ impl Perftest {
         command
     }
 
-    /// Starts its server, and blocks until that listens on this host's `address`.
+    /// Starts its server for the IP version of `address`, and blocks until that listens.
     pub(super) fn serve(&self, port: &RdmaPort, address: IpAddr) -> anyhow::Result<Running> {
+        ensure!(!is_listening(address)?, "TCP port {MEETING_PORT} is in use");
         let mut running = Running::start(self.command(port, address))?;
-        // Connecting would take the place of its one client. But only a listener fails this bind.
-        let is_listening = || {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            let bound = socket.bind(SocketAddr::new(address, MEETING_PORT));
-            anyhow::Ok(bound.is_err_and(|error| error.kind() == ErrorKind::AddrInUse))
-        };
-        let start = Instant::now();
-        while !is_listening()? {
-            if running.child.try_wait()?.is_some() || start.elapsed() > PATIENCE {
+        while !is_listening(address)? {
+            if running.child.try_wait()?.is_some() || running.is_overdue() {
                 return Err(running.complaint());
             }
             sleep(POLL);
@@ -84,24 +77,42 @@ impl Perftest {
     }
 }
 
+/// Connecting would take the place of perftest's one client. But only a listener fails this bind.
+fn is_listening(like: IpAddr) -> std::io::Result<bool> {
+    let (socket, any) = match like {
+        IpAddr::V4(_) => (TcpSocket::new_v4()?, IpAddr::from([0_u8; 4])),
+        IpAddr::V6(_) => (TcpSocket::new_v6()?, IpAddr::from([0_u8; 16])),
+    };
+    socket.set_reuseaddr(true)?;
+    match socket.bind(SocketAddr::new(any, MEETING_PORT)) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(true),
+        outcome => outcome.map(|()| false),
+    }
+}
+
 /// A program that prints little. Dropping this ends it.
 pub(super) struct Running {
     name: String,
     child: Child,
+    started: Instant,
 }
 
 impl Running {
     pub(super) fn start(mut command: Command) -> anyhow::Result<Self> {
         let name = command.get_program().display().to_string();
         let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Ok(Self { child: child.spawn().with_context(|| format!("cannot start {name}"))?, name })
+        let child = child.spawn().with_context(|| format!("cannot start {name}"))?;
+        Ok(Self { name, child, started: Instant::now() })
+    }
+
+    pub(super) fn is_overdue(&self) -> bool {
+        self.started.elapsed() > PATIENCE
     }
 
     /// Blocks until it ends, and returns what it has printed.
     pub(super) fn finish(mut self) -> anyhow::Result<String> {
-        let start = Instant::now();
         while self.child.try_wait()?.is_none() {
-            ensure!(start.elapsed() < PATIENCE, "{} did not end in {PATIENCE:?}", self.name);
+            ensure!(!self.is_overdue(), "{} did not end in {PATIENCE:?}", self.name);
             sleep(POLL);
         }
         match self.child.wait()?.success() {

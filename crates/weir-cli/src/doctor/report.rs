@@ -53,6 +53,12 @@ impl Check {
         Self { status: Status::Problem, remedy: Some(remedy.to_string()), ..self }
     }
 
+    /// The same with nothing that a terminal would act on, for one that a server has sent.
+    pub(super) fn printable(self) -> Self {
+        let (check, detail) = (printable(&self.check), printable(&self.detail));
+        Self { check, detail, remedy: self.remedy.as_deref().map(printable), ..self }
+    }
+
     pub(super) fn at_most(self, status: Status) -> Self {
         Self { status: self.status.min(status), ..self }
     }
@@ -110,8 +116,9 @@ impl fmt::Display for Report {
             writeln!(f, "\nOn the server's host:")?;
             self.server_checks.iter().try_for_each(|check| check.fmt(f))?;
         }
-        if let Some(first) = self.comparisons.first() {
-            let rounds = plural(first.weir.len() as u64, "round");
+        let rounds = self.comparisons.iter().map(|it| it.weir.len().max(it.perftest.len())).max();
+        if let Some(rounds @ 1..) = rounds {
+            let rounds = plural(rounds as u64, "round");
             let head = ["", "Weir", "perftest", "ratio", "program"].map(String::from).to_vec();
             let rows = [head].into_iter().chain(self.comparisons.iter().map(Comparison::row));
             writeln!(f, "\nOver rdma, the median of {rounds}:\n{}", table(rows).trim_end())?;

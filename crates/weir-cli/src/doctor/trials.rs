@@ -5,13 +5,14 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use bytes::Bytes;
 use futures::future::try_join_all;
-use futures::{TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use tonic::Request;
-use weir_rpc::{Attachments, Channel, LinkKind};
+use weir_rpc::codec::Raw;
+use weir_rpc::{Attachments, Channel, LinkKind, native};
 
+use super::listener::REFLECT;
 use super::path::Target;
 use super::report::Check;
-use crate::echo::fingerprint;
 use crate::echo::proto::Payload;
 use crate::echo::proto::native_native::NativeClient;
 
@@ -26,12 +27,15 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) async fn run(target: &Target) -> Vec<Check> {
     let mut checks = vec![judge("reopening", reopening(target)).await];
-    if let Ok(channel) = target.channel(LinkKind::Rdma).await {
-        let client = NativeClient::new(channel.clone());
-        checks.push(judge("sizes", sizes(&client)).await);
-        checks.push(judge("pressure", pressure(&client)).await);
-        checks.push(judge("streams", streams(&client)).await);
-        checks.push(judge("attaching", attaching(&client, &channel)).await);
+    match target.channel(LinkKind::Rdma).await {
+        Ok(channel) => {
+            let client = NativeClient::new(channel.clone());
+            checks.push(judge("sizes", sizes(&client)).await);
+            checks.push(judge("pressure", pressure(&client)).await);
+            checks.push(judge("streams", streams(&client)).await);
+            checks.push(judge("attaching", attaching(&channel)).await);
+        }
+        Err(error) => checks.push(Check::new("rdma", error).problem(REMEDY)),
     }
     checks
 }
@@ -82,19 +86,25 @@ async fn pressure(client: &NativeClient) -> anyhow::Result<String> {
 async fn streams(client: &NativeClient) -> anyhow::Result<String> {
     let sent: Vec<_> = EDGES.repeat(4).into_iter().map(noise).collect();
     let replies = client.echo_each(stream::iter(sent.clone())).await?.into_inner();
-    ensure!(replies.try_collect::<Vec<_>>().await? == sent, "a stream is corrupt");
+    ensure!(
+        replies.take(sent.len() + 1).try_collect::<Vec<_>>().await? == sent,
+        "a stream is corrupt"
+    );
     Ok("small and large messages kept their order".into())
 }
 
-async fn attaching(client: &NativeClient, channel: &Channel) -> anyhow::Result<String> {
+async fn attaching(channel: &Channel) -> anyhow::Result<String> {
+    let client = native::Client::new(channel.clone());
     for size in [32 << 10, 1 << 20, 100_000, 1 << 20] {
         let mut buffer = channel.attachment_buffer(size);
         fastrand::fill(&mut buffer);
-        let (expected, mut request): (Bytes, _) = (fingerprint(&buffer), Request::new(noise(0)));
-        request.extensions_mut().insert(Attachments::from(buffer.freeze()));
-        ensure!(client.take(request).await?.get_ref().data == expected, "an attachment is corrupt");
+        let (sent, mut request) = (buffer.freeze(), Request::new(Bytes::new()));
+        request.extensions_mut().insert(Attachments::from(sent.clone()));
+        let reply = client.unary::<Raw, _, Bytes>(&REFLECT, request).await?;
+        let returned = reply.extensions().get::<Attachments>().and_then(|all| all.first());
+        ensure!(returned == Some(&sent), "an attachment of {size} bytes is corrupt");
     }
     let stats = channel.stats();
     let (direct, copied) = (stats.direct_attachments, stats.copied_attachments);
-    Ok(format!("attachments arrived: {direct} read in place, and {copied} copied"))
+    Ok(format!("attachments came back intact: {direct} read in place, and {copied} copied"))
 }
