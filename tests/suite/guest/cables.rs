@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::*;
 use crate::attachments::{assert_reflects, buffer};
-
-const OUTAGE: Duration = Duration::from_secs(5);
 
 /// A call of each kind that the link carries in its own way, all at once.
 async fn assert_calls_work(client: &Client) {
@@ -36,9 +35,9 @@ async fn assert_calls_outlast(client: &Client, trouble: impl Future<Output = ()>
     });
 }
 
-fn pull_second_cable() -> Undo<impl FnMut()> {
-    shell("ip link set eth1 down");
-    Undo(|| drop(shell("ip link set eth1 up")))
+/// Leaves the runtime free meanwhile, since a guest whose device is retrying can take seconds over it.
+async fn change_network(script: String) {
+    spawn_blocking(move || shell(&script)).await.unwrap();
 }
 
 async fn until_queue_pairs(channel: &Channel, count: u64) {
@@ -71,8 +70,9 @@ fn calls_are_striped_over_both_and_outlive_either() {
         .await;
         until(async || channel.stats(), |it| (it.connections, it.queue_pairs) == (1, 4)).await;
         until(packets_by_cable, are_alike).await;
+        let _plugged_in = Undo(|| drop(shell("ip link set eth1 up")));
         assert_calls_outlast(&client, async {
-            let _pulled = pull_second_cable();
+            change_network("ip link set eth1 down".into()).await;
             until_queue_pairs(&channel, 2).await;
         })
         .await;
@@ -95,18 +95,17 @@ fn neither_an_outage_nor_a_flap_of_five_seconds_fails_a_call() {
             assert_eq!(channel.stats().queue_pairs, 2);
             ends.push((Client::new(Path::Native, channel.clone()), channel));
         }
-        let outage = async {
-            let _cut = block_roce_on("eth0");
-            sleep(OUTAGE).await;
-        };
-        let flap = async {
-            let _pulled = pull_second_cable();
-            sleep(OUTAGE).await;
-        };
-        tokio::join!(
-            assert_calls_outlast(&ends[0].0, outage),
-            assert_calls_outlast(&ends[1].0, flap)
+        // One process does it all, since a slow guest takes seconds to start several.
+        let rule = "pref 1 iif eth0 ipproto udp dport 4791 blackhole";
+        let script = format!(
+            "{{ echo rule add pref 2 lookup local; echo rule del pref 0; sleep 1
+                echo rule add {rule}; echo link set eth1 down; sleep 5
+                echo rule del {rule}; echo link set eth1 up
+                echo rule add pref 0 lookup local; echo rule del pref 2
+             }} | ip -batch -"
         );
+        let trouble = change_network(script);
+        assert_calls_outlast(&ends[0].0, assert_calls_outlast(&ends[1].0, trouble)).await;
         for (_, channel) in ends {
             assert_eq!((channel.stats().failovers, channel.stats().retries), (0, 0));
         }
