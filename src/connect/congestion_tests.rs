@@ -204,8 +204,9 @@ impl Receiver for Mute {
 
 /// The server has the client's controller, unless `server` names another.
 async fn assert_a_queue_slows_senders(server: Option<&str>) {
-    // Delay alone must not be what cuts.
-    for (index, spec) in ["dcqcn", "rtt-dcqcn:t-low=30s", "pacc"].into_iter().enumerate() {
+    // Delay alone must not be what cuts, and the relay's queue must be well above pacc's target.
+    let specs = ["dcqcn", "rtt-dcqcn:t-low=30s", "pacc:queue=32KiB"];
+    for (index, spec) in specs.into_iter().enumerate() {
         let name = format!("watched-{index}-{}", server.unwrap_or("alike"));
         let slowdown = Watched::register(&name, spec);
         let drain = Drain::start(server.unwrap_or(&name)).await.behind_a_bottleneck().await;
