@@ -115,6 +115,9 @@ pub(crate) trait Events {
     /// The lane's oldest payload that was sent in place is free again.
     fn sent(&mut self, trunk: TrunkId, lane: Lane, receipt: u32);
 
+    /// A send queue that had no room to open a ring has emptied.
+    fn drained(&mut self);
+
     /// The trunk is unusable, and must be closed. May be reported more than once.
     fn failed(&mut self, trunk: TrunkId, cause: String);
 

@@ -97,9 +97,9 @@ impl Control {
         let credentials = socket
             .peer_cred()
             .map(|it| Credentials { user: it.uid(), pid: it.pid().filter(|&pid| pid > 0) });
-        let Ok(client) = credentials else { return close_elsewhere(socket) };
+        let Ok(client) = credentials else { return close_elsewhere(socket, u32::MAX) };
         let process = self.process(client.tenant());
-        let socket = ProcessSocket::new(socket, process.reading.clone());
+        let socket = ProcessSocket::new(socket, client.user, process.reading.clone());
         if let Err(cause) = self.serve(&socket, client, &process).await {
             tracing::warn!(pid = client.pid, user = client.user, cause, "request refused");
             let _ = socket.answer(&Response::refusing(&cause)).await;
@@ -167,7 +167,7 @@ impl Control {
             Ok((group.with(|it| it.attach((tenant, attach.endpoint), segment, doorbells))?, files))
         };
         let (id, files) = begin().map_err(|error| explain(&error))?;
-        defer!(close_elsewhere(group.with(|switch| switch.hang_up(id))));
+        defer!(group.with(|switch| switch.hang_up(id)));
         socket.answer(&Response::default()).await?;
         for file in files {
             socket.send_file(&file).await?;

@@ -4,6 +4,7 @@
 //! it unread, may close those for the last time. That takes as long as their sender likes, for example
 //! if one is a TCP socket with `SO_LINGER`.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -26,8 +27,8 @@ pub(super) struct ProcessSocket {
 }
 
 impl ProcessSocket {
-    pub(super) fn new(stream: UnixStream, reading: Arc<Mutex<()>>) -> Self {
-        Self { stream: Arc::new(Stream(Some(stream))), reading }
+    pub(super) fn new(socket: UnixStream, user: u32, reading: Arc<Mutex<()>>) -> Self {
+        Self { stream: Arc::new(Stream { socket: Some(socket), user }), reading }
     }
 
     /// A hold on the socket, for a thread that only writes to it.
@@ -92,12 +93,15 @@ impl ProcessSocket {
     }
 }
 
-/// It is `None` only while it is being dropped.
-struct Stream(Option<UnixStream>);
+struct Stream {
+    /// It is `None` only while it is being dropped.
+    socket: Option<UnixStream>,
+    user: u32,
+}
 
 impl Stream {
     fn get(&self) -> &UnixStream {
-        self.0.as_ref().expect("it has not been dropped")
+        self.socket.as_ref().expect("it has not been dropped")
     }
 }
 
@@ -112,12 +116,32 @@ impl Drop for Stream {
         // Nothing more can come after this.
         let _ = rustix::net::shutdown(&*self, Shutdown::Both);
         if rustix::io::ioctl_fionread(&*self) != Ok(0) {
-            close_elsewhere(self.0.take());
+            self.socket.take().into_iter().for_each(|socket| close_elsewhere(socket, self.user));
         }
     }
 }
 
-/// Closes something that a process has had a hand in on a thread of its own, or failing that here.
-pub(super) fn close_elsewhere(descriptor: impl Send + 'static) {
-    let _ = std::thread::Builder::new().name("weir-close".into()).spawn(|| drop(descriptor));
+/// Closes a socket that may have unread bytes. Each user has one thread for that while it has such
+/// sockets, so it can neither pile up threads nor delay another user.
+pub(super) fn close_elsewhere(socket: UnixStream, user: u32) {
+    /// A user has an entry for as long as its thread runs.
+    static WAITING: parking_lot::Mutex<BTreeMap<u32, Vec<UnixStream>>> =
+        parking_lot::Mutex::new(BTreeMap::new());
+    let next = move || {
+        let mut waiting = WAITING.lock();
+        let socket = waiting.get_mut(&user)?.pop();
+        if socket.is_none() {
+            waiting.remove(&user);
+        }
+        socket
+    };
+    let close_all = move || std::iter::from_fn(next).for_each(drop);
+    let mut waiting = WAITING.lock();
+    let has_thread = waiting.contains_key(&user);
+    waiting.entry(user).or_default().push(socket);
+    drop(waiting);
+    let thread = || std::thread::Builder::new().name("weir-close".into()).spawn(close_all);
+    if !has_thread && thread().is_err() {
+        close_all();
+    }
 }

@@ -104,6 +104,24 @@ async fn descriptors_that_are_slow_to_close_hold_up_no_calls_on_whatever_socket_
 }
 
 #[tokio::test]
+async fn sockets_that_are_slow_to_close_take_one_thread_however_many_they_are() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("mux");
+    let client = start(&path).await;
+    let mut peers = Vec::new();
+    for port in 1..=12 {
+        let (mut socket, _) = ask(&path, Ask::Register(port)).await.unwrap();
+        peers.push(send_lingering_sockets(&socket, 1));
+        assert_eq!(socket.read(&mut [0]).await.unwrap(), 0);
+    }
+    assert_echoes(&client).await;
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let names = threads.filter_map(|it| std::fs::read_to_string(it.path().join("comm")).ok());
+    // An earlier one may not quite have ended.
+    assert!(names.filter(|name| name.trim() == "weir-close").count() <= 2);
+}
+
+#[tokio::test]
 async fn a_request_in_another_protocol_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("mux");

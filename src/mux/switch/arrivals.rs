@@ -124,6 +124,10 @@ impl Events for Arrivals<'_> {
         }
     }
 
+    fn drained(&mut self) {
+        self.tables.wants_review = true;
+    }
+
     fn failed(&mut self, trunk: TrunkId, cause: String) {
         self.tables.trunks.fail(trunk, cause);
     }

@@ -246,14 +246,14 @@ impl Switch {
         }
     }
 
-    /// The process's socket has ended. Returns its doorbells, for the caller to close.
-    pub(super) fn hang_up(&mut self, id: u32) -> Option<Doorbells> {
+    /// The process's socket has ended.
+    pub(super) fn hang_up(&mut self, id: u32) {
         self.tables.endpoints.touch(id);
         // Its last replies, and its reasons for leaving, are still in the ring.
         let taken = (0..8).try_for_each(|_| requests::take(&mut self.tables, id).map(drop));
         self.detach(id, &taken.err().unwrap_or(Broken::Closed));
         self.has_more = true;
-        self.tables.endpoints.all[id as usize].doorbells.take()
+        self.tables.endpoints.all[id as usize].doorbells = None;
     }
 
     /// Adds what it holds to `stats`, and returns the endpoint of each segment.

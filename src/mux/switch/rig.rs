@@ -148,7 +148,7 @@ impl Rig {
 
     /// Lets both switches work until neither has anything to do.
     pub(super) fn settle(&mut self) {
-        self.exits.1.try_iter().for_each(|(host, id)| drop(self.switches[host].hang_up(id)));
+        self.exits.1.try_iter().for_each(|(host, id)| self.switches[host].hang_up(id));
         while self.turn(CLIENTS) | self.turn(SERVERS) {}
     }
 

@@ -114,9 +114,7 @@ impl Entry {
         self.stage = match (&self.stage, session.inbound) {
             (Stage::Pinned, _) => {
                 let Some((pinned, peer)) = self.pinned.as_ref().zip(peer) else { return false };
-                let slot = port
-                    .bind(trunk, pinned)
-                    .map_err(|it| tables.trunks.fail(trunk, it.to_string()));
+                let slot = port.bind(trunk, pinned).map_err(|it| tables.trunks.fail(trunk, it));
                 let Ok(Some(slot)) = slot else { return true };
                 tables.trunks.say(
                     trunk,

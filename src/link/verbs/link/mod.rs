@@ -14,7 +14,7 @@ mod factory;
 mod inbox;
 mod loans;
 #[cfg(test)]
-mod on_device;
+pub(super) mod on_device;
 mod opening;
 mod pool;
 mod rail;

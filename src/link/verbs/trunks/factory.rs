@@ -50,7 +50,7 @@ pub(crate) struct Factory {
     pub(super) device: Arc<Device>,
     pub(super) sizes: Sizes,
     pub(super) terms: Terms,
-    abilities: Abilities,
+    pub(super) abilities: Abilities,
     /// Has a holder for each trunk's queue pairs.
     count: Arc<()>,
     _charge: Charge,

@@ -6,6 +6,8 @@
 
 mod buffers;
 mod factory;
+#[cfg(test)]
+mod on_device;
 mod pinning;
 mod queues;
 mod writer;
@@ -134,21 +136,34 @@ impl Port {
         queues.phase = Phase::Halting(blocking_tasks.start(halt));
     }
 
-    /// Opens a ring to a trunk's peer, if the send queue has room for that. Packets that are sent
-    /// afterwards may tell it of the first slot, which is returned.
+    /// Opens a ring to a trunk's peer, and returns its first slot. Packets that are sent afterwards may
+    /// tell the peer of that.
+    ///
+    /// Returns `None` if the send queue is too full. The trunk then takes no short packets until the
+    /// queue has emptied, which [`Events::drained`] reports.
     pub(crate) fn bind(
         &mut self,
         trunk: TrunkId,
         ring: &Pinned,
-    ) -> Result<Option<RemoteSlot>, VerbsError> {
-        let Queues { pairs, sends: [sends, _], last_bind, .. } = queues_of(&mut self.trunks, trunk);
-        if sends.len() >= SEND_DEPTH[0] - CONTROL_ENTRIES / 2 {
+    ) -> Result<Option<RemoteSlot>, String> {
+        let most_ahead = match self.factory.abilities.binds_alone {
+            true => 0,
+            false => SEND_DEPTH[0] - CONTROL_ENTRIES,
+        };
+        let queues = queues_of(&mut self.trunks, trunk);
+        let Queues { pairs, sends: [sends, _], last_bind, is_draining, .. } = queues;
+        if sends.len() > most_ahead {
+            *is_draining = true;
+            // Only a completion shows that a send has finished.
+            if sends.unsignalled > 0 && sends.len() < SEND_DEPTH[0] {
+                self.writer(trunk, Lane::Short).nudge()?;
+            }
             return Ok(None);
         }
         let (bind, loan) = ring.binding(&pairs.pairs);
         let work = Work::OneSided { sequence: *last_bind.insert(sends.push(Hold::Nothing)) };
         // SAFETY: the window opens only shared memory, which anything may write at any time.
-        unsafe { pairs.pairs[0].post_one_sided(&[(work, bind)]) }?;
+        unsafe { pairs.pairs[0].post_one_sided(&[(work, bind)]) }.map_err(|it| it.to_string())?;
         Ok(Some(RemoteSlot { address: loan.address, key: loan.key() }))
     }
 
@@ -300,8 +315,8 @@ impl Port {
 
     #[inline(never)]
     fn on_sent(&mut self, trunk: TrunkId, lane: Lane, last: u64, events: &mut impl Events) {
-        let sends = &mut queues_of(&mut self.trunks, trunk).sends[lane.index()];
-        let outlet = &mut self.outlets[lane.index()];
+        let queues = queues_of(&mut self.trunks, trunk);
+        let (sends, outlet) = (&mut queues.sends[lane.index()], &mut self.outlets[lane.index()]);
         while let Some(hold) = sends.pop_through(last) {
             match hold {
                 Hold::Nothing => {}
@@ -311,6 +326,10 @@ impl Port {
                     events.sent(trunk, lane, receipt);
                 }
             }
+        }
+        if queues.is_draining && queues.sends[0].len() == 0 {
+            queues.is_draining = false;
+            events.drained();
         }
     }
 

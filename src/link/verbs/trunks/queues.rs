@@ -98,6 +98,8 @@ pub(super) struct Queues {
     pub(super) turn: u64,
     /// The number of the newest request that binds a window.
     pub(super) last_bind: Option<u64>,
+    /// A bind is waiting for the short lane's send queue to empty.
+    pub(super) is_draining: bool,
     pub(super) nudged_at: Time,
     pub(super) phase: Phase,
 }
@@ -113,6 +115,7 @@ impl Queues {
             bulk_receives,
             turn: 0,
             last_bind: None,
+            is_draining: false,
             nudged_at: now,
             phase: Phase::Open,
         }

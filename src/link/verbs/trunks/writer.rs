@@ -49,6 +49,7 @@ impl<'a> LaneWriter<'a> {
         chain: &'a mut Chain,
     ) -> Self {
         let (depth, inline_bytes) = match lane {
+            Lane::Short if queues.is_draining => (0, 0),
             Lane::Short => (SEND_DEPTH[0] - CONTROL_ENTRIES, queues.inline_bytes),
             Lane::Bulk => (SEND_DEPTH[1], 0),
         };

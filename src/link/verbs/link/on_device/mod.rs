@@ -28,7 +28,7 @@ const FIRST: ConnectionId = ConnectionId::new(0);
 const SECOND: ConnectionId = ConnectionId::new(1);
 
 /// Far longer than anything takes, even on an emulated CPU.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(in crate::link::verbs) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Everything that a link has reported.
 #[derive(Default)]
@@ -182,7 +182,7 @@ impl End {
     }
 }
 
-fn route(options: &VerbsOptions) -> Result<Route, VerbsError> {
+pub(in crate::link::verbs) fn route(options: &VerbsOptions) -> Result<Route, VerbsError> {
     Devices::forget();
     let here = Locality::here(Ipv4Addr::LOCALHOST.into());
     Route::propose(&Devices::survey()?, options, here).map(|mut routes| routes.remove(0))
