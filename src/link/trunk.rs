@@ -16,6 +16,9 @@ pub(crate) const PACKET_BYTES: [usize; 2] =
 /// The most bulk packets that one end of a trunk may have asked for and not received.
 pub(crate) const MAX_FETCHES: usize = 8;
 
+/// Tags are below this. The higher bits of a write's immediate data count the packets before it in its run.
+pub(crate) const TAG_LIMIT: u32 = 1 << 27;
+
 /// Identifies a trunk. The numbers are small and dense, and are reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TrunkId(pub(crate) u32);
@@ -96,7 +99,7 @@ pub(crate) struct Packet<'a> {
     pub(crate) receipt: u32,
 }
 
-/// A packet that has come.
+/// A bulk packet that has come.
 #[derive(Clone, Copy)]
 pub(crate) enum Arrived<'a> {
     /// In the multiplexer's own memory.
@@ -107,7 +110,11 @@ pub(crate) enum Arrived<'a> {
 
 /// Receives the events of trunks: packets, completions and failures.
 pub(crate) trait Events {
-    fn packet(&mut self, trunk: TrunkId, tag: u32, packet: Arrived<'_>);
+    /// A short packet has come into the multiplexer's own memory.
+    fn packet(&mut self, trunk: TrunkId, tag: u32, packet: &[u8]);
+
+    /// The next `count` slots of a ring have been filled.
+    fn written(&mut self, trunk: TrunkId, tag: u32, count: u32);
 
     /// The oldest bulk packet that was expected has come.
     fn fetched(&mut self, trunk: TrunkId, packet: Arrived<'_>);

@@ -106,7 +106,7 @@ impl Socket {
             }
             let Some((packet, after)) = body.split_at_checked(length) else { break };
             match lane {
-                Lane::Short => events.packet(trunk, tag, Arrived::Bytes(packet)),
+                Lane::Short => events.packet(trunk, tag, packet),
                 Lane::Bulk => events.fetched(trunk, Arrived::Bytes(packet)),
             }
             rest = after;

@@ -11,7 +11,8 @@ use crate::Error;
 #[non_exhaustive]
 pub enum Wait {
     /// Polls for up to 100 µs after traffic and then sleeps. It polls less often while that does
-    /// not pay.
+    /// not pay. On a current-thread runtime, it lets other threads have its core after 15 µs, unless
+    /// one of those has lately kept the core for a millisecond.
     #[default]
     Adaptive,
     /// Polls for as long as it has connections, which takes a whole core.

@@ -45,6 +45,8 @@ enum Leave {
     /// Tasks have been woken or spawned, and should run now.
     HandOver,
     Yield,
+    /// The same after polling in vain, so other threads may have the core too.
+    Idle,
     Park(Time),
     /// The same, where being late would cost throughput.
     Pace(Time),
@@ -251,7 +253,7 @@ impl Core {
             return Step::Leave(Leave::Yield);
         }
         if self.slice.is_over(now) {
-            return Step::Leave(Leave::Yield);
+            return Step::Leave(if self.slice.is_used_up() { Leave::Yield } else { Leave::Idle });
         }
         if !self.may_watch {
             state.advance(worker.now());
@@ -341,7 +343,13 @@ impl Core {
                 cx.waker().wake_by_ref();
                 false
             }
-            Leave::HandOver | Leave::Yield => true,
+            // A multi-thread runtime's other threads keep the other cores busy. Offers there let a
+            // client and its server settle on one core, which doubles their round trip.
+            Leave::Idle if worker.is_single_threaded() => {
+                self.spinner.offer_core(|| worker.now());
+                true
+            }
+            Leave::HandOver | Leave::Yield | Leave::Idle => true,
         };
         if has_rung {
             yield_to_runtime(cx);

@@ -11,6 +11,14 @@ use crate::units::Time;
 const SPIN_LIMIT: Duration = Duration::from_micros(100);
 /// A wait that has lasted this long was not spent polling, so others want this core.
 const LOST_CORE_AFTER: Duration = Duration::from_micros(500);
+/// A wait offers its core to other threads once it has outlasted a usual round trip.
+const OFFER_AFTER: Duration = Duration::from_micros(15);
+/// A thread that keeps an offered core for this long is computing, and not answering a call.
+const HOGGED_AFTER: Duration = Duration::from_millis(1);
+/// The least and the most time for which the core is then not offered.
+const OFFER_PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(10));
+/// After this many offers in a row that were not hogged, the next pause is the least again.
+const FORGIVEN_AFTER: u32 = 100;
 /// While polling never pays, one wait in 2⁶ tries it.
 const MAX_MISSES: u32 = 7;
 /// How long a task that polls links keeps its thread while it has work.
@@ -97,6 +105,32 @@ pub(crate) struct Spinner {
     since: Option<Time>,
     misses: u32,
     waits_to_skip: u32,
+    offers: Offers,
+}
+
+/// Says when a polling thread may offer its core to others.
+///
+/// Where threads outnumber cores, the one that is to answer may be waiting for this core. But a thread
+/// that computes would keep the core for its whole time slice. So each such loss pauses the offers, and
+/// for twice as long as the last if that was recent.
+#[derive(Debug, Default)]
+struct Offers {
+    resume_at: Time,
+    pause: Duration,
+    since_loss: u32,
+}
+
+impl Offers {
+    fn on_return(&mut self, offered_at: Time, now: Time) {
+        if now < offered_at + HOGGED_AFTER {
+            self.since_loss = self.since_loss.saturating_add(1);
+            return;
+        }
+        let is_recent = std::mem::take(&mut self.since_loss) < FORGIVEN_AFTER;
+        let doubled = if is_recent { 2 * self.pause } else { Duration::ZERO };
+        self.pause = doubled.clamp(OFFER_PAUSES.0, OFFER_PAUSES.1);
+        self.resume_at = now + self.pause;
+    }
 }
 
 impl Spinner {
@@ -120,6 +154,16 @@ impl Spinner {
                 self.since = Some(now);
                 true
             }
+        }
+    }
+
+    /// During an adaptive wait, lets any thread run that is waiting for this core. Hold no lock.
+    pub(super) fn offer_core(&mut self, clock: impl Fn() -> Time) {
+        let Some(since) = self.since else { return };
+        let offered_at = clock();
+        if offered_at >= self.offers.resume_at.max(since + OFFER_AFTER) {
+            std::thread::yield_now();
+            self.offers.on_return(offered_at, clock());
         }
     }
 
@@ -165,5 +209,23 @@ mod tests {
         spinner.on_arrival(Time::ZERO);
         assert!(wait_in_vain(&mut spinner));
         assert!(wait_in_vain(&mut spinner));
+    }
+
+    /// The share of a minute's offers that are made, one a millisecond, if every `nth` loses the core.
+    fn share_offered(nth: u32) -> f64 {
+        let (mut offers, mut made) = (Offers::default(), 0_u32);
+        for now in (0..60_000).map(|it| Time::ZERO + Duration::from_millis(it)) {
+            if now >= offers.resume_at {
+                made += 1;
+                offers.on_return(now, now + HOGGED_AFTER * u32::from(made.is_multiple_of(nth)));
+            }
+        }
+        f64::from(made) / 60_000.0
+    }
+
+    #[test]
+    fn the_core_is_rarely_offered_beside_a_thread_that_keeps_it() {
+        assert!(share_offered(1) < 0.0005 && share_offered(10) < 0.005);
+        assert!(share_offered(1000) > 0.98);
     }
 }

@@ -198,7 +198,7 @@ impl Attachment {
         let slot = slot.expect("`can_send` has agreed, and a packet fits its lane");
         self.outboxes[lane.index()].on_taken(slot, id, session.trunk);
         session.held[lane.index()] += 1;
-        self.segment.memory().write(area.packet_offset(slot, len), head, body);
+        self.segment.fill(lane, slot, head, body);
         let kind = [Kind::Packet, Kind::Chunk][lane.index()];
         self.segment.send(Descriptor { slot: slot.into(), len: len as u32, ..about(id, kind) });
     }
@@ -245,16 +245,13 @@ impl Attachment {
             (ConnectionId::new(handle as usize), len as usize, self.segment.memory());
         let is_open = sessions.get(id).is_some_and(|session| !session.is_closed);
         match kind {
-            Kind::Packet | Kind::End => {
-                let packet =
-                    buffer.get_mut(..len).filter(|_| descriptor.range().end <= memory.bytes());
-                let packet = packet.ok_or(Broken::Descriptor)?;
-                memory.read(descriptor.offset as usize, packet);
+            Kind::Packet | Kind::RingPacket | Kind::End => {
+                let packet = self.segment.payload(&descriptor, buffer)?;
                 match kind {
                     _ if !is_open => {}
-                    Kind::Packet => sink.packet(id, Lane::Short, packet),
                     // The text can come from another host's multiplexer.
-                    _ => sink.failed(id, printable(&String::from_utf8_lossy(packet))),
+                    Kind::End => sink.failed(id, printable(&String::from_utf8_lossy(packet))),
+                    _ => sink.packet(id, Lane::Short, packet),
                 }
             }
             Kind::Chunk if slot < Area::ChunksIn.slots().into() && len <= CHUNK_BYTES => {

@@ -48,10 +48,16 @@ const SMALL_BYTES: usize = 256;
 /// The offset of the payloads that are too large to lie beside the multiplexer's descriptors.
 const LARGE_PAYLOADS: usize = 128 << 10;
 
+/// Each packet in an outbox or a session's ring has its length in front, so that it can be written
+/// into a ring with no word to the multiplexer there.
+pub(crate) const LENGTH_BYTES: usize = size_of::<u32>();
+/// The spacing of full-sized short packets, which is a whole number of cache lines.
+pub(crate) const PACKET_STRIDE: usize = (LENGTH_BYTES + SHORT_SLOT_BYTES).next_multiple_of(64);
+
 /// Where a session's ring lies.
 pub(crate) const fn ring_range(index: usize) -> Range<usize> {
     let start = 4 * PART_BYTES + index * RING_STRIDE;
-    start..start + (SESSION_SLOTS as usize * SHORT_SLOT_BYTES).next_multiple_of(64 << 10)
+    start..start + (SESSION_SLOTS as usize * PACKET_STRIDE).next_multiple_of(64 << 10)
 }
 
 /// Slots that one side fills, and the other gives back.
@@ -78,8 +84,10 @@ impl Area {
         if matches!(self, Self::PacketsOut) { SHORT_SLOT_BYTES } else { CHUNK_BYTES }
     }
 
+    /// Where a slot starts.
     pub(crate) const fn offset(self, slot: u8) -> usize {
-        (1 + self as usize) * PART_BYTES + slot as usize * self.slot_bytes()
+        let stride = if matches!(self, Self::PacketsOut) { PACKET_STRIDE } else { CHUNK_BYTES };
+        (1 + self as usize) * PART_BYTES + slot as usize * stride
     }
 
     /// Where a packet of `len` bytes lies in a slot. Each slot for short packets has a second
@@ -87,15 +95,17 @@ impl Area {
     #[inline(always)]
     pub(crate) const fn packet_offset(self, slot: u8, len: usize) -> usize {
         match self {
-            Self::PacketsOut if len <= SMALL_BYTES => {
-                self.offset(self.slots()) + slot as usize * SMALL_BYTES
+            Self::PacketsOut if LENGTH_BYTES + len <= SMALL_BYTES => {
+                self.offset(self.slots()) + slot as usize * SMALL_BYTES + LENGTH_BYTES
             }
+            Self::PacketsOut => self.offset(slot) + LENGTH_BYTES,
             _ => self.offset(slot),
         }
     }
 
     pub(crate) const fn range(self) -> Range<usize> {
-        self.offset(0)..self.packet_offset(self.slots(), 0)
+        let small = if matches!(self, Self::PacketsOut) { SMALL_BYTES } else { 0 };
+        self.offset(0)..self.offset(self.slots()) + self.slots() as usize * small
     }
 }
 
@@ -105,6 +115,8 @@ impl Area {
 pub(crate) enum Kind {
     /// A short packet of `len` bytes: the process's in `slot`, or its peer's at `offset`.
     Packet,
+    /// The peer's short packet, in the slot of a ring at `offset`.
+    RingPacket,
     /// A bulk packet of `len` bytes, in `slot`.
     Chunk,
     /// The session is over. The multiplexer gives the reason, in `len` bytes at `offset`.
@@ -267,6 +279,40 @@ pub(crate) type MultiplexerSegment = SharedSegment<false, true>;
 impl ProcessSegment {
     pub(crate) fn map(file: OwnedFd) -> io::Result<Self> {
         SharedMemory::map(file, SEGMENT_BYTES..=SEGMENT_BYTES, true).map(Self::new)
+    }
+
+    /// Writes a packet into a slot of a lane's outbox.
+    #[inline]
+    pub(crate) fn fill(&self, lane: Lane, slot: u8, head: &[u8], body: &[u8]) {
+        let len = head.len() + body.len();
+        let offset = Area::outbox(lane).packet_offset(slot, len);
+        if lane == Lane::Short {
+            self.memory.write(offset - LENGTH_BYTES, &(len as u32).to_le_bytes(), &[]);
+        }
+        self.memory.write(offset, head, body);
+    }
+
+    /// Copies the short payload that a descriptor names into `buffer`, which is as large as a slot.
+    #[inline]
+    pub(crate) fn payload<'a>(
+        &self,
+        descriptor: &Descriptor,
+        buffer: &'a mut [u8],
+    ) -> Result<&'a [u8], Broken> {
+        let read = |offset: usize, into: &mut [u8]| {
+            let is_inside = offset + into.len() <= self.memory.bytes();
+            is_inside.then(|| self.memory.read(offset, into)).ok_or(Broken::Descriptor)
+        };
+        let (mut offset, mut len) = (descriptor.offset as usize, descriptor.len as usize);
+        if descriptor.kind == Kind::RingPacket {
+            let mut length = [0; LENGTH_BYTES];
+            read(offset, &mut length)?;
+            // The peer's process wrote this. A lie spoils only that peer's own packet.
+            len = SHORT_SLOT_BYTES.min(u32::from_le_bytes(length) as usize);
+            offset += LENGTH_BYTES;
+        }
+        let payload = buffer.get_mut(..len).ok_or(Broken::Descriptor)?;
+        read(offset, payload).map(|()| &*payload)
     }
 }
 
@@ -438,4 +484,25 @@ impl<const IS_PROCESS: bool, const PEER: bool> SharedSegment<IS_PROCESS, PEER> {
             ring::cancel_doorbell(self.word(IS_PROCESS, Word::WantsRoom, 0));
         }
     }
+}
+
+#[test]
+fn a_ring_packet_is_read_within_its_slot_whatever_length_its_sender_claims() {
+    let segment = ProcessSegment::map(MultiplexerSegment::create().unwrap().1).unwrap();
+    let at = |offset: usize| Descriptor {
+        offset: offset as u32,
+        ..Descriptor::new(Kind::RingPacket, 0)
+    };
+    let mut buffer = [0; SHORT_SLOT_BYTES];
+    for len in [0, 252, 253, SHORT_SLOT_BYTES] {
+        let packet = vec![len as u8; len];
+        segment.fill(Lane::Short, 63, &packet, &[]);
+        let start = Area::PacketsOut.packet_offset(63, len) - LENGTH_BYTES;
+        assert!(start + LENGTH_BYTES + len <= Area::PacketsOut.range().end);
+        assert_eq!(segment.payload(&at(start), &mut buffer).unwrap(), packet);
+    }
+    let start = ring_range(0).start;
+    segment.memory.write(start, &[0xff; LENGTH_BYTES], &[]);
+    assert_eq!(segment.payload(&at(start), &mut buffer).unwrap(), [0; SHORT_SLOT_BYTES]);
+    assert!(segment.payload(&at(SEGMENT_BYTES - 1), &mut buffer).is_err());
 }

@@ -12,7 +12,7 @@ use super::trunk::{Answer, Outgoing, Target};
 use crate::link::Token;
 use crate::link::mux::READ_BYTES;
 use crate::link::shm::segment::{Area, CHUNK_BYTES, Descriptor, Kind};
-use crate::link::trunk::{Arrived, Events, MAX_FETCHES, TrunkId};
+use crate::link::trunk::{Arrived, Events, MAX_FETCHES, TAG_LIMIT, TrunkId};
 use crate::units::{Lane, SHORT_SLOT_BYTES};
 
 /// What stands before a sealed packet's payload: two bytes for the cipher, and the tag.
@@ -61,11 +61,12 @@ impl Arrivals<'_> {
 
     /// Takes a short packet that holds frames, or that has to be decrypted.
     #[inline(never)]
-    fn other_packet(&mut self, trunk: TrunkId, tag: u32, packet: Arrived<'_>) {
-        self.open((trunk, Lane::Short), (tag, packet), |tables, _, tag, packet| {
-            match (tag, packet) {
-                (CONTROL_TAG, Arrived::Bytes(frames)) => on_frames(tables, trunk, frames),
-                _ => on_packet(tables, trunk, tag.wrapping_sub(1), packet),
+    fn other_packet(&mut self, trunk: TrunkId, tag: u32, packet: &[u8]) {
+        self.open((trunk, Lane::Short), (tag, Arrived::Bytes(packet)), |tables, _, tag, packet| {
+            let Arrived::Bytes(packet) = packet else { unreachable!("it came as bytes") };
+            match tag {
+                CONTROL_TAG => on_frames(tables, trunk, packet),
+                _ => on_packet(tables, trunk, tag - 1, packet),
             }
         });
     }
@@ -78,11 +79,20 @@ fn refuse(tables: &mut Tables, trunk: TrunkId, what: &str) {
 
 impl Events for Arrivals<'_> {
     #[inline(always)]
-    fn packet(&mut self, id: TrunkId, tag: u32, packet: Arrived<'_>) {
+    fn packet(&mut self, id: TrunkId, tag: u32, packet: &[u8]) {
         let trunk = &self.tables.trunks.all[id.index()];
         if tag == CONTROL_TAG || trunk.seal.is_some() || !trunk.is_alive() {
             self.other_packet(id, tag, packet);
         } else if let Err(what) = on_packet(self.tables, id, tag - 1, packet) {
+            refuse(self.tables, id, what);
+        }
+    }
+
+    #[inline(always)]
+    fn written(&mut self, id: TrunkId, tag: u32, count: u32) {
+        if self.tables.trunks.all[id.index()].is_alive()
+            && let Err(what) = on_written(self.tables, id, tag.wrapping_sub(1), count)
+        {
             refuse(self.tables, id, what);
         }
     }
@@ -149,35 +159,42 @@ fn session_on(
     session.ok_or("something for a session that it does not have")
 }
 
+/// Copies a packet to its process, and asks for a ring if its session has become active.
 #[inline(always)]
-fn on_packet(tables: &mut Tables, trunk: TrunkId, id: u32, packet: Arrived<'_>) -> Outcome {
+fn on_packet(tables: &mut Tables, trunk: TrunkId, id: u32, packet: &[u8]) -> Outcome {
     let session = session_on(&mut tables.sessions, trunk, id)?;
     let Some(owner) = session.open_owner() else { return Ok(()) };
-    let mut descriptor = Descriptor::new(Kind::Packet, owner.handle);
-    let copied = match (packet, &mut session.inbound) {
-        (Arrived::InPlace(len @ ..=SHORT_SLOT_BYTES), Some(ring)) => {
-            (descriptor.offset, descriptor.len) = (ring.next_slot().address as u32, len as u32);
-            None
-        }
-        (Arrived::Bytes(bytes), _) if bytes.len() <= SHORT_SLOT_BYTES => {
-            let period = tables.ticks / ACTIVE.1;
-            let earlier = if session.copied.0 == period { session.copied.1 } else { 0 };
-            let copied = earlier + bytes.len() as u32 + PACKET_OVERHEAD;
-            session.copied = (period, copied % ACTIVE.0);
-            if copied >= ACTIVE.0
-                && !session.has_ring
-                && tables.trunks.all[trunk.index()].is_zero_copy()
-            {
-                (session.has_ring, tables.wants_review) = (true, true);
-                tables.ring_requests.push(id);
-            }
-            tables.copied_bytes += bytes.len() as u64;
-            Some(bytes)
-        }
-        _ => return Err("a packet that is too long, or that it had no ring for"),
-    };
+    if packet.len() > SHORT_SLOT_BYTES {
+        return Err("a packet that is too long");
+    }
+    let period = tables.ticks / ACTIVE.1;
+    let earlier = if session.copied.0 == period { session.copied.1 } else { 0 };
+    let copied = earlier + packet.len() as u32 + PACKET_OVERHEAD;
+    session.copied = (period, copied % ACTIVE.0);
+    if copied >= ACTIVE.0 && !session.has_ring && tables.trunks.all[trunk.index()].is_zero_copy() {
+        (session.has_ring, tables.wants_review) = (true, true);
+        tables.ring_requests.push(id);
+    }
     tables.packets += 1;
-    if !tables.endpoints.touch(owner.endpoint).deliver(descriptor, copied) {
+    tables.copied_bytes += packet.len() as u64;
+    let descriptor = Descriptor::new(Kind::Packet, owner.handle);
+    if !tables.endpoints.touch(owner.endpoint).deliver(descriptor, Some(packet)) {
+        tables.end(id, OVER_QUOTA);
+    }
+    Ok(())
+}
+
+/// Tells a process of the packets that its peer has written into their session's ring.
+#[inline(always)]
+fn on_written(tables: &mut Tables, trunk: TrunkId, id: u32, count: u32) -> Outcome {
+    let session = session_on(&mut tables.sessions, trunk, id)?;
+    let Some(owner) = session.open_owner() else { return Ok(()) };
+    let ring = session.inbound.as_mut().ok_or("a packet that it had no ring for")?;
+    let (endpoint, descriptor) =
+        (tables.endpoints.touch(owner.endpoint), Descriptor::new(Kind::RingPacket, owner.handle));
+    tables.packets += u64::from(count);
+    let mut offsets = (0..count).map(|_| ring.next_slot().address as u32);
+    if !offsets.all(|offset| endpoint.deliver(Descriptor { offset, ..descriptor }, None)) {
         tables.end(id, OVER_QUOTA);
     }
     Ok(())
@@ -202,7 +219,7 @@ fn on_frames(tables: &mut Tables, trunk: TrunkId, mut frames: &[u8]) -> Outcome 
 }
 
 fn on_open(tables: &mut Tables, trunk: TrunkId, open: Open) -> Outcome {
-    if open.session == u32::MAX {
+    if open.session >= TAG_LIMIT - 1 {
         return Err("an invalid number for a session");
     }
     match Token::from_slice(&open.ticket).and_then(|it| tables.tickets.lock().remove(&it)) {
@@ -223,7 +240,7 @@ fn on_session_frame(tables: &mut Tables, trunk: TrunkId, id: u32, body: Body) ->
     let session = session_on(&mut tables.sessions, trunk, id)?;
     let is_open = session.open_owner().is_some();
     match body {
-        Body::Accept(peer) if peer < u32::MAX && session.awaits_accept => {
+        Body::Accept(peer) if peer < TAG_LIMIT - 1 && session.awaits_accept => {
             (session.peer, session.awaits_accept) = (Some(peer), false);
             match session.owner.filter(|_| !session.is_over()) {
                 Some(owner) => {

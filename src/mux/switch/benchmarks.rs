@@ -60,7 +60,7 @@ fn ring_hop() -> Case {
     Case::new("ring-hop".into(), 2, move || {
         let _alive = &alive;
         reflect.take().map(std::thread::spawn);
-        own.memory().write(Area::PacketsOut.packet_offset(0, PACKET.len()), &PACKET, &[]);
+        own.fill(Lane::Short, 0, &PACKET, &[]);
         own.send(Descriptor::new(Kind::Packet, 0));
         own.flush();
         let reply =

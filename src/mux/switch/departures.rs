@@ -9,7 +9,7 @@ use super::session::{Phase, Ring};
 use super::tables::Tables;
 use super::trunk::{Answer, Outgoing};
 use crate::link::sealing::Seal;
-use crate::link::shm::segment::Area;
+use crate::link::shm::segment::{Area, LENGTH_BYTES};
 use crate::link::trunk::{Packet, Payload, Sent, TrunkId, Writer};
 use crate::units::{Lane, SHORT_SLOT_BYTES, TAG_BYTES, Time};
 
@@ -91,8 +91,9 @@ fn send_slot(
     (area, slot): (Area, Slot),
     (tag, ring): (u32, Option<&mut Ring>),
 ) -> Option<Sent> {
-    let (len, key) = (slot.len as usize, endpoint.pins.key(area, now));
-    let start = area.packet_offset(slot.index, len);
+    let (key, front) = (endpoint.pins.key(area, now), ring.as_ref().map_or(0, |_| LENGTH_BYTES));
+    let start = area.packet_offset(slot.index, slot.len as usize) - front;
+    let len = front + slot.len as usize;
     if !writer.has_room(len, key.is_some()) {
         return None;
     }

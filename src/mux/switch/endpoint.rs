@@ -266,7 +266,8 @@ impl Endpoint {
     fn postpone(&mut self, descriptor: Descriptor, payload: Option<&[u8]>) {
         let payload: Box<[u8]> = payload.unwrap_or_default().into();
         self.backlog_bytes += BACKLOG_ENTRY_BYTES + payload.len();
-        self.waiting_reports += u32::from(descriptor.kind != Kind::Packet);
+        self.waiting_reports +=
+            u32::from(!matches!(descriptor.kind, Kind::Packet | Kind::RingPacket));
         self.backlog.push_back((descriptor, payload));
     }
 
@@ -282,7 +283,9 @@ impl Endpoint {
             let (descriptor, payload) = self.backlog.pop_front().expect("it is not empty");
             self.backlog_bytes -= BACKLOG_ENTRY_BYTES + payload.len();
             match descriptor.kind {
-                Kind::Packet => self.handles[descriptor.handle as usize].waiting -= 1,
+                Kind::Packet | Kind::RingPacket => {
+                    self.handles[descriptor.handle as usize].waiting -= 1
+                }
                 _ => self.waiting_reports -= 1,
             }
             self.write(descriptor, Some(&payload[..]).filter(|payload| !payload.is_empty()));

@@ -12,6 +12,8 @@ pub(super) struct FairQueue<T, const QUANTUM: isize> {
     /// Whose turn it is. It is empty only if all are.
     current: Flow<T>,
     others: VecDeque<Flow<T>>,
+    /// The buffer of the last tenant that ran dry, for the next that begins.
+    spare: VecDeque<T>,
 }
 
 struct Flow<T> {
@@ -23,7 +25,7 @@ struct Flow<T> {
 impl<T, const QUANTUM: isize> Default for FairQueue<T, QUANTUM> {
     fn default() -> Self {
         let current = Flow { tenant: Tenant(0), credit: QUANTUM, items: VecDeque::new() };
-        Self { current, others: VecDeque::new() }
+        Self { current, others: VecDeque::new(), spare: VecDeque::new() }
     }
 }
 
@@ -36,7 +38,9 @@ impl<T, const QUANTUM: isize> FairQueue<T, QUANTUM> {
         } else if let Some(flow) = self.others.iter_mut().find(|flow| flow.tenant == tenant) {
             flow.items.push_back(item);
         } else {
-            self.others.push_back(Flow { tenant, credit: QUANTUM, items: [item].into() });
+            self.spare.push_back(item);
+            let items = std::mem::take(&mut self.spare);
+            self.others.push_back(Flow { tenant, credit: QUANTUM, items });
         }
     }
 
@@ -61,7 +65,10 @@ impl<T, const QUANTUM: isize> FairQueue<T, QUANTUM> {
             let next = self.others.pop_front().expect("there are others");
             let mut last = std::mem::replace(&mut self.current, next);
             last.credit += QUANTUM;
-            self.others.extend((!last.items.is_empty()).then_some(last));
+            match last.items.is_empty() {
+                true => self.spare = last.items,
+                false => self.others.push_back(last),
+            }
         }
     }
 }

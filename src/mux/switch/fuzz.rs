@@ -5,14 +5,17 @@ use std::time::Duration;
 
 use prost::Message;
 
+use super::arrivals::Arrivals;
 use super::frame::{Body, Frame, Open, Read, Ring};
 use super::rig::{CLIENTS, Process, Rig, SERVERS};
+use super::{Switch, session};
 use crate::fuzzing::Input;
 use crate::link::shm::segment::{Area, Descriptor, Kind};
+use crate::link::trunk::Events;
 use crate::units::Lane;
 
 const MAX_ACTIONS: usize = 300;
-const KINDS: [Kind; 8] = [
+const KINDS: [Kind; 9] = [
     Kind::Packet,
     Kind::Chunk,
     Kind::End,
@@ -21,6 +24,7 @@ const KINDS: [Kind; 8] = [
     Kind::Reclaim,
     Kind::Read,
     Kind::Pinned,
+    Kind::RingPacket,
 ];
 
 fn number(input: &mut Input<'_>) -> u32 {
@@ -72,6 +76,10 @@ pub(crate) fn switch(mut input: Input<'_>) {
                     rig.taps[lane.index()].write(&[&header.to_le_bytes()[..], &payload].concat());
                 is_peer_honest = false;
             }
+            (24, _) => {
+                write_to_ring(&mut rig, &mut input);
+                is_peer_honest = false;
+            }
             _ => _ = rig.turn(host),
         }
     }
@@ -88,6 +96,18 @@ pub(crate) fn switch(mut input: Input<'_>) {
     }
     drop((processes, bystander, its_server));
     rig.assert_empties();
+}
+
+/// Does what a peer on RDMA can: announces a run of packets, for a session that may have a ring.
+fn write_to_ring(rig: &mut Rig, input: &mut Input<'_>) {
+    let Switch { tables, window, opened, .. } = &mut rig.switches[CLIENTS];
+    if let Some(session) = tables.sessions.get_mut(input.below(4)) {
+        session.inbound.get_or_insert(session::Ring { start: 0, key: 0, packets: u32::MAX });
+    }
+    if rig.trunk.is_alive() {
+        let (tag, count) = (number(input), input.below(32) as u32 + 1);
+        Arrivals { tables, window, opened }.written(rig.trunk.id, tag, count);
+    }
 }
 
 fn act(process: &mut Process, lane: Lane, input: &mut Input<'_>) {

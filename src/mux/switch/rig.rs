@@ -46,7 +46,7 @@ impl Process {
         let (area, kind) = (Area::outbox(lane), [Kind::Packet, Kind::Chunk][lane.index()]);
         self.segment.collect_slots(area);
         let Some(slot) = self.segment.take_slot(area) else { return false };
-        self.segment.memory().write(area.packet_offset(slot, payload.len()), payload, &[]);
+        self.segment.fill(lane, slot, payload, &[]);
         let len = payload.len() as u32;
         self.request(Descriptor { slot: slot.into(), len, ..Descriptor::new(kind, handle) });
         true

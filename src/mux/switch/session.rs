@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use super::endpoint::Slot;
 use super::fair::Tenant;
-use crate::link::shm::segment::SESSION_SLOTS;
+use crate::link::shm::segment::{PACKET_STRIDE, SESSION_SLOTS};
 use crate::link::trunk::{RemoteSlot, TrunkId};
 use crate::link::verbs::trunks::Pinned;
-use crate::units::SHORT_SLOT_BYTES;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -40,7 +39,7 @@ pub(super) struct Ring {
 impl Ring {
     #[inline(always)]
     pub(super) fn next_slot(&mut self) -> RemoteSlot {
-        let offset = (self.packets % SESSION_SLOTS) as usize * SHORT_SLOT_BYTES;
+        let offset = (self.packets % SESSION_SLOTS) as usize * PACKET_STRIDE;
         self.packets = self.packets.wrapping_add(1);
         RemoteSlot { address: self.start.wrapping_add(offset as u64), key: self.key }
     }

@@ -71,9 +71,10 @@ pub(super) struct Trunk {
     pub(super) prover: Option<oneshot::Sender<()>>,
     /// They go ahead of packets.
     pub(super) frames: VecDeque<Frame>,
-    /// What this turn has brought, and what earlier ones have found no room for.
+    /// What this turn has brought.
     pub(super) fresh: Vec<Outgoing>,
-    pub(super) packets: FairQueue<Outgoing, { SHORT_SLOT_BYTES as isize }>,
+    /// What has found no room. A process sends several in a row, so that they cross as one run.
+    pub(super) packets: FairQueue<Outgoing, { 4 * SHORT_SLOT_BYTES as isize }>,
     pub(super) wanted: FairQueue<Fetch, { READ_BYTES as isize }>,
     pub(super) fetching: VecDeque<Fetch>,
     pub(super) answers: VecDeque<Answer>,

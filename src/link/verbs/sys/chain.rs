@@ -134,6 +134,14 @@ impl Chain {
         }
     }
 
+    /// Takes the immediate data from the newest send, a write, so that its target gets no completion.
+    #[inline(always)]
+    pub(crate) fn silence_last_write(&mut self) {
+        let (last, _) = &mut self.sends.entries[self.sends.len - 1];
+        last.opcode = IBV_WR_RDMA_WRITE;
+        last.send_flags &= !IBV_SEND_SOLICITED;
+    }
+
     #[inline(always)]
     pub(super) fn push_receives(&mut self, buffers: impl Iterator<Item = (Work, Segment)>) {
         for (work, segment) in buffers {

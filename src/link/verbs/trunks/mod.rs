@@ -30,7 +30,7 @@ use super::{Devices, Route, VerbsError, VerbsOptions, memlock};
 use crate::link::Unread;
 use crate::link::blocking::BlockingTasks;
 use crate::link::shm::Span;
-use crate::link::trunk::{Arrived, Events, LocalKey, PACKET_BYTES, RemoteSlot, TrunkId};
+use crate::link::trunk::{Arrived, Events, LocalKey, PACKET_BYTES, RemoteSlot, TAG_LIMIT, TrunkId};
 use crate::units::{Lane, Rate, Time};
 
 /// Below this many short packets in flight, no process can be waiting for its slots to come back.
@@ -274,12 +274,14 @@ impl Port {
         match (completion.immediate, completion.outcome? as usize) {
             // A nudge.
             (None, _) => {}
-            (Some(tag), length) if is_write => events.packet(trunk, tag, Arrived::InPlace(length)),
+            (Some(run), _) if is_write => {
+                events.written(trunk, run % TAG_LIMIT, run / TAG_LIMIT + 1)
+            }
             (Some(_), length) if length > PACKET_BYTES[0] => return Err(Fault::InvalidLength),
             (Some(tag), length) => {
                 // SAFETY: the slot has completed, and is posted again only after this call.
                 let packet = unsafe { inbox.slots.packet(slot, length) };
-                events.packet(trunk, tag, Arrived::Bytes(packet));
+                events.packet(trunk, tag, packet);
             }
         }
         if let Some(inbox) = &mut queues.pairs.inbox {

@@ -11,14 +11,18 @@ const TRUNKS: [TrunkId; 2] = [TrunkId(0), TrunkId(1)];
 
 #[derive(Default)]
 struct Log {
-    /// The tag of each packet, and whether it came into a ring.
-    packets: Vec<(u32, bool)>,
+    /// The tag of each arrival, and how many packets it has put into a ring.
+    packets: Vec<(u32, u32)>,
     is_drained: bool,
 }
 
 impl Events for Log {
-    fn packet(&mut self, _: TrunkId, tag: u32, packet: Arrived<'_>) {
-        self.packets.push((tag, matches!(packet, Arrived::InPlace(_))));
+    fn packet(&mut self, _: TrunkId, tag: u32, _: &[u8]) {
+        self.packets.push((tag, 0));
+    }
+
+    fn written(&mut self, _: TrunkId, tag: u32, count: u32) {
+        self.packets.push((tag, count));
     }
 
     fn fetched(&mut self, _: TrunkId, _: Arrived<'_>) {}
@@ -36,10 +40,13 @@ impl Events for Log {
     fn closed(&mut self, _: TrunkId) {}
 }
 
-fn send(port: &mut Port, trunk: TrunkId, tag: u32, target: Option<RemoteSlot>) {
+/// Sends a batch of packets, each with a tag and perhaps a slot.
+fn send(port: &mut Port, trunk: TrunkId, packets: &[(u32, Option<RemoteSlot>)]) {
     let mut writer = port.writer(trunk, Lane::Short);
-    assert!(writer.has_room(4, false));
-    writer.send(Packet { tag, payload: Payload::Bytes(b"ping"), target, receipt: 0 });
+    for &(tag, target) in packets {
+        assert!(writer.has_room(4, false));
+        writer.send(Packet { tag, payload: Payload::Bytes(b"ping"), target, receipt: 0 });
+    }
     writer.finish().unwrap();
 }
 
@@ -53,7 +60,7 @@ fn poll_until(port: &mut Port, log: &mut Log, is_done: impl Fn(&Log) -> bool) {
 
 #[test]
 #[ignore = "needs an RDMA device: see scripts/softroce"]
-fn a_ring_behind_a_lost_packet_opens_once_that_has_been_sent_again() {
+fn a_ring_behind_a_lost_packet_opens_and_takes_runs() {
     let (options, mut log) = (VerbsOptions::default(), Log::default());
     let route = route(&options).unwrap();
     let mut port = Port::open(&route, &options, (&Budget::new(&options), 1)).unwrap();
@@ -65,7 +72,7 @@ fn a_ring_behind_a_lost_packet_opens_once_that_has_been_sent_again() {
     let ring = port.pinner().pin(memory.into(), 0..4096, Purpose::Ring).unwrap();
 
     // A queue pair that is not joined drops what comes.
-    send(&mut port, TRUNKS[0], 1, None);
+    send(&mut port, TRUNKS[0], &[(1, None)]);
     let early = port.bind(TRUNKS[0], &ring).unwrap();
     std::thread::sleep(Duration::from_millis(50));
     far.join(&near_address).unwrap();
@@ -75,9 +82,9 @@ fn a_ring_behind_a_lost_packet_opens_once_that_has_been_sent_again() {
         poll_until(&mut port, &mut log, |log| log.is_drained);
         port.bind(TRUNKS[0], &ring).unwrap()
     });
-    send(&mut port, TRUNKS[0], 2, None);
+    send(&mut port, TRUNKS[0], &[(2, None)]);
     poll_until(&mut port, &mut log, |log| log.packets.len() == 2);
-    send(&mut port, TRUNKS[1], 3, slot);
-    poll_until(&mut port, &mut log, |log| log.packets.len() == 3);
-    assert_eq!(log.packets, [(1, false), (2, false), (3, true)]);
+    send(&mut port, TRUNKS[1], &[(3, slot), (3, slot), (3, slot), (4, slot), (4, None), (4, slot)]);
+    poll_until(&mut port, &mut log, |log| log.packets.len() == 6);
+    assert_eq!(log.packets, [(1, 0), (2, 0), (3, 3), (4, 1), (4, 0), (4, 1)]);
 }

@@ -1,17 +1,21 @@
 //! Turns a batch of packets for one queue pair into work requests.
+//!
+//! Consecutive packets for one ring make a *run*. Only the last carries immediate data, which counts
+//! them. So the peer's multiplexer takes one completion, and posts one receive, for the whole run.
 
 use std::{iter, ptr};
 
 use super::buffers::Slots;
 use super::factory::{CONTROL_ENTRIES, SEND_DEPTH};
 use super::queues::{Hold, Queues, WorkQueue};
-use crate::link::trunk::{LocalKey, Packet, Payload, Sent, Writer};
+use crate::link::trunk::{LocalKey, Packet, Payload, Sent, TAG_LIMIT, Writer};
 use crate::link::verbs::sys::{Chain, QueuePair, Segment, SendRequest};
 use crate::link::verbs::tracker::Work;
 use crate::units::Lane;
 
 /// Sends that hold nothing ask for one completion in this many.
 const SIGNAL_EVERY: usize = SEND_DEPTH[0] / 2;
+const _: () = assert!(SEND_DEPTH[0] <= (u32::MAX / TAG_LIMIT) as usize + 1, "a run can be counted");
 const NOTHING: Segment = Segment { start: ptr::null_mut(), length: 0, key: 0 };
 
 /// What all the trunks of a port send with, on one lane.
@@ -38,6 +42,8 @@ pub(crate) struct LaneWriter<'a> {
     depth: usize,
     inline_bytes: usize,
     wants_completion: bool,
+    /// The immediate data of the newest packet, if that is for a ring.
+    run: Option<u32>,
 }
 
 impl<'a> LaneWriter<'a> {
@@ -64,6 +70,7 @@ impl<'a> LaneWriter<'a> {
             depth,
             inline_bytes,
             wants_completion: lane == Lane::Bulk,
+            run: None,
         }
     }
 
@@ -130,10 +137,14 @@ impl Writer for LaneWriter<'_> {
             }
         };
         self.wants_completion |= sent != Sent::Inline;
+        let run = self.run.filter(|run| target.is_some() && run % TAG_LIMIT == tag);
+        run.inspect(|_| self.chain.silence_last_write());
+        let immediate = run.map_or(tag, |run| run + TAG_LIMIT);
+        self.run = target.map(|_| immediate);
         self.chain.push_send(SendRequest {
             work: Work::Send { sequence: self.sends.push(hold) },
             segment,
-            immediate: Some(tag),
+            immediate: Some(immediate),
             target: target.map(|slot| (slot.address, slot.key)),
             solicited: true,
             inline: sent == Sent::Inline && len > 0,
