@@ -16,7 +16,8 @@ pub(crate) const PACKET_BYTES: [usize; 2] =
 /// The most bulk packets that one end of a trunk may have asked for and not received.
 pub(crate) const MAX_FETCHES: usize = 8;
 
-/// Tags are below this. The higher bits of a write's immediate data count the packets before it in its run.
+/// Tags are below this. In a write's immediate data, the higher bits say how many packets came
+/// before it in its run.
 pub(crate) const TAG_LIMIT: u32 = 1 << 27;
 
 /// Identifies a trunk. The numbers are small and dense, and are reused.

@@ -22,6 +22,8 @@
 //!   NIC writes. Other packets are copied once. Devices without memory windows get no rings.
 //! - The receiving multiplexer announces every packet with a descriptor. A process would otherwise
 //!   poll a ring for each peer, and rely on the order in which a NIC's writes land.
+//! - Packets that follow each other into one ring form a *run*. Only its last write causes a
+//!   completion at the receiver, so each packet in a ring has its length in front.
 //! - The receiving multiplexer asks for each chunk and attachment, and the other answers with a
 //!   send. That needs no memory window, and gives no peer a key to read memory. What is on its way
 //!   to a host is kept to 20 µs of the port, or 512 KiB if that is more.
@@ -46,10 +48,13 @@
 //! - Two multiplexers, for a bulk packet: the answer to the oldest `Pull` or `Read` frame that has
 //!   none yet. It is empty if there is nothing to send.
 //!
-//! On `rdma` the tag is the immediate data of a send, or of a write into a session's ring. A send
-//! without any is a heartbeat. On `tcp` each packet follows its length (4) and its tag. On an
-//! encrypted trunk that tag is 0, and the payload is two zeros, the real tag and the real payload,
-//! sealed as a short packet is, under the lane's own key.
+//! On `rdma` the tag is the immediate data of a send. A send without any is a heartbeat. A write
+//! into a session's ring holds a length (4) and a payload. The last write of a run has immediate
+//! data: the tag in the low 27 bits, and above them the number of writes before it in the run.
+//!
+//! On `tcp` each packet follows its length (4) and its tag. On an encrypted trunk that tag is 0, and
+//! the payload is two zeros, the real tag and the real payload, sealed as a short packet is, under
+//! the lane's own key.
 
 mod control;
 mod groups;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::*;
-use crate::link::shm::SharedMemory;
+use crate::link::shm::segment::{MultiplexerSegment, ring_range};
 use crate::link::trunk::{Packet, Payload, Writer};
 use crate::link::verbs::link::on_device::{PATIENCE, route};
 
@@ -68,8 +68,8 @@ fn a_ring_behind_a_lost_packet_opens_and_takes_runs() {
     let near_address = near.address().clone();
     near.join(far.address()).unwrap();
     port.insert(TRUNKS[0], near, Time::ZERO);
-    let (memory, _file) = SharedMemory::create(4096).unwrap();
-    let ring = port.pinner().pin(memory.into(), 0..4096, Purpose::Ring).unwrap();
+    let (segment, _file) = MultiplexerSegment::create().unwrap();
+    let ring = port.pinner().pin(segment.memory().clone(), ring_range(0), Purpose::Ring).unwrap();
 
     // A queue pair that is not joined drops what comes.
     send(&mut port, TRUNKS[0], &[(1, None)]);
