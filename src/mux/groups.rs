@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::task::Wake;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -19,6 +20,7 @@ use tokio::sync::Notify;
 use super::poller::Poller;
 use super::switch::{Shared, Switch};
 use crate::link::mux::MAX_GROUPS;
+use crate::link::verbs::expect_release_by;
 use crate::settings::{Host, Wait};
 use crate::worker::Spinner;
 
@@ -62,6 +64,7 @@ pub(super) struct Groups {
     wait: Wait,
     max_threads: usize,
     threads: AtomicUsize,
+    handles: Mutex<Vec<JoinHandle<()>>>,
     loads: [AtomicU32; MAX_THREADS],
     is_stopped: AtomicBool,
     panicked: Notify,
@@ -69,7 +72,7 @@ pub(super) struct Groups {
 
 impl Groups {
     pub(super) fn new(shared: Shared, wait: Wait, max_threads: usize) -> Arc<Self> {
-        let (groups, banks, threads, loads, is_stopped, panicked) = Default::default();
+        let (groups, banks, threads, handles, loads, is_stopped, panicked) = Default::default();
         Arc::new(Self {
             groups,
             banks,
@@ -77,6 +80,7 @@ impl Groups {
             wait,
             max_threads,
             threads,
+            handles,
             loads,
             is_stopped,
             panicked,
@@ -130,6 +134,8 @@ impl Groups {
     pub(super) fn stop(&self) {
         self.is_stopped.store(true, SeqCst);
         self.wake_all();
+        // The last of them destroys the groups.
+        expect_release_by(self.handles.lock().drain(..));
     }
 
     /// Waits until a thread has panicked.
@@ -143,13 +149,16 @@ impl Groups {
 
     /// Starts thread `index`, if that is the next.
     pub(super) fn add_thread(self: &Arc<Self>, index: usize) -> io::Result<()> {
+        let mut handles = self.handles.lock();
         if index < self.max_threads
+            && !self.is_stopped.load(SeqCst)
             && self.threads.compare_exchange(index, index + 1, SeqCst, SeqCst).is_ok()
         {
             let groups = self.clone();
             let thread = std::thread::Builder::new().name(format!("weir-mux-{index}"));
             let started = thread.spawn(move || groups.serve(index));
-            started.inspect_err(|_| self.threads.store(index, SeqCst))?;
+            handles.retain(|handle| !handle.is_finished());
+            handles.push(started.inspect_err(|_| self.threads.store(index, SeqCst))?);
             self.wake_all();
         }
         Ok(())

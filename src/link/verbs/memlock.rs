@@ -1,5 +1,7 @@
 //! Shares the process's `RLIMIT_MEMLOCK` among its links.
 
+use std::thread::JoinHandle;
+
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -15,6 +17,23 @@ const OPENING_BYTES: u64 = 1016 << 10;
 const HEADROOM_BYTES: u64 = 128 << 10;
 
 static PROCESS: Mutex<Budget> = Mutex::new(Budget { pinned: 0, links: 0 });
+/// The threads that are destroying dropped links and stopped multiplexers.
+static RELEASING: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
+
+/// Notes threads that are about to end, and give pinned memory back as they do.
+pub(crate) fn expect_release_by(threads: impl IntoIterator<Item = JoinHandle<()>>) {
+    let mut releasing = RELEASING.lock();
+    releasing.retain(|thread| !thread.is_finished());
+    releasing.extend(threads);
+}
+
+/// Waits for those threads. What opens before then would be sized for less room than there is.
+pub(super) fn await_releases() {
+    static WAITING: Mutex<()> = Mutex::new(());
+    let _only_waiter = WAITING.lock();
+    let threads = std::mem::take(&mut *RELEASING.lock());
+    threads.into_iter().for_each(|thread| _ = thread.join());
+}
 
 /// The most that the kernel lets this process pin.
 pub(super) fn limit() -> u64 {
@@ -27,14 +46,15 @@ fn configured_limit() -> u64 {
 }
 
 /// The most that a process's only link can come to pin under `limit`.
+#[cfg(test)]
 pub(super) fn room_for_one(limit: u64) -> u64 {
-    limit.saturating_sub(kept_for_others(1, limit))
+    Budget::default().room_to_open(limit)
 }
 
-/// The most that a link can open with, and still leave room for others.
+/// The most that a new link can pin, and still leave room for others.
 pub(super) fn room_to_open() -> u64 {
-    let (limit, budget) = (limit(), PROCESS.lock());
-    limit.saturating_sub(budget.pinned + kept_for_others(budget.links + 1, limit))
+    let limit = limit();
+    PROCESS.lock().room_to_open(limit)
 }
 
 fn kept_for_others(links: u64, limit: u64) -> u64 {
@@ -62,6 +82,10 @@ struct Budget {
 }
 
 impl Budget {
+    fn room_to_open(&self, limit: u64) -> u64 {
+        limit.saturating_sub(self.pinned + kept_for_others(self.links + 1, limit))
+    }
+
     fn open(&mut self, bytes: u64, limit: u64) -> Result<(), VerbsError> {
         self.take(bytes, 0, limit)?;
         self.links += 1;

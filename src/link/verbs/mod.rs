@@ -51,5 +51,6 @@ pub(crate) use error::VerbsError;
 pub(crate) use examination::examine;
 pub use examination::{Finding, RdmaPort, Severity};
 pub(crate) use link::VerbsLink;
+pub(crate) use memlock::expect_release_by;
 pub(crate) use options::{MAX_SERVICE_LEVEL, Priority, VerbsOptions};
 pub(crate) use route::{Locality, Route, distinct_ports, plan_paths};

@@ -17,6 +17,10 @@ fn finding(check: &str) -> String {
     findings.into_iter().find(|it| it.check == check).expect("it has no such finding").detail
 }
 
+fn promised_peers() -> usize {
+    finding("peers").split(' ').next().unwrap().parse().unwrap()
+}
+
 /// Lets this process, and those that it starts from now on, pin any amount.
 fn lift_memlock() {
     setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None }).unwrap();
@@ -31,6 +35,7 @@ mod each {
         in_guest(async {
             let has_windows = ["mlx5", "irdma"].contains(&&*vendor());
             assert_mentions(finding("loans"), &[if has_windows { "in place" } else { "copied" }]);
+            let promised_before = promised_peers();
             let (before, server) = (refusals(), ServerProcess::start(LinkKind::Rdma).await);
             let (channel, client) = (server.channel(Path::Tonic).await, server.client().await);
             for size in [0, 40, 90, 200, 4 * KIB, 5 * KIB, MIB] {
@@ -44,13 +49,19 @@ mod each {
             let expected = if has_windows { (2, 0) } else { (0, 2) };
             assert_eq!((stats.direct_attachments, stats.copied_attachments), expected);
             assert_eq!(refusals(), before);
+            assert!(promised_peers() < promised_before, "the open link's memory must count");
         });
     }
 
     #[test]
     #[ignore = "needs an RDMA device: see scripts/softroce"]
-    fn multiplexers_carry_calls_and_attachments() {
-        in_guest(trunks::calls_and_attachments_cross());
+    fn multiplexers_carry_calls_and_attachments_and_leave_no_memory_pinned() {
+        let mut promised_before = 0;
+        in_guest(async {
+            promised_before = promised_peers();
+            trunks::calls_and_attachments_cross().await;
+        });
+        in_guest(async { assert_eq!(promised_peers(), promised_before) });
     }
 
     /// It comes last, since it lifts the limit.
@@ -58,7 +69,7 @@ mod each {
     #[ignore = "needs an RDMA device: see scripts/softroce"]
     fn the_peers_that_were_promised_fit_in_memlock_and_a_refusal_names_that() {
         in_guest(async {
-            let promised: usize = finding("peers").split(' ').next().unwrap().parse().unwrap();
+            let promised = promised_peers();
             println!("{promised} peers are promised");
             assert!(promised >= 32);
             let settings = Settings { servers: promised + 20, ..Settings::default() };

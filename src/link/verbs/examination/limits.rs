@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Finding;
+use crate::link::verbs::VerbsOptions;
 use crate::link::verbs::dimensions::{Dimensions, Share};
-use crate::link::verbs::{VerbsOptions, memlock};
 use crate::units::Rate;
 
 /// The round trip at which a connection should still fill its port.
@@ -12,32 +12,29 @@ const ROUND_TRIP: Duration = Duration::from_micros(50);
 /// More links than any worker opens.
 const MAX_LINKS: u32 = 64;
 
-/// Takes the sizes of a first link, and whether it lends.
+/// Takes the sizes of a first link, and whether it lends. `room` is what the process has left of
+/// `memlock` for it.
 pub(super) fn describe(
     (sizes, lends): (Dimensions, bool),
     rate: Rate,
     options: &VerbsOptions,
-    memlock: u64,
+    (memlock, room): (u64, u64),
 ) -> [Finding; 3] {
     let peers = format!(
         "{} fit in this process, on {}; each pins {} KiB",
-        peers(sizes, rate, options.share(memlock)),
+        peers(sizes, rate, options.share(memlock), room),
         match sizes.device.shared_queue_depth {
             Some(_) => "shared receive queues",
             None => "receive queues of their own, since the device has no shared ones",
         },
         sizes.peer_bytes().div_ceil(1024)
     );
-    [
-        Finding::new("peers", peers),
-        window(sizes, rate, options),
-        loans(sizes, lends, options, memlock),
-    ]
+    [Finding::new("peers", peers), window(sizes, rate, options), loans(sizes, lends, options, room)]
 }
 
 /// Counts on one worker, which opens another link each time that one is full.
-fn peers(first: Dimensions, rate: Rate, share: Share) -> u64 {
-    let (mut room, mut peers) = (memlock::room_for_one(share.memlock), 0);
+fn peers(first: Dimensions, rate: Rate, share: Share, mut room: u64) -> u64 {
+    let mut peers = 0;
     for earlier in 0..MAX_LINKS {
         let link = if earlier == 0 {
             first
@@ -78,8 +75,8 @@ fn window(sizes: Dimensions, rate: Rate, options: &VerbsOptions) -> Finding {
     }
 }
 
-fn loans(sizes: Dimensions, lends: bool, options: &VerbsOptions, memlock: u64) -> Finding {
-    let room = memlock::room_for_one(memlock).saturating_sub(sizes.opening_bytes());
+fn loans(sizes: Dimensions, lends: bool, options: &VerbsOptions, room: u64) -> Finding {
+    let room = room.saturating_sub(sizes.opening_bytes());
     Finding::new(
         "loans",
         match room.min(options.attachment_cap()) >> 10 {
@@ -95,10 +92,11 @@ fn loans(sizes: Dimensions, lends: bool, options: &VerbsOptions, memlock: u64) -
 #[test]
 fn a_connectx_is_told_what_its_memlock_allows() {
     use crate::link::verbs::dimensions::DeviceLimits;
+    use crate::link::verbs::memlock::room_for_one;
     let (rate, options) = (Rate::from_gbps(400.0), VerbsOptions::default());
     let [usual, unlimited] = [8 << 20, u64::MAX].map(|memlock| {
         let sizes = Dimensions::new(DeviceLimits::CONNECTX, rate, options.share(memlock), 1, 0);
-        describe((sizes, true), rate, &options, memlock)
+        describe((sizes, true), rate, &options, (memlock, room_for_one(memlock)))
     });
     let peers = |it: &[Finding; 3]| it[0].detail.split(' ').next().unwrap().parse::<u64>().unwrap();
     assert!(peers(&usual) >= 100 && peers(&unlimited) >= 10_000, "{usual:?} {unlimited:?}");

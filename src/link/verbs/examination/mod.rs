@@ -18,7 +18,9 @@ use crate::link::Link;
 /// Must be called within a tokio runtime.
 pub(crate) fn examine(options: &VerbsOptions, local_ip: IpAddr) -> Vec<Finding> {
     let (mut findings, routes) = inspect(sys::survey(), &sys::read_sysfs, options, local_ip);
-    let (limit, trial) = (memlock::limit(), routes.map(|it| VerbsLink::open(&it[..1], options, 0)));
+    memlock::await_releases();
+    let (limit, room) = (memlock::limit(), memlock::room_to_open());
+    let trial = routes.map(|it| VerbsLink::open(&it[..1], options, 0));
     let outcome = trial.as_ref().map(|trial| trial.as_ref().map(drop));
     findings.extend(judge_memory(limit, options, outcome));
     if let Some(Ok(link)) = trial {
@@ -26,10 +28,10 @@ pub(crate) fn examine(options: &VerbsOptions, local_ip: IpAddr) -> Vec<Finding> 
             link.dimensions(),
             link.link_limits().path.line_rate,
             options,
-            limit,
+            (limit, room),
         ));
     }
-    VerbsLink::await_dropped();
+    memlock::await_releases();
     findings
 }
 

@@ -30,13 +30,12 @@ mod wakeups;
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use connection::Operation;
 use futures::future::select_ok;
 use opening::Reply;
-use parking_lot::Mutex;
 use rail::Rail;
 use read_buffer::{PendingReadBuffers, Purpose, VerbsReadBuffer};
 use resources::Resources;
@@ -55,9 +54,6 @@ use crate::units::{ConnectionId, Lane, Rate};
 
 /// Progress is checked at each round of maintenance, but no more often than this.
 const CHECK_INTERVAL: Duration = Duration::from_millis(80);
-
-/// The threads that are destroying dropped links.
-static DROPPING: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
 pub(crate) struct VerbsLink {
     rails: Vec<Rail>,
@@ -86,7 +82,7 @@ impl VerbsLink {
         earlier_links: u32,
         open_device: impl Fn(&Route) -> Result<Device, VerbsError>,
     ) -> Result<Self, VerbsError> {
-        Self::await_dropped();
+        memlock::await_releases();
         let ports = distinct_ports(routes);
         let rate =
             Rate::from_bits_per_second(ports.iter().map(|it| it.rate.bits_per_second()).sum());
@@ -110,14 +106,6 @@ impl VerbsLink {
             node: routes[0].node,
             next_check: Instant::now(),
         })
-    }
-
-    /// Waits until the links that have been dropped have given their memory back.
-    pub(super) fn await_dropped() {
-        static WAITING: Mutex<()> = Mutex::new(());
-        let _only_waiter = WAITING.lock();
-        let threads = std::mem::take(&mut *DROPPING.lock());
-        threads.into_iter().for_each(|thread| _ = thread.join());
     }
 
     /// Whether it was opened for connections on `routes`. One that has failed is for none, so that a
@@ -409,8 +397,6 @@ impl Drop for VerbsLink {
         Devices::forget();
         let parts = (std::mem::take(&mut self.stripes), std::mem::take(&mut self.rails));
         let thread = thread::Builder::new().name("weir-close".into()).spawn(|| drop(parts));
-        let mut dropping = DROPPING.lock();
-        dropping.retain(|thread| !thread.is_finished());
-        dropping.extend(thread.ok());
+        memlock::expect_release_by(thread.ok());
     }
 }

@@ -63,6 +63,7 @@ impl Factory {
         options: &VerbsOptions,
         (budget, threads): (&Arc<Budget>, usize),
     ) -> Result<Self, VerbsError> {
+        memlock::await_releases();
         let device = Arc::new(Device::open(&route.device)?);
         let abilities = device.abilities()?;
         let (limits, is_roomy) =

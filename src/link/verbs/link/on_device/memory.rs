@@ -4,6 +4,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
 use crate::link::verbs::dimensions::USUAL_CAP_BYTES;
+use crate::link::verbs::memlock;
 use crate::link::verbs::sys::Region;
 
 /// What the kernel says that this process has pinned.
@@ -38,7 +39,7 @@ async fn four_greedy_links_fit_in_eight_mebibytes() {
         assert_slots_are_posted(last, grown, FIRST, lane);
     }
     drop(ends);
-    VerbsLink::await_dropped();
+    memlock::await_releases();
     assert_eq!(pinned_bytes(), 0);
 }
 
